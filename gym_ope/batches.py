@@ -1,0 +1,97 @@
+"""Batches of observations or actions: an array, or a dict or tuple of batches, rows first."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import gymnasium as gym
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+Batch: TypeAlias = Any
+Space: TypeAlias = gym.Space[Any]
+
+
+def map_leaves(function: Callable[..., Any], batch: Batch, *others: Batch) -> Batch:
+    """Apply `function` to the matching arrays of batches that share one structure."""
+    if isinstance(batch, dict):
+        return {key: map_leaves(function, batch[key], *(o[key] for o in others)) for key in batch}
+    if isinstance(batch, tuple):
+        return tuple(map_leaves(function, *parts) for parts in zip(batch, *others, strict=True))
+    return None if batch is None else function(batch, *others)
+
+
+def leaves(batch: Batch) -> list[Array]:
+    """The arrays of a batch, with dict keys in sorted order."""
+    if isinstance(batch, dict):
+        return [leaf for key in sorted(batch) for leaf in leaves(batch[key])]
+    if isinstance(batch, tuple):
+        return [leaf for part in batch for leaf in leaves(part)]
+    return [] if batch is None else [batch]
+
+
+def leaf_spaces(space: Space) -> list[Space]:
+    """The spaces of the arrays that `leaves` returns, in the same order."""
+    if isinstance(space, gym.spaces.Dict):
+        return [leaf for key in sorted(space.spaces) for leaf in leaf_spaces(space[key])]
+    if isinstance(space, gym.spaces.Tuple):
+        return [leaf for part in space.spaces for leaf in leaf_spaces(part)]
+    return [space]
+
+
+def count_rows(batch: Batch) -> int:
+    return len(leaves(batch)[0])
+
+
+def take(batch: Batch, rows: Any) -> Batch:
+    """Index the rows of a batch. An integer gives one unbatched element."""
+    return map_leaves(lambda leaf: leaf[rows], batch)
+
+
+def concatenate(batches: Sequence[Batch]) -> Batch:
+    return map_leaves(lambda *parts: np.concatenate(parts), *batches)
+
+
+def stack(elements: Sequence[Any], space: Space) -> Batch:
+    """Copy single elements of `space` into one batch."""
+    if isinstance(space, gym.spaces.Dict):
+        return {key: stack([e[key] for e in elements], part) for key, part in space.items()}
+    if isinstance(space, gym.spaces.Tuple):
+        return tuple(stack([e[i] for e in elements], part) for i, part in enumerate(space.spaces))
+    return np.array(elements, dtype=space.dtype).reshape(len(elements), *(space.shape or ()))
+
+
+def is_finite_space(space: Space) -> bool:
+    """Whether `space` is made only of categories, so that its elements recur."""
+    finite = (gym.spaces.Discrete, gym.spaces.MultiDiscrete, gym.spaces.MultiBinary)
+    return all(isinstance(leaf, finite) for leaf in leaf_spaces(space))
+
+
+def distinct_rows(batch: Batch) -> tuple[Array, Array]:
+    """Number the distinct rows of an integer or boolean batch, in sorted order.
+
+    Returns one row index for each distinct row, and each row's number. Time and memory
+    follow the rows present, not the size of their space.
+    """
+    n_rows = count_rows(batch)
+    if n_rows == 0:
+        return np.zeros(0, np.int64), np.zeros(0, np.int64)
+    columns = (column for leaf in leaves(batch) for column in leaf.reshape(n_rows, -1).T)
+    codes, count = _renumber(next(columns))
+    for column in columns:
+        digits, base = _renumber(column)
+        codes, count = _renumber(codes * base + digits)
+    examples = np.empty(count, np.int64)
+    examples[codes] = np.arange(n_rows)
+    return examples, codes
+
+
+def _renumber(values: Array) -> tuple[Array, int]:
+    values = values.astype(np.int64, copy=False)
+    low, high = int(values.min()), int(values.max())
+    if high - low > 4 * len(values) + 1024:
+        distinct, codes = np.unique(values, return_inverse=True)
+        return codes, len(distinct)
+    shifted = values - low if low else values
+    ranks = np.cumsum(np.bincount(shifted) > 0) - 1
+    return ranks[shifted], int(ranks[-1]) + 1
