@@ -1,17 +1,34 @@
 """The log: immutable flat columns with episode offsets."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from os import PathLike
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from gym_ope.batches import Array, Batch, Space
+from gym_ope.batches import Array, Batch, Space, map_leaves, take
+from gym_ope.data import behaviour, validation
+from gym_ope.data.combine import OPTIONAL, REQUIRED, joined_fields
+from gym_ope.data.layout import Layout
+from gym_ope.data.rows import distinct_ids, group_rows
+from gym_ope.errors import LogError
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+PathName: TypeAlias = str | PathLike[str]
+_STEP_FIELDS = (*REQUIRED, *OPTIONAL, "infos")
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Dataset:
-    """Episodes stored one row a step; episode i is rows `offsets[i]:offsets[i + 1]`."""
+    """Episodes stored one row a step; episode i is rows `offsets[i]:offsets[i + 1]`.
+
+    Build one with `from_arrays`, `from_dataframe`, `from_table` or `from_minari`, which check
+    their input. `len` counts episodes, and indexing picks them.
+    """
 
     offsets: Array
     observations: Batch
@@ -26,6 +43,7 @@ class Dataset:
     # None where no step has one; NaN marks a single step whose propensity is unknown.
     log_propensities: Array | None = None
     # (N, A) for Discrete actions: the behaviour policy's whole distribution, where recorded.
+    # A row of NaN marks a step where it was not.
     behaviour_probabilities: Array | None = None
     # The log-propensity of a fresh draw from the declared behaviour policy; NaN where the
     # logged action is known to be that policy's own draw.
@@ -35,9 +53,210 @@ class Dataset:
     env_id: str | None = None
     # The least and greatest reward that one step can pay, where the env or the user says.
     reward_range: tuple[float, float] | None = None
+    # One distinct integer or text for each episode; 0, 1, ... where none are given.
+    episode_ids: Array = field(default_factory=lambda: np.zeros(0, np.int64))
+    # False where `horizon` is only the longest episode.
+    horizon_declared: bool = True
+    # False for a table without next observations. Its terminal rows repeat their observation,
+    # and one at the horizon is marked terminal whether or not the process would have gone on.
+    final_observations_known: bool = True
+    # The column names and labels of the table that the log came from.
+    layout: Layout | None = None
+
+    def __post_init__(self) -> None:
+        if len(self.episode_ids) != len(self):
+            object.__setattr__(self, "episode_ids", np.arange(len(self)))
+        for name in (*_STEP_FIELDS, "offsets", "episode_ids"):
+            object.__setattr__(self, name, map_leaves(_read_only, getattr(self, name)))
+
+    @classmethod
+    def from_arrays(
+        cls,
+        *,
+        episode: Any,
+        observations: Batch,
+        actions: Any,
+        rewards: Any,
+        next_observations: Batch,
+        terminated: Any,
+        truncated: Any,
+        propensities: Any = None,
+        observation_space: Space,
+        action_space: Space,
+        horizon: int | None = None,
+        log_propensities: Any = None,
+        behaviour_probabilities: Any = None,
+        reference_log_propensities: Any = None,
+        masks: Any = None,
+        infos: Mapping[str, Any] | None = None,
+        env_id: str | None = None,
+        reward_range: tuple[float, float] | None = None,
+    ) -> "Dataset":
+        """Check and copy columns with one row for each step; raise `LogError` for a bad value.
+
+        Episodes may be interleaved, but each one's steps must be in order. `propensities` are
+        the behaviour policy's probabilities (densities for a Box) of the logged actions.
+
+        >>> from gymnasium.spaces import Discrete
+        >>> data = Dataset.from_arrays(
+        ...     episode=["a", "b", "a"], observations=[0, 0, 1], actions=[1, 0, 1],
+        ...     rewards=[1, 5, 2], next_observations=[1, 2, 2], terminated=[0, 1, 1],
+        ...     truncated=[0, 0, 0], observation_space=Discrete(3), action_space=Discrete(2))
+        >>> data.returns(gamma=0.5)
+        array([2., 5.])
+        """
+        rows = group_rows(episode)
+        actions = validation.array_elements(rows, "actions", actions, action_space)
+        terminated, truncated = validation.endings(rows, terminated, truncated)
+        logged = behaviour.log_propensities(rows, propensities, log_propensities, action_space)
+        table, logged = behaviour.distributions(
+            rows, behaviour_probabilities, actions, action_space, logged
+        )
+        if (reference := reference_log_propensities) is not None:
+            reference = validation.floats(rows, "reference_log_propensities", reference)
+        return cls(
+            offsets=rows.offsets,
+            episode_ids=rows.ids,
+            observations=validation.elements(rows, "observations", observations, observation_space),
+            actions=actions,
+            rewards=validation.rewards(rows, rewards, reward_range),
+            next_observations=validation.elements(
+                rows, "next_observations", next_observations, observation_space
+            ),
+            terminated=terminated,
+            truncated=truncated,
+            observation_space=observation_space,
+            action_space=action_space,
+            horizon=validation.horizon(rows, horizon),
+            horizon_declared=horizon is not None,
+            log_propensities=logged,
+            behaviour_probabilities=table,
+            reference_log_propensities=behaviour.known(reference),
+            masks=behaviour.masks(rows, masks, action_space),
+            infos=validation.infos(rows, infos or {}),
+            env_id=env_id,
+            reward_range=reward_range and (float(reward_range[0]), float(reward_range[1])),
+        )
+
+    @classmethod
+    def from_dataframe(cls, frame: "pd.DataFrame", **options: Any) -> "Dataset":
+        """Read a DataFrame with one row for each step. `TableOptions` lists the keywords.
+
+        >>> import pandas as pd
+        >>> frame = pd.DataFrame({"patient": ["007", "007", "7"], "step": [1, 0, 0],
+        ...     "fever": ["no", "yes", "yes"], "drug": ["none", "A", "B"], "reward": [1, 0, 0]})
+        >>> data = Dataset.from_dataframe(
+        ...     frame, episode="patient", observations=["fever"], action="drug")
+        >>> data.episode_ids.tolist(), data.action_space
+        (['007', '7'], Discrete(3))
+        """
+        from gym_ope.data.tables.reading import read_frame
+
+        return read_frame(frame, options)
+
+    @classmethod
+    def from_table(
+        cls,
+        path: PathName,
+        *,
+        separator: str | None = None,
+        encoding: str = "utf-8-sig",
+        **options: Any,
+    ) -> "Dataset":
+        """Read a CSV or Parquet file, with the keywords of `from_dataframe`."""
+        from gym_ope.data.tables.files import read_file
+
+        return read_file(path, separator, encoding, options)
+
+    @classmethod
+    def from_minari(cls, dataset_or_id: Any, *, horizon: int | None = None) -> "Dataset":
+        """Read a `MinariDataset`, or the local one with this id. Nothing is downloaded."""
+        from gym_ope.data.minari_io import read_minari
+
+        return read_minari(dataset_or_id, horizon)
+
+    @classmethod
+    def concatenate(cls, logs: Iterable["Dataset"]) -> "Dataset":
+        """The episodes of several logs of one env, whose behaviour policies may differ."""
+        return cls(**joined_fields(list(logs)))
+
+    def save(self, path: PathName) -> None:
+        """Write a new log in the directory `path`. To add to one, use `LogWriter.append`."""
+        from gym_ope.data.storage import LogWriter
+
+        LogWriter(path).create(self)
+
+    def to_dataframe(self) -> "pd.DataFrame":
+        """One row for each step, which `from_dataframe` reads back with no keywords."""
+        from gym_ope.data.tables.writing import to_frame
+
+        return to_frame(self)
+
+    def to_minari(self, dataset_id: str, **metadata: Any) -> Any:
+        """Write a new local Minari dataset, and return it. `metadata` is passed to Minari."""
+        from gym_ope.data.minari_io import write_minari
+
+        return write_minari(self, dataset_id, metadata)
+
+    def policy_from_rows(self, rule: Callable[..., Any]) -> Callable[..., Array]:
+        """A policy from a rule written in the table's own column names and labels.
+
+        `rule` takes a DataFrame of observations (and `step`, if it names that parameter). It
+        returns an action for each row, or a dict from each action column to its values, or a
+        dict from actions to their probabilities. A DataFrame may stand in for either dict.
+        """
+        from gym_ope.data.tables.rules import policy_from_rows
+
+        return policy_from_rows(self, rule)
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
+
+    def __iter__(self) -> Iterator["Dataset"]:
+        return (self[index] for index in range(len(self)))
+
+    def __getitem__(self, index: Any) -> "Dataset":
+        """The episodes picked by a position, a slice, a mask or an array of positions."""
+        picked = np.atleast_1d(self._positions[index])
+        if picked.size == 0:
+            raise LogError("The selection is empty. Pick at least one episode.")
+        lengths = self.lengths[picked]
+        offsets = np.r_[0, np.cumsum(lengths)]
+        rows = np.repeat(self.offsets[picked] - offsets[:-1], lengths) + np.arange(offsets[-1])
+        columns = {name: take(getattr(self, name), rows) for name in _STEP_FIELDS}
+        for name in ("log_propensities", "behaviour_probabilities", "reference_log_propensities"):
+            columns[name] = behaviour.known(columns[name])
+        ids = distinct_ids(self.episode_ids[picked])
+        return replace(self, offsets=offsets, episode_ids=ids, **columns)
+
+    def __repr__(self) -> str:
+        unfinished = int((~self.finished).sum())
+        facts = [
+            f"{len(self):,} episodes" + (f" ({unfinished:,} unfinished)" if unfinished else ""),
+            f"{self.n_steps:,} steps",
+            f"horizon {self.horizon}",
+            "no propensities" if self.log_propensities is None else "with propensities",
+        ]
+        return f"Dataset({f'{self.env_id}: ' if self.env_id else ''}{', '.join(facts)})"
+
+    def split(self, share: float, seed: int | None = 0) -> tuple["Dataset", "Dataset"]:
+        """A random `share` of the episodes, and the rest. Neither part is empty."""
+        if not 0 < share < 1 or len(self) < 2:
+            raise LogError(
+                f"Cannot split {len(self)} episodes at share={share}. "
+                "Give a share between 0 and 1, and a log of at least two episodes."
+            )
+        size = min(max(round(share * len(self)), 1), len(self) - 1)
+        chosen = np.random.default_rng(seed).permutation(len(self)) < size
+        return self[chosen], self[~chosen]
+
+    def returns(self, gamma: float = 1.0) -> Array:
+        """The sum of `gamma**t * r_t` for each finished episode."""
+        if not 0 <= gamma <= 1:
+            raise ValueError(f"gamma={gamma} is outside [0, 1]. Give 1 for no discounting.")
+        discounts = float(gamma) ** np.arange(self.lengths.max())
+        totals = np.add.reduceat(discounts[self.steps] * self.rewards, self.offsets[:-1])
+        return np.asarray(totals[self.finished])
 
     @property
     def n_steps(self) -> int:
@@ -45,19 +264,29 @@ class Dataset:
 
     @cached_property
     def lengths(self) -> Array:
-        return np.diff(self.offsets)
+        return _read_only(np.diff(self.offsets))
 
     @cached_property
     def episodes(self) -> Array:
         """Each row's episode number."""
-        return np.repeat(np.arange(len(self)), self.lengths)
+        return _read_only(np.repeat(self._positions, self.lengths))
 
     @cached_property
     def steps(self) -> Array:
         """Each row's step within its episode."""
-        return np.arange(self.n_steps) - np.repeat(self.offsets[:-1], self.lengths)
+        return _read_only(np.arange(self.n_steps) - np.repeat(self.offsets[:-1], self.lengths))
 
     @cached_property
     def finished(self) -> Array:
         """For each episode, whether it terminated or reached the horizon."""
-        return np.asarray(self.terminated[self.offsets[1:] - 1] | (self.lengths >= self.horizon))
+        return _read_only(self.terminated[self.offsets[1:] - 1] | (self.lengths >= self.horizon))
+
+    @cached_property
+    def _positions(self) -> Array:
+        return np.arange(len(self))
+
+
+def _read_only(array: Array) -> Array:
+    view = array.view()
+    view.flags.writeable = False
+    return view

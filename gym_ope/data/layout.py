@@ -1,0 +1,118 @@
+"""How a table's columns and labels map onto observations and actions."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from gym_ope.batches import Array, Batch, Space, leaf_spaces, leaves
+
+
+@dataclass(frozen=True)
+class Column:
+    """One column of a table. With `labels`, a value is stored as its position among them."""
+
+    name: str
+    labels: tuple[Any, ...] | None = None
+
+    def decode(self, values: Array) -> Array:
+        if self.labels is None:
+            return values
+        is_mixed = len({type(label) for label in self.labels}) > 1
+        labels = np.array(self.labels, dtype=object if is_mixed else None)
+        return np.asarray(labels[values.astype(np.int64)])
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The columns that hold observations and actions, and the `names` of the other columns."""
+
+    observations: tuple[Column, ...]
+    actions: tuple[Column, ...]
+    names: Mapping[str, str] = field(default_factory=dict, compare=False)
+
+    @classmethod
+    def unnamed(cls, observation_space: Space, action_space: Space) -> "Layout":
+        """The layout of a log that did not come from a table."""
+        return cls(
+            tuple(map(Column, column_names("observation", observation_space))),
+            tuple(map(Column, column_names("action", action_space))),
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "Layout":
+        observations, actions = (
+            tuple(Column(c["name"], c["labels"] and tuple(c["labels"])) for c in stored[part])
+            for part in ("observations", "actions")
+        )
+        return cls(observations, actions, stored["names"])
+
+
+def column_names(prefix: str, space: Space) -> list[str]:
+    """One name for each number in an element of `space`, in the order of its leaves."""
+    if isinstance(space, spaces.Dict):
+        keys = sorted(space.spaces)
+        return [name for key in keys for name in column_names(f"{prefix}_{key}", space[key])]
+    if isinstance(space, spaces.Tuple):
+        return [
+            name for i, part in enumerate(space) for name in column_names(f"{prefix}_{i}", part)
+        ]
+    return [f"{prefix}_{i}" for i in range(width(space))] if space.shape else [prefix]
+
+
+def width(space: Space) -> int:
+    """How many numbers an element of `space` holds."""
+    return sum(math.prod(leaf.shape or ()) for leaf in leaf_spaces(space))
+
+
+def is_joint(columns: Sequence[Column], space: Space) -> bool:
+    """Whether several labelled columns share one `Discrete` space of all their combinations."""
+    labelled = all(column.labels for column in columns)
+    return isinstance(space, spaces.Discrete) and len(columns) > 1 and labelled
+
+
+def pack(values: Mapping[str, Array], columns: Sequence[Column], space: Space) -> Batch:
+    """Assemble encoded columns into a batch of `space`."""
+    ordered = [values[column.name] for column in _in_leaf_order(columns, space)]
+    if is_joint(columns, space):
+        return np.ravel_multi_index(ordered, _sizes(columns))
+    return _fill(iter(ordered), space)
+
+
+def unpack(batch: Batch, columns: Sequence[Column], space: Space) -> dict[str, Array]:
+    """Spread a batch of `space` over its columns, with labels in place of codes."""
+    if is_joint(columns, space):
+        flat = list(np.unravel_index(batch, _sizes(columns)))
+    else:
+        flat = [column for leaf in leaves(batch) for column in flat_columns(leaf)]
+    values = dict(zip(_in_leaf_order(columns, space), flat, strict=True))
+    return {column.name: column.decode(values[column]) for column in columns}
+
+
+def flat_columns(array: Array) -> list[Array]:
+    return list(array.reshape(len(array), math.prod(array.shape[1:])).T)
+
+
+def _sizes(columns: Sequence[Column]) -> list[int]:
+    return [len(column.labels or ()) for column in columns]
+
+
+def _in_leaf_order(columns: Sequence[Column], space: Space) -> Sequence[Column]:
+    if isinstance(space, spaces.Dict) and set(space.spaces) == {c.name for c in columns}:
+        return sorted(columns, key=lambda column: column.name)
+    return columns
+
+
+def _fill(columns: Iterator[Array], space: Space) -> Batch:
+    if isinstance(space, spaces.Dict):
+        return {key: _fill(columns, space[key]) for key in sorted(space.spaces)}
+    if isinstance(space, spaces.Tuple):
+        return tuple(_fill(columns, part) for part in space)
+    block = np.column_stack([next(columns) for _ in range(width(space))])
+    return block.reshape(len(block), *(space.shape or ()))

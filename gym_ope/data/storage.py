@@ -1,0 +1,193 @@
+"""A stored log: a directory of Parquet parts, each written whole or not at all."""
+
+import hashlib
+import os
+import re
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from gym_ope.data.combine import difference, identity
+from gym_ope.data.dataset import Dataset, PathName
+from gym_ope.errors import LogError
+
+_PART_NAME = re.compile(r"part-\d+-[0-9a-f]+-(?P<checksum>[0-9a-f]{16})\.parquet")
+_RESTORE = "Restore it from a copy, or move it out of the directory to use the other parts."
+
+
+class LogWriter:
+    """Adds episodes to the log in the directory `path`. Several processes may do so at once."""
+
+    def __init__(self, path: PathName) -> None:
+        self.path = Path(path).absolute()
+        self._last_time = 0
+        if self.path.is_file():
+            raise LogError(f"{self.path} is a file, and a log is a directory. Give another path.")
+
+    def append(self, data: Dataset) -> Path:
+        """Write `data` as one new part, which is on disk when this returns, and give its path.
+
+        After an `OSError`, such as a full disk, the log is as it was and the call may be repeated.
+        """
+        with self._locked():
+            self.check(data)
+            return self._write(data)
+
+    def create(self, data: Dataset) -> Path:
+        """Like `append`, but only where there is no log yet."""
+        with self._locked():
+            if any(_part_files(self.path)):
+                raise LogError(
+                    f"{self.path} already holds a log. Save to another directory, or add these "
+                    "episodes to it with gym_ope.data.LogWriter(path).append(data)."
+                )
+            return self._write(data)
+
+    def check(self, data: Dataset) -> None:
+        """Raise `LogError` unless `data` has the log's spaces, horizon, env id and labels."""
+        part = next(_part_files(self.path), None)
+        if part and (mismatch := difference(identity(data), _header(part))):
+            raise LogError(
+                f"These episodes do not match the log in {self.path}: their {mismatch}. "
+                "Write them to another directory."
+            )
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        from filelock import FileLock
+
+        missing = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
+        self.path.mkdir(parents=True, exist_ok=True)
+        for folder in missing:
+            _sync_directory(folder.parent)
+        with FileLock(self.path / ".lock"):
+            yield
+
+    def _write(self, data: Dataset) -> Path:
+        from gym_ope.data.parquet import encode
+
+        self._last_time = max(time.time_ns(), self._last_time + 1)
+        stamp = f"{self._last_time:019d}-{secrets.token_hex(4)}"
+        content = encode(data, stamp)
+        part = self.path / f"part-{stamp}-{_checksum(content)}.parquet"
+        _publish(content, part)
+        return part
+
+
+def load(path: PathName) -> Dataset:
+    """Read the log in the directory `path`, checking every part. No stored code is ever run."""
+    parts = list(load_parts(path))
+    return parts[0] if len(parts) == 1 else Dataset.concatenate(parts)
+
+
+def load_parts(path: PathName) -> Iterator[Dataset]:
+    """Read a log one part at a time, oldest first. Each has the whole log's horizon."""
+    parts = _find_parts(Path(path))
+    longest = max(_header(part)["longest_episode"] for part in parts)
+    expected = None
+    for part in parts:
+        data = _read(part)
+        expected = expected or identity(data)
+        if mismatch := difference(identity(data), expected):
+            raise LogError(
+                f"{part} does not match {parts[0].name}: its {mismatch}. "
+                "Keep each log in a directory of its own."
+            )
+        yield data if data.horizon_declared else replace(data, horizon=longest)
+
+
+def _find_parts(path: Path) -> list[Path]:
+    if not path.exists():
+        raise LogError(f"There is no log at {path}. Check the path.")
+    parts = [path] if path.is_file() else sorted(_part_files(path))
+    if not parts:
+        raise LogError(f"The log at {path} is empty. Check the path, or record an episode first.")
+    return parts
+
+
+def _part_files(directory: Path) -> Iterator[Path]:
+    """The files that pandas would read as well: names that start with '.' or '_' are not data."""
+    if directory.is_dir():
+        with os.scandir(directory) as entries:
+            for entry in entries:
+                if entry.name.endswith(".parquet") and not entry.name.startswith((".", "_")):
+                    yield Path(entry.path)
+
+
+def _header(part: Path) -> dict[str, Any]:
+    from gym_ope.data.parquet import read_header
+
+    with _naming(part):
+        return read_header(part)
+
+
+def _read(part: Path) -> Dataset:
+    from gym_ope.data.parquet import decode
+
+    content = part.read_bytes()
+    name = _PART_NAME.search(part.name)
+    if name is None:
+        raise LogError(f"{part} was renamed, and its name held its checksum. Restore the name.")
+    with _naming(part):
+        if name["checksum"] != _checksum(content):
+            raise ValueError("its checksum does not match")
+        return decode(content)
+
+
+@contextmanager
+def _naming(part: Path) -> Iterator[None]:
+    """Turn any failure to understand a file into an error that names it."""
+    from pyarrow import ArrowException
+
+    from gym_ope.data.parquet import FORMAT, NewerFormatError
+
+    try:
+        yield
+    except NewerFormatError as error:
+        raise LogError(
+            f"{part} has log format {error}, and this version of gym-ope reads format {FORMAT}. "
+            "Upgrade with: pip install --upgrade gym-ope"
+        ) from None
+    except PermissionError:
+        raise
+    except (ArrowException, OSError, ValueError, LookupError, TypeError) as error:
+        if _PART_NAME.search(part.name):
+            raise LogError(f"{part} is damaged ({error}). {_RESTORE}") from error
+        raise LogError(
+            f"{part} is not part of a gym_ope log. Read a table with Dataset.from_table, "
+            "and keep other Parquet files out of a log's directory."
+        ) from error
+
+
+def _checksum(content: Any) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def _publish(content: Any, part: Path) -> None:
+    """Only the lock's holder writes, so the next writer reuses a draft that a crash left."""
+    draft = part.with_name(".draft")
+    try:
+        with draft.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.rename(part)
+        _sync_directory(part.parent)
+    except OSError as error:
+        draft.unlink(missing_ok=True)
+        part.unlink(missing_ok=True)
+        error.filename = str(part.parent)
+        raise
+
+
+def _sync_directory(directory: Path) -> None:
+    if os.name == "posix":  # Windows cannot open a directory
+        descriptor = os.open(directory, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,150 @@
+"""The checks behind `Dataset.from_arrays`. Each returns a fresh column, grouped by episode."""
+
+from collections.abc import Mapping
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from gym_ope.batches import Array, Batch, Space
+from gym_ope.data.rows import Rows
+from gym_ope.errors import LogError
+
+ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+def numbers(rows: Rows, name: str, values: Any, shape: tuple[int, ...] = ()) -> Array:
+    """A numeric column whose rows have `shape`, give or take axes of length one."""
+    array = rows.gather(name, values)
+    if [n for n in array.shape[1:] if n != 1] != [n for n in shape if n != 1]:
+        raise LogError(
+            f"`{name}` has shape {array.shape}, but should have shape {(len(rows), *shape)}. "
+            "Check the column, and the space that was given for it."
+        )
+    if array.dtype.kind not in "biuf":
+        is_number = np.vectorize(lambda value: isinstance(value, Real | np.bool_), otypes=[bool])
+        rows.require(
+            is_number(array),
+            lambda row: f"`{name}` holds {array[row : row + 1].tolist()[0]!r}, not a number",
+            "Give numbers, or read named values with Dataset.from_dataframe.",
+        )
+        array = array.astype(np.float64)
+    return array.reshape(len(rows), *shape)
+
+
+def floats(rows: Rows, name: str, values: Any, shape: tuple[int, ...] = ()) -> Array:
+    return numbers(rows, name, values, shape).astype(np.float64, copy=False)
+
+
+def flags(rows: Rows, name: str, values: Any, shape: tuple[int, ...] = ()) -> Array:
+    array = numbers(rows, name, values, shape)
+    if array.dtype != bool:
+        is_flag = (array == 0) | (array == 1)
+        rows.require(is_flag, lambda row: f"`{name}` is {array[row]}", "Give True or False.")
+    return array.astype(bool, copy=False)
+
+
+def elements(rows: Rows, name: str, values: Any, space: Space) -> Batch:
+    """A batch of `space`. A Box's bounds are not enforced, because real envs overstep them."""
+    if isinstance(space, spaces.Dict):
+        if not isinstance(values, Mapping) or set(values) != set(space.spaces):
+            raise LogError(
+                f"Give `{name}` as a dict of columns with the keys {list(space.spaces)}."
+            )
+        return {k: elements(rows, f"{name}[{k!r}]", values[k], part) for k, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        if not isinstance(values, tuple) or len(values) != len(space):
+            raise LogError(f"Give `{name}` as a tuple of {len(space)} columns, as in {space}.")
+        return tuple(elements(rows, f"{name}[{i}]", values[i], s) for i, s in enumerate(space))
+    return array_elements(rows, name, values, space)
+
+
+def array_elements(rows: Rows, name: str, values: Any, space: Space) -> Array:
+    if not isinstance(space, ARRAY_SPACES):
+        raise LogError(
+            f"A log cannot hold `{name}` from the space {space}. Convert them to Box, Discrete, "
+            "MultiDiscrete or MultiBinary; observations may also be a Dict or Tuple of these."
+        )
+    given = numbers(rows, name, values, space.shape or ())
+    with np.errstate(invalid="ignore", over="ignore"):
+        cast = given.astype(
+            np.int64 if isinstance(space, spaces.Discrete) else space.dtype, copy=False
+        )
+    rows.require(
+        _belongs(given, cast, space),
+        lambda row: f"`{name}` holds {np.array2string(given[row], threshold=12)}, not in {space}",
+        "Correct the value, or give the space that the data came from.",
+    )
+    return cast
+
+
+def _belongs(given: Array, cast: Array, space: Space) -> Array:
+    if cast.dtype.kind == "f":
+        return np.asarray(np.isfinite(cast))
+    good = np.True_ if cast is given else cast == given
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        size = space.n if isinstance(space, spaces.Discrete) else space.nvec
+        good = good & (cast >= space.start) & (cast <= space.start + (size - 1))
+    elif isinstance(space, spaces.MultiBinary):
+        good = good & ((cast == 0) | (cast == 1))
+    return np.asarray(good)
+
+
+def rewards(rows: Rows, values: Any, reward_range: tuple[float, float] | None) -> Array:
+    column = floats(rows, "rewards", values)
+
+    def problem(row: int) -> str:
+        return f"the reward is {column[row]}"
+
+    rows.require(np.isfinite(column), problem, "Give a finite reward, or leave the episode out.")
+    if reward_range is not None:
+        low, high = reward_range
+        slack = 1e-6 * np.abs(column)  # rewards are often rounded to float32
+        inside = (column + slack >= low) & (column - slack <= high)
+        rows.require(inside, problem, f"Correct it, or widen reward_range={reward_range}.")
+    return column
+
+
+def endings(rows: Rows, terminated: Any, truncated: Any) -> tuple[Array, Array]:
+    """Both flags, which only a last step may set. Where both are set, termination wins."""
+    terminal, cut = flags(rows, "terminated", terminated), flags(rows, "truncated", truncated)
+    in_place = ~(terminal | cut)
+    in_place[rows.offsets[1:] - 1] = True
+    rows.require(
+        in_place,
+        lambda row: f"`{'terminated' if terminal[row] else 'truncated'}` is set, but steps follow",
+        "Give the steps after an ending a new episode id, and keep each episode's steps in order.",
+    )
+    return terminal, cut & ~terminal
+
+
+def horizon(rows: Rows, declared: int | None) -> int:
+    lengths = np.diff(rows.offsets)
+    longest = int(lengths.max())
+    if declared is None:
+        return longest
+    if not isinstance(declared, Integral) or declared < 1:
+        raise LogError(f"horizon={declared!r} is not a number of steps. Give 1 or more, or None.")
+    if longest > declared:
+        inside = np.ones(len(rows), bool)
+        inside[rows.offsets[:-1][lengths > declared] + declared] = False
+        rows.require(
+            inside,
+            lambda _: f"the episode runs past horizon={declared}",
+            f"Give the env's real time limit; the longest episode has {longest} steps.",
+        )
+    return int(declared)
+
+
+def infos(rows: Rows, columns: Mapping[str, Any]) -> dict[str, Array]:
+    return {str(key): _info(rows, f"infos[{key!r}]", values) for key, values in columns.items()}
+
+
+def _info(rows: Rows, name: str, values: Any) -> Array:
+    column = rows.gather(name, values)
+    if column.dtype.kind in "OT":
+        column = np.array(column.tolist())
+    if column.dtype.kind not in "biufU":
+        raise LogError(f"`{name}` holds {column.dtype} values. Convert them to numbers or text.")
+    return column
