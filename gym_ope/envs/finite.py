@@ -42,7 +42,7 @@ class FiniteSimulator(Simulator):
     def _always(self, action: Any) -> Array:
         """The table of the policy that takes `action`, or `action[observation]`."""
         n_observations = self.tables.observations.max() + 1
-        return np.eye(self.n_actions)[np.broadcast_to(action, n_observations)]
+        return np.eye(self.n_actions).take(np.broadcast_to(action, n_observations), axis=0)
 
     def _uniform(self) -> Array:
         return np.full_like(self._always(0), 1 / self.n_actions)
