@@ -1,0 +1,30 @@
+"""Policies: one batched protocol, and adapters for whatever the user already has."""
+
+from gym_ope.policies.base import Context, Decision, Policy, Prediction
+from gym_ope.policies.batching import Replay, decide, replay
+from gym_ope.policies.convert import as_policy
+from gym_ope.policies.distributions import (
+    Categorical,
+    ClippedGaussian,
+    Distribution,
+    Factored,
+    SquashedGaussian,
+)
+from gym_ope.policies.training import training_distribution
+
+__all__ = [
+    "Categorical",
+    "ClippedGaussian",
+    "Context",
+    "Decision",
+    "Distribution",
+    "Factored",
+    "Policy",
+    "Prediction",
+    "Replay",
+    "SquashedGaussian",
+    "as_policy",
+    "decide",
+    "replay",
+    "training_distribution",
+]

@@ -1,0 +1,175 @@
+"""Policies given as a function of the observation."""
+
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box, Discrete
+
+from gym_ope.batches import Array, Batch, Space, count_rows, map_leaves, take
+from gym_ope.errors import PolicyError
+from gym_ope.policies import history, validation
+from gym_ope.policies.base import Context, Decision, Policy
+from gym_ope.policies.batching import ROWS_AT_ONCE
+from gym_ope.policies.distributions import Distribution, Sampled, point_mass
+from gym_ope.policies.distributions.discrete import choices
+from gym_ope.policies.randomness import RandomnessProbe
+
+_EXTRAS = ("step", "mask", "history")
+
+
+class CallablePolicy(Policy):
+    """A function that returns an action, or probabilities, or (if batched) a `Distribution`.
+
+    With `samples_only=None`, one that returns actions is asked again to see if it samples them.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        action_space: Space,
+        batched: bool = False,
+        samples_only: bool | None = None,
+        name: str | None = None,
+    ) -> None:
+        self.action_space = action_space
+        self._function, self._batched = function, batched
+        self._extras, self._takes_observation = _parameters(function)
+        self.uses_step, self.uses_mask, self.uses_memory = (n in self._extras for n in _EXTRAS)
+        self.samples_only = bool(samples_only)
+        self._probe = RandomnessProbe() if samples_only is None else None
+        self._name = name or f"function {getattr(function, '__name__', type(function).__name__)}"
+        self.description = f"{self._name}, sampling"
+
+    def decide(self, context: Context) -> Decision:
+        inputs, memory = self._inputs(context)
+        if not self.samples_only:
+            answer = self._call(inputs)
+            if isinstance(answer, Distribution):
+                return Decision(answer, memory)
+            if not self._turns_out_random(inputs, answer, context.visits):
+                self.description = f"{self._name}, deterministic"
+                return Decision(point_mass(answer, self.action_space), memory)
+            self.samples_only, self.description = True, f"{self._name}, sampling"
+        return Decision(Sampled(self._draw, inputs), memory)
+
+    def _turns_out_random(self, inputs: Batch, actions: Array, visits: Array | None) -> bool:
+        if self._probe is None or not len(actions):
+            return False
+        return self._probe.finds_randomness(self._act, inputs, actions, visits)
+
+    def _inputs(self, context: Context) -> tuple[dict[str, Batch], Batch]:
+        inputs, memory = {"observation": context.observations}, None
+        if self.uses_step:
+            inputs["step"] = context.steps
+        if self.uses_mask:
+            inputs["mask"] = self._masks(context)
+        if self.uses_memory:
+            inputs["history"], memory = history.advance(context)
+        return inputs, memory
+
+    def _masks(self, context: Context) -> Array:
+        masks = validation.masks(context.masks, len(context), self.action_space)
+        if masks is None:
+            return np.ones((len(context), sum(choices(self.action_space)[0])), bool)
+        return masks
+
+    def _draw(self, inputs: Batch) -> Array:
+        firsts = range(0, max(count_rows(inputs), 1), ROWS_AT_ONCE)
+        return np.concatenate([self._act(take(inputs, slice(i, i + ROWS_AT_ONCE))) for i in firsts])
+
+    def _act(self, inputs: Batch) -> Array:
+        answer = self._call(inputs)
+        return answer.sample(self._rng) if isinstance(answer, Distribution) else answer
+
+    def _call(self, inputs: Batch) -> Array | Distribution:
+        n_rows = count_rows(inputs)
+        if n_rows == 0:
+            return np.zeros((0, *(self.action_space.shape or ())), self.action_space.dtype)
+        inputs = map_leaves(np.array, inputs)  # The function may write to what it is given.
+        if not self._batched:
+            # Copied at once, since the function may reuse its output buffer.
+            answers = [self._numbers(self._apply(row)) for row in history.elements(inputs)]
+            return self._read(self._stack(answers))
+        answer = self._apply(inputs)
+        if isinstance(answer, Distribution):
+            return answer
+        values = self._numbers(answer)
+        if values.shape[:1] != (n_rows,):
+            raise PolicyError(
+                f"The batched function returned the shape {values.shape} for {n_rows} "
+                "observations. Return one row for each, or drop batched=True."
+            )
+        return self._read(values)
+
+    def _apply(self, inputs: dict[str, Any]) -> Any:
+        observation = inputs.pop("observation")
+        if self._takes_observation:
+            return self._function(observation, **inputs)
+        return self._function(**inputs)
+
+    def _numbers(self, answer: Any) -> Array:
+        try:
+            values = np.array(answer) if isinstance(answer, np.ndarray) else np.asarray(answer)
+        except ValueError:
+            values = np.array(None)
+        if values.dtype.kind not in "biuf":
+            raise PolicyError(
+                f"The function returned {answer!r:.100}. {self._remedy()} If it calls "
+                "model.predict, which returns a pair, pass the model itself."
+            )
+        return values
+
+    def _stack(self, answers: list[Array]) -> Array:
+        """One array, in which actions become one-hot if other rows gave probabilities."""
+        space = self.action_space
+        if len({answer.shape for answer in answers}) > 1:
+            for row, answer in enumerate(answers):
+                with validation.rows_of(range(row, row + 1)):
+                    read = self._read(answer[None])
+                if isinstance(read, np.ndarray) and isinstance(space, Discrete):
+                    answers[row] = np.arange(space.n) + space.start == read
+                elif isinstance(read, np.ndarray):
+                    answers[row] = read[0]
+                else:
+                    answers[row] = answer.ravel()
+        return np.array(answers)
+
+    def _read(self, values: Array) -> Array | Distribution:
+        space, size = self.action_space, values[0].size
+        shape = space.shape or ()
+        if isinstance(space, Discrete) and size == space.n and size > 1:
+            return validation.from_probabilities([values.reshape(-1, size)], space)
+        if size != math.prod(shape):
+            raise validation.RowError(
+                f"The function returned the shape {values.shape[1:]} for one observation. "
+                + self._remedy()
+            )
+        return validation.actions(values.reshape(len(values), *shape), space)
+
+    def _remedy(self) -> str:
+        space = self.action_space
+        if isinstance(space, Discrete):
+            return f"Return an action of {space}, or {space.n} probabilities."
+        kind = "floats" if isinstance(space, Box) else "integers"
+        return f"Return an action of {space}: {kind} of shape {space.shape}."
+
+
+def _parameters(function: Callable[..., Any]) -> tuple[set[str], bool]:
+    """The extras that `function` names, and whether it also takes the observation."""
+    try:
+        parameters = inspect.signature(function).parameters
+    except ValueError:  # Some built-ins have no signature.
+        return set(), True
+    extras = set(parameters).intersection(_EXTRAS)
+    takes_observation = next(iter(parameters), None) not in extras
+    try:
+        inspect.signature(function).bind(*[None] * takes_observation, **dict.fromkeys(extras))
+    except TypeError as error:
+        raise PolicyError(
+            f"The function cannot be called as a policy: {error}. Give it one parameter for the "
+            "observation, then any of step, mask and history."
+        ) from None
+    return extras, takes_observation

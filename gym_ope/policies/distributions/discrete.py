@@ -1,0 +1,195 @@
+"""Distributions over Discrete, MultiDiscrete and MultiBinary actions."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from gym_ope.batches import Array, Space
+from gym_ope.policies.distributions.base import Rowwise
+
+# The most joint actions that `Factored.support` lists, unless more draws than this are asked for.
+_MOST_LISTED = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Categorical(Rowwise):
+    """Row i takes action `start + a` with probability `table[rows[i], a]`.
+
+    Without `rows`, row i is `table[i]`. `modes` gives each table row's greedy column where that
+    is not simply the likeliest one.
+
+    >>> coin = Categorical(np.array([[0.5, 0.5], [0.1, 0.9]]), rows=np.array([1, 1, 0]))
+    >>> np.exp(coin.log_prob(np.array([0, 1, 1])))
+    array([0.1, 0.9, 0.5])
+    """
+
+    table: Array
+    rows: Array | None = None
+    start: int = 0
+    modes: Array | None = None
+
+    @classmethod
+    def from_logits(cls, logits: Array, start: int = 0) -> "Categorical":
+        weights = np.exp(np.subtract(logits, logits.max(axis=1, keepdims=True), dtype=np.float64))
+        return cls(weights / weights.sum(axis=1, keepdims=True), start=start)
+
+    @classmethod
+    def certain(cls, columns: Array, n_actions: int, start: int = 0) -> "Categorical":
+        """Row i always takes action `start + columns[i]`."""
+        if len(columns) > n_actions:
+            return cls(np.eye(n_actions), columns.astype(np.int64, copy=False), start)
+        return cls((columns[:, None] == np.arange(n_actions)).astype(np.float64), start=start)
+
+    def __len__(self) -> int:
+        return len(self.table if self.rows is None else self.rows)
+
+    @cached_property
+    def probabilities(self) -> Array:
+        """(N, A) float64. On a large batch `table` and `rows` say the same without a copy."""
+        return self._by_row(self.table).astype(np.float64, copy=False)
+
+    def sample(self, rng: np.random.Generator) -> Array:
+        totals = self._by_row(self.table.cumsum(axis=1))
+        levels = rng.random((len(totals), 1)) * totals[:, -1:]
+        return np.asarray((totals <= levels).sum(axis=1) + self.start)
+
+    def log_prob(self, actions: Array) -> Array:
+        n_actions = self.table.shape[1]
+        columns = np.asarray(actions).reshape(len(self)).astype(np.int64, copy=False)
+        columns = columns - self.start if self.start else columns
+        if columns.view(np.uint64).max(initial=0) >= n_actions:
+            inside = columns.clip(0, n_actions - 1)
+            return np.where(inside == columns, self.log_prob(inside + self.start), -np.inf)
+        cells = self._index() * n_actions
+        cells += columns
+        with np.errstate(divide="ignore"):
+            if self.table.size < len(cells):
+                return np.asarray(np.log(self.table, dtype=np.float64).take(cells))
+            return np.asarray(np.log(self.table.take(cells), dtype=np.float64))
+
+    def mode(self) -> Array:
+        return self._by_row(self._modes()) + self.start
+
+    def take(self, rows: Any) -> "Categorical":
+        if self.rows is not None:
+            index = self.rows[rows]
+        elif isinstance(rows, np.ndarray) and rows.dtype == np.int64:
+            index = rows
+        else:
+            index = self._index()[rows]
+        if len(index) > len(self.table):
+            return Categorical(self.table, index, self.start, self.modes)
+        modes = None if self.modes is None else self.modes[index]
+        return Categorical(self.table[index], None, self.start, modes)
+
+    def followed_by(self, others: Sequence["Categorical"]) -> "Categorical":
+        parts = [self, *others]
+        firsts = np.cumsum([0] + [len(part.table) for part in parts[:-1]])
+        rows = np.concatenate([p._index() + first for p, first in zip(parts, firsts, strict=True)])
+        modes = np.concatenate([part._modes() for part in parts])
+        table = np.concatenate([part.table for part in parts])
+        return Categorical(table, None, self.start, modes).take(rows)
+
+    def support(self, rng: np.random.Generator, draws: int) -> tuple[Array, Array]:
+        actions = np.arange(self.table.shape[1]) + self.start
+        return np.broadcast_to(actions, self.probabilities.shape), self.probabilities
+
+    def mixed(self, epsilon: float, masks: Array | None = None) -> "Categorical":
+        """(1 - epsilon) of this, plus epsilon spread evenly over the allowed actions."""
+        if masks is None:
+            table = (1 - epsilon) * self.table + epsilon / self.table.shape[1]
+            return Categorical(table, self.rows, self.start, self._modes())
+        table = (1 - epsilon) * self.probabilities + epsilon * masks / masks.sum(1, keepdims=True)
+        return Categorical(table, None, self.start, self._by_row(self._modes()))
+
+    def _index(self) -> Array:
+        return np.arange(len(self)) if self.rows is None else self.rows.astype(np.int64, copy=False)
+
+    def _modes(self) -> Array:
+        return self.table.argmax(axis=1) if self.modes is None else self.modes
+
+    def _by_row(self, values: Array) -> Array:
+        return values if self.rows is None else values.take(self.rows, axis=0)
+
+
+@dataclass(frozen=True, eq=False)
+class Factored(Rowwise):
+    """Independent choices, one for each component of a MultiDiscrete or MultiBinary action.
+
+    p(a) = prod_k parts[k](a_k), with the components in flattened order.
+    """
+
+    parts: tuple[Categorical, ...]
+    space: Space
+    row_fields = ("parts",)
+
+    def __len__(self) -> int:
+        return len(self.parts[0])
+
+    def sample(self, rng: np.random.Generator) -> Array:
+        return self._assemble([part.sample(rng) for part in self.parts])
+
+    def log_prob(self, actions: Array) -> Array:
+        columns = np.asarray(actions).reshape(len(self), len(self.parts)).T
+        return np.asarray(sum(p.log_prob(a) for p, a in zip(self.parts, columns, strict=True)))
+
+    def mode(self) -> Array:
+        return self._assemble([part.mode() for part in self.parts])
+
+    def support(self, rng: np.random.Generator, draws: int) -> tuple[Array, Array]:
+        sizes, starts = choices(self.space)
+        if math.prod(sizes) > max(draws, _MOST_LISTED):
+            return super().support(rng, draws)
+        grid = np.indices(sizes).reshape(len(sizes), -1)
+        weights = np.ones((len(self), grid.shape[1]))
+        for part, columns in zip(self.parts, grid, strict=True):
+            weights *= part.probabilities[:, columns]
+        actions = self._assemble(list(grid + np.array(starts)[:, None]))
+        return np.broadcast_to(actions, (len(self), *actions.shape)), weights
+
+    def _assemble(self, columns: list[Array]) -> Array:
+        actions = np.stack(columns, axis=1).astype(self.space.dtype)
+        return actions.reshape(len(actions), *(self.space.shape or ()))
+
+
+def choices(space: Space) -> tuple[list[int], list[int]]:
+    """How many values each component of a finite action has, and the first of them."""
+    if isinstance(space, spaces.Discrete):
+        return [int(space.n)], [int(space.start)]
+    if isinstance(space, spaces.MultiDiscrete):
+        return space.nvec.ravel().tolist(), space.start.ravel().tolist()
+    size = math.prod(space.shape or ())
+    return [2] * size, [0] * size
+
+
+def from_parts(parts: Sequence[Categorical], space: Space) -> Categorical | Factored:
+    """The distribution over `space` whose components, counted from 0, are `parts`."""
+    shifted = [
+        replace(part, start=start) if start else part
+        for part, start in zip(parts, choices(space)[1], strict=True)
+    ]
+    return shifted[0] if isinstance(space, spaces.Discrete) else Factored(tuple(shifted), space)
+
+
+def from_logits(logits: Array, space: Space) -> Categorical | Factored:
+    """Softmax over each component's columns, which lie side by side in `logits`."""
+    blocks = split_components(logits, space)
+    return from_parts([Categorical.from_logits(block) for block in blocks], space)
+
+
+def split_components(columns: Array, space: Space) -> list[Array]:
+    """Cut (N, total choices) into one block for each component of the action."""
+    if isinstance(space, spaces.Discrete):
+        return [columns]
+    return np.split(columns, np.cumsum(choices(space)[0][:-1], dtype=int), axis=1)
+
+
+def off_and_on(log_odds: Array) -> Array:
+    """Two logits for each bit of a MultiBinary action, from the log-odds that it is 1."""
+    pairs = np.stack([np.minimum(-log_odds, 0), np.minimum(log_odds, 0)], axis=-1)
+    return pairs.reshape(len(log_odds), 2 * math.prod(log_odds.shape[1:]))

@@ -1,0 +1,69 @@
+"""A fitted scikit-learn classifier or regressor as a batched function."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box
+from sklearn.exceptions import NotFittedError
+from sklearn.utils.validation import check_is_fitted
+
+from gym_ope.batches import Array, Batch, Space
+from gym_ope.errors import PolicyError
+from gym_ope.policies import validation
+from gym_ope.policies.distributions import Distribution
+from gym_ope.policies.distributions.discrete import choices
+from gym_ope.policies.features import feature_matrix
+
+
+class EstimatorFunction:
+    """Samples from `predict_proba`, whose classes are actions, or else follows `predict`."""
+
+    def __init__(self, estimator: Any, action_space: Space) -> None:
+        try:
+            check_is_fitted(estimator)
+        except NotFittedError as error:
+            raise PolicyError(
+                f"The {type(estimator).__name__} is not fitted. Fit it to observations and actions."
+            ) from error
+        self._estimator, self._space = estimator, action_space
+        gives_probabilities = hasattr(estimator, "predict_proba")
+        self._columns = self._class_columns() if gives_probabilities else None
+
+    def __call__(self, observations: Batch) -> Array | Distribution:
+        features = self._features(observations)
+        if self._columns is None:
+            return np.asarray(self._estimator.predict(features))
+        blocks = self._estimator.predict_proba(features)
+        if not isinstance(blocks, list):
+            blocks = [blocks]
+        tables = [np.zeros((len(features), size)) for size in choices(self._space)[0]]
+        for table, columns, block in zip(tables, self._columns, blocks, strict=True):
+            table[:, columns] = block
+        return validation.from_probabilities(tables, self._space)
+
+    def _features(self, observations: Batch) -> Any:
+        width = getattr(self._estimator, "n_features_in_", None)
+        names = getattr(self._estimator, "feature_names_in_", None)
+        if names is None:
+            return feature_matrix(observations, width)
+        import pandas as pd
+
+        if isinstance(observations, dict) and set(names) <= observations.keys():
+            return pd.DataFrame({name: observations[name].ravel() for name in names})
+        return pd.DataFrame(feature_matrix(observations, width), columns=names)
+
+    def _class_columns(self) -> list[Array]:
+        """For each component of the action, the column of each class. Unseen actions get 0."""
+        classes = self._estimator.classes_
+        classes = classes if isinstance(classes, list) else [classes]
+        sizes, starts = choices(self._space)
+        fits = not isinstance(self._space, Box) and len(classes) == len(sizes)
+        if not fits or not all(
+            set(labels.tolist()) <= set(range(start, start + size))
+            for labels, size, start in zip(classes, sizes, starts, strict=True)
+        ):
+            raise PolicyError(
+                f"The classifier's classes {self._estimator.classes_} are not actions of "
+                f"{self._space}. Fit it with the env's action numbers as labels."
+            )
+        return [labels.astype(int) - start for labels, start in zip(classes, starts, strict=True)]

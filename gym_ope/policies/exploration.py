@@ -1,0 +1,94 @@
+"""A policy made deterministic, then given Gaussian noise, then mixed with uniform actions."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box
+
+from gym_ope.batches import Array, Batch, Space
+from gym_ope.errors import PolicyError
+from gym_ope.policies import validation
+from gym_ope.policies.base import Context, Decision, Policy
+from gym_ope.policies.distributions import point_mass, with_epsilon, with_noise
+
+
+class Modified(Policy):
+    """pi'(a) = (1 - epsilon) P(clip(b + noise) = a) + epsilon uniform(a), b the base's action.
+
+    Uniform actions respect the mask if the base policy does.
+    """
+
+    def __init__(self, base: Policy, deterministic: bool, epsilon: float, noise: Any) -> None:
+        self.base, self.deterministic = base, deterministic
+        self.action_space = base.action_space
+        self.epsilon = _checked_epsilon(epsilon, base.action_space)
+        self.noise = _checked_noise(noise, base.action_space)
+        self.uses_step, self.uses_mask = base.uses_step, base.uses_mask
+        self.uses_memory, self.is_lookup = base.uses_memory, base.is_lookup
+        self._suffix = f", noise {_brief(noise)}" * (self.noise is not None)
+        self._suffix += f", epsilon {epsilon:g}" * (epsilon > 0)
+        self._follow_base()
+
+    def check_observation_space(self, space: Space) -> None:
+        self.base.check_observation_space(space)
+        self._checked_space = space
+        self._follow_base()
+
+    def decide(self, context: Context) -> Decision:
+        distribution, memory = self.base.decide(context)
+        self._follow_base()
+        space, n_rows = self.action_space, len(context)
+        if self.deterministic:
+            distribution = point_mass(distribution.mode(), space)
+        if self.noise is not None and isinstance(space, Box):
+            distribution = with_noise(distribution, n_rows, space, self.noise)
+        if self.epsilon:
+            masks = validation.masks(context.masks, n_rows, space) if self.uses_mask else None
+            distribution = with_epsilon(distribution, n_rows, space, self.epsilon, masks)
+        return Decision(distribution, memory)
+
+    def _is_batch(self, observation: Batch, episode_start: Any) -> bool:
+        return self.base._is_batch(observation, episode_start)
+
+    def _follow_base(self) -> None:
+        """Take over what the base learns as it runs, such as that it samples its actions."""
+        self.observation_space = self.base.observation_space
+        self.samples_only = self.base.samples_only
+        name = self.base.description
+        if self.deterministic:
+            name = name.removesuffix(", sampling").removesuffix(", deterministic")
+            name += ", deterministic"
+        self.description = name + self._suffix
+
+
+def _checked_epsilon(epsilon: float, space: Space) -> float:
+    if not 0 <= epsilon <= 1:
+        raise PolicyError(f"epsilon={epsilon} is outside [0, 1]. Give the share of random actions.")
+    if epsilon and isinstance(space, Box) and not (space.is_bounded() and _is_real(space)):
+        raise PolicyError(
+            f"epsilon needs a uniform density, which {space} lacks. Give a Box of floats with "
+            "finite bounds, or explore with noise."
+        )
+    return float(epsilon)
+
+
+def _checked_noise(noise: Any, space: Space) -> Array | None:
+    std = np.array(noise, np.float64)
+    if not std.any():
+        return None
+    if not _is_real(space):
+        raise PolicyError(f"noise needs a Box of floats, not {space}. Explore with epsilon.")
+    if std.shape not in ((), space.shape) or not (np.isfinite(std) & (std >= 0)).all():
+        raise PolicyError(
+            f"noise={noise} is not a standard deviation. Give a positive number in the action's "
+            f"units, or an array of them with the shape {space.shape}."
+        )
+    return std
+
+
+def _is_real(space: Space) -> bool:
+    return isinstance(space, Box) and np.issubdtype(space.dtype, np.floating)
+
+
+def _brief(noise: Any) -> str:
+    return " ".join(f"{value:g}" for value in np.ravel(noise))

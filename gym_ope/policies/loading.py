@@ -1,0 +1,67 @@
+"""Find the policy that a path or a `module:name` string stands for."""
+
+import sys
+from functools import reduce
+from importlib import import_module
+from importlib.util import find_spec
+from os import PathLike, fspath
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gym_ope.errors import PolicyError
+
+
+def load_object(source: str | PathLike[str]) -> Any:
+    """The model in a zip, the table in a .npy file, or the object named by `module:name`."""
+    text = fspath(source)
+    for path in (Path(text), Path(f"{text}.zip")):
+        if path.is_file() and path.suffix != ".py":
+            return _load_table(path) if path.suffix == ".npy" else _load_model(path)
+    module, _, name = text.rpartition(":")
+    if module and all(part.isidentifier() for part in name.split(".")) and name[-4:] != ".zip":
+        return _import_object(module, name)
+    raise PolicyError(
+        f"There is no saved policy at {text!r}. Give a Stable-Baselines3 zip, a .npy table, or "
+        "module:function."
+    )
+
+
+def _load_model(path: Path) -> Any:
+    if find_spec("stable_baselines3") is None or find_spec("sb3_contrib") is None:
+        raise PolicyError(f"Loading {path} needs Stable-Baselines3: pip install 'gym-ope[sb3]'.")
+    from gym_ope.policies.sb3.archive import load_model
+
+    return load_model(path)
+
+
+def _load_table(path: Path) -> Any:
+    try:
+        return np.load(path, allow_pickle=False)
+    except (ValueError, EOFError) as error:
+        raise PolicyError(f"{path} holds no table: {error} Write it with numpy.save.") from error
+
+
+def _import_object(module: str, name: str) -> Any:
+    """Import from the working directory too, which a console script leaves off the path."""
+    folder, is_file = str(Path.cwd()), module.endswith(".py")
+    if is_file:
+        folder, module = str(Path(module).resolve().parent), Path(module).stem
+    sys.path.insert(0, folder)
+    try:
+        home = import_module(module)
+    except ImportError as error:
+        raise PolicyError(
+            f"Cannot import {module!r}: {error}. Run from the folder that holds it, or install it."
+        ) from error
+    finally:
+        sys.path.remove(folder)
+    if is_file and Path(home.__file__ or "").parent != Path(folder):
+        raise PolicyError(f"Another module named {module!r} is already imported. Rename the file.")
+    try:
+        return reduce(getattr, name.split("."), home)
+    except AttributeError as error:
+        raise PolicyError(
+            f"The module {module!r} has no {name!r}. Name a function, table or model in it."
+        ) from error

@@ -1,0 +1,190 @@
+"""Rebuild what a network saw in training from raw observations: statistics and stacked frames."""
+
+import pickle
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize, unwrap_vec_wrapper
+
+from gym_ope.batches import Array, Batch, Space
+from gym_ope.errors import PolicyError
+from gym_ope.policies import validation
+
+Shape: TypeAlias = tuple[int, ...]
+# VecFrameStack joins frames on the first or the last axis; Gymnasium's stack adds a new one.
+Joint: TypeAlias = Literal["first", "last", "new"]
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """A frozen copy of VecNormalize's map: clip((x - mean) / scale, -limit, limit)."""
+
+    mean: Array
+    scale: Array
+    limit: float
+
+    def __call__(self, values: Array) -> Array:
+        scaled = (values - self.mean) / self.scale
+        return np.asarray(scaled.clip(-self.limit, self.limit), np.float32)
+
+
+@dataclass(frozen=True)
+class Input:
+    """One array that the network reads: the whole observation, or one key of a Dict."""
+
+    space: Space
+    n_frames: int
+    statistics: Statistics | None
+
+    def joints(self) -> dict[Shape, Joint]:
+        """The raw shapes from which this input can be built, and how their frames are joined."""
+        shape, n = self.space.shape or (), self.n_frames
+        # SB3 moves an image's channels to the front, and `obs_to_tensor` does it for us.
+        views = [(*shape[1:], shape[0]), shape] if is_image_space(self.space) else [shape]
+        if n == 1:
+            return dict.fromkeys(views, "last")
+        if not isinstance(self.space, spaces.Box) or not shape:
+            return {}
+        found: dict[Shape, Joint] = {(*v[:-1], v[-1] // n): "last" for v in views if v[-1] % n == 0}
+        if shape[0] % n == 0 and (len(shape) > 2 or shape[0] > n):
+            found[(shape[0] // n, *shape[1:])] = "first"
+        if shape[0] == n and len(shape) > 1:
+            found[shape[1:]] = "new"
+        return found
+
+    def accepts(self, raw: Space) -> bool:
+        if isinstance(self.space, spaces.Box):
+            return isinstance(raw, spaces.Box | spaces.MultiBinary) and raw.shape in self.joints()
+        return validation.same_layout(self.space, raw)
+
+    def build(self, raw: Array, starts: Array, earlier: Array | None) -> tuple[Array, Array | None]:
+        """The network's input, and the frames to keep for the next step."""
+        joint = self.joints().get(raw.shape[1:])
+        if joint is None:
+            raise PolicyError(
+                f"The network reads {self.space} from {self.n_frames} frame(s), which an "
+                f"observation of shape {raw.shape[1:]} does not fit. Pass the env's raw "
+                "observations, and set frame_stack as in training."
+            )
+        # The statistics' shape tells whether VecNormalize lay beneath the stack or above it.
+        pending, kept = self.statistics, None
+        if pending is not None and pending.mean.shape == raw.shape[1:]:
+            raw, pending = pending(raw), None
+        if self.n_frames > 1:
+            raw, kept = self._stack(raw, starts, earlier, joint)
+        if pending is not None and pending.mean.shape != raw.shape[1:]:
+            raise PolicyError(
+                f"The VecNormalize statistics have the shape {pending.mean.shape}, but the "
+                f"observations have {raw.shape[1:]}. Pass the statistics saved with this model."
+            )
+        return (raw if pending is None else pending(raw)), kept
+
+    def _stack(
+        self, frame: Array, starts: Array, earlier: Array | None, joint: Joint
+    ) -> tuple[Array, Array]:
+        frames = np.empty((len(frame), self.n_frames, *frame.shape[1:]), frame.dtype)
+        if earlier is not None:
+            frames[:, :-1] = earlier
+        frames[starts, :-1] = frame[starts, None] if joint == "new" else 0
+        frames[:, -1] = frame
+        if joint == "new":
+            return frames, frames[:, 1:]
+        axis = 1 if joint == "first" else -1
+        return np.concatenate(list(frames.swapaxes(0, 1)), axis=axis), frames[:, 1:]
+
+
+class Inputs:
+    """Every array that a model's network reads, by Dict key or under None."""
+
+    def __init__(self, model: Any, vec_normalize: Any, frame_stack: int | None) -> None:
+        self.n_frames = _frame_count(model, frame_stack)
+        statistics = _statistics(model, vec_normalize)
+        self.normalised = bool(statistics)
+        self.parts = {
+            key: Input(space, self.n_frames, statistics.pop(key, None))
+            for key, space in by_key(model.observation_space).items()
+        }
+        if statistics:
+            raise PolicyError(
+                f"The VecNormalize statistics are not for {model.observation_space}. "
+                "Pass the statistics saved with this model."
+            )
+
+    def accepts(self, space: Space) -> bool:
+        raw = by_key(space)
+        same_keys = raw.keys() == self.parts.keys()
+        return same_keys and all(part.accepts(raw[key]) for key, part in self.parts.items())
+
+    def build(self, observations: Batch, starts: Array, earlier: Batch) -> tuple[Batch, Batch]:
+        raw = by_key(observations)
+        if raw.keys() != self.parts.keys() or isinstance(observations, tuple):
+            expected = "one array" if None in self.parts else f"the keys {list(self.parts)}"
+            raise PolicyError(f"The observations do not fit the network. Give it {expected}.")
+        built, kept = {}, {}
+        for key, part in self.parts.items():
+            before = None if earlier is None else by_key(earlier)[key]
+            built[key], kept[key] = part.build(np.array(raw[key]), starts, before)
+        return built.get(None, built), kept.get(None, kept) if self.n_frames > 1 else None
+
+
+def by_key(value: Any) -> dict[Any, Any]:
+    return dict(value.items()) if isinstance(value, dict | spaces.Dict) else {None: value}
+
+
+def _frame_count(model: Any, frame_stack: int | None) -> int:
+    if frame_stack is None:
+        wrapper: Any = unwrap_vec_wrapper(model.get_env(), VecFrameStack)
+        return 1 if wrapper is None else int(wrapper.stacked_obs.n_stack)
+    if not isinstance(frame_stack, int | np.integer) or frame_stack < 1:
+        raise PolicyError(f"frame_stack={frame_stack} is not a count. Give 1 for no stacking.")
+    return int(frame_stack)
+
+
+def _statistics(model: Any, source: Any) -> dict[Any, Statistics]:
+    if source is None:
+        source = _own_vec_normalize(model)
+    elif isinstance(source, str | PathLike):
+        source = _unpickle(Path(source))
+    if source is None or source is False:
+        return {}
+    if not isinstance(source, VecNormalize):
+        raise PolicyError(
+            f"vec_normalize holds a {type(source).__name__}. Give a VecNormalize, the file that "
+            "its save method wrote, or False."
+        )
+    if not source.norm_obs:
+        return {}
+    return {
+        key: Statistics(rms.mean.copy(), np.sqrt(rms.var + source.epsilon), source.clip_obs)
+        for key, rms in by_key(source.obs_rms).items()
+    }
+
+
+def _own_vec_normalize(model: Any) -> VecNormalize | None:
+    wrapper: VecNormalize | None = unwrap_vec_wrapper(model.get_env(), VecNormalize)
+    # On-policy algorithms set `_last_original_obs` only under VecNormalize, and save it.
+    lost = isinstance(model, OnPolicyAlgorithm) and model._last_original_obs is not None
+    if wrapper is None and lost:
+        raise PolicyError(
+            "The model was trained under VecNormalize, whose statistics are not saved with it. "
+            'Pass as_policy(model, vec_normalize="vecnormalize.pkl"), or vec_normalize=False if '
+            "the observations need no normalising."
+        )
+    return wrapper
+
+
+def _unpickle(path: Path) -> Any:
+    try:
+        with path.open("rb") as file:
+            return pickle.load(file)
+    except (OSError, EOFError, pickle.UnpicklingError) as error:
+        raise PolicyError(
+            f"Cannot read VecNormalize statistics from {path}: {error}. Give the file that "
+            "VecNormalize.save wrote."
+        ) from error

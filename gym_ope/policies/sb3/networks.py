@@ -1,0 +1,112 @@
+"""Read the action distribution of each family of SB3 policy network."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box, MultiBinary
+from stable_baselines3.common import distributions as sb3
+
+from gym_ope.batches import Array, Batch, Space, map_leaves
+from gym_ope.policies import validation
+from gym_ope.policies.base import Decision
+from gym_ope.policies.distributions import (
+    ClippedGaussian,
+    Distribution,
+    SquashedGaussian,
+    from_logits,
+    point_mass,
+)
+from gym_ope.policies.distributions.continuous import bounds
+from gym_ope.policies.distributions.discrete import off_and_on
+
+
+def is_recurrent(network: Any) -> bool:
+    return hasattr(network, "lstm_actor")
+
+
+def is_maskable(network: Any) -> bool:
+    return any(kind.__name__ == "MaskableActorCriticPolicy" for kind in type(network).__mro__)
+
+
+def is_stochastic(network: Any) -> bool:
+    return hasattr(network, "get_distribution") or _has_gaussian_actor(network)
+
+
+def network_decision(
+    network: Any, observations: Batch, masks: Array | None = None, lstm: Batch = None
+) -> Decision:
+    """What `network.predict` samples from, and a recurrent network's next (hidden, cell).
+
+    `observations` are as the network's env would return them, and `lstm` has its rows first.
+    """
+    if network.training:
+        network.set_training_mode(False)
+    tensors, _ = network.obs_to_tensor(observations)
+    try:
+        with torch.no_grad():
+            return _forward(network, tensors, masks, lstm)
+    except ValueError as error:
+        # torch.distributions refuses NaN parameters, without saying in which row.
+        if "invalid values" not in str(error):
+            raise
+        raise validation.RowError(
+            "The network returned NaN. Check the observation, and whether the policy's weights "
+            "have diverged."
+        ) from error
+
+
+def _forward(network: Any, tensors: Any, masks: Array | None, lstm: Batch) -> Decision:
+    space = network.action_space
+    if is_recurrent(network):
+        states = map_leaves(lambda part: _layers_first(part, network.device), lstm)
+        starts = torch.zeros(len(lstm[0]), device=network.device)
+        head, states = network.get_distribution(tensors, states, starts)
+        return Decision(_read(head, space), tuple(_numpy(part).swapaxes(0, 1) for part in states))
+    if is_maskable(network):
+        allowed = None if masks is None else masks.copy()
+        return Decision(_read(network.get_distribution(tensors, action_masks=allowed), space))
+    if hasattr(network, "get_distribution"):
+        return Decision(_read(network.get_distribution(tensors), space))
+    if _has_gaussian_actor(network):
+        mean, log_std, extras = network.actor.get_action_dist_params(tensors)
+        head = network.actor.action_dist.proba_distribution(mean, log_std, **extras)
+        return Decision(_read(head, space))
+    return Decision(point_mass(_greedy_actions(network, tensors), space))
+
+
+def _has_gaussian_actor(network: Any) -> bool:
+    return hasattr(getattr(network, "actor", None), "get_action_dist_params")
+
+
+def _greedy_actions(network: Any, tensors: Any) -> Array:
+    space = network.action_space
+    actions = validation.finite(_numpy(network._predict(tensors, deterministic=True)))
+    actions = actions.reshape(len(actions), *space.shape)
+    if isinstance(space, Box) and network.squash_output:
+        low, high = bounds(space)
+        return np.asarray(low + (high - low) * (actions + 1.0) / 2)
+    return actions
+
+
+def _read(head: Any, space: Space) -> Distribution:
+    """Copy the numbers out of one of SB3's distribution objects, which its next call reuses."""
+    parts = head.distributions if hasattr(head, "distributions") else head.distribution
+    if isinstance(space, Box):
+        squashed = isinstance(head, sb3.SquashedDiagGaussianDistribution)
+        squashed = squashed or getattr(head, "bijector", None) is not None
+        mean, std = (_numpy(p).reshape(-1, *space.shape) for p in (parts.loc, parts.scale))
+        kind = SquashedGaussian if squashed else ClippedGaussian
+        return kind(validation.finite(mean), std, space)
+    if isinstance(parts, list):
+        return from_logits(np.concatenate([_numpy(p.logits) for p in parts], axis=1), space)
+    logits = _numpy(parts.logits)
+    return from_logits(off_and_on(logits) if isinstance(space, MultiBinary) else logits, space)
+
+
+def _layers_first(state: Array, device: torch.device) -> torch.Tensor:
+    return torch.as_tensor(np.ascontiguousarray(state.swapaxes(0, 1), np.float32), device=device)
+
+
+def _numpy(tensor: torch.Tensor) -> Array:
+    return tensor.cpu().numpy()

@@ -1,0 +1,66 @@
+"""The distribution that an SB3 model explores with inside `learn()`."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box
+from stable_baselines3.common.noise import NormalActionNoise, VectorizedActionNoise
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+
+from gym_ope.batches import Array, Batch, count_rows
+from gym_ope.errors import UnknownProbabilitiesError
+from gym_ope.policies import validation
+from gym_ope.policies.distributions import Distribution, uniform, with_noise
+from gym_ope.policies.distributions.continuous import bounds
+from gym_ope.policies.sb3 import networks
+from gym_ope.policies.sb3.agent import model_decision, refuse_nonzero_start, refuse_persistent_noise
+
+
+def exploration(
+    model: Any, observations: Batch, masks: Array | None, stepped: bool
+) -> Distribution:
+    refuse_nonzero_start(model)
+    n_rows, space = count_rows(observations), model.action_space
+    if isinstance(model, OnPolicyAlgorithm):
+        refuse_persistent_noise(model)
+        masks = validation.masks(masks, n_rows, space)
+        return model_decision(model, observations, masks, _lstm_state(model)).distribution
+    if not isinstance(model, OffPolicyAlgorithm):
+        raise UnknownProbabilitiesError(
+            f"{type(model).__name__} explores by changing its weights, not its actions, so its "
+            "training steps have no probabilities. Log the trained agent with collect instead."
+        )
+    warming_up = model.num_timesteps - stepped * model.n_envs < model.learning_starts
+    if warming_up and not (model.use_sde and model.use_sde_at_warmup):
+        chosen: Distribution = uniform(n_rows, space)
+    else:
+        refuse_persistent_noise(model)
+        chosen = model_decision(model, observations, None, None).distribution
+    if model.action_noise is None or not isinstance(space, Box):
+        return chosen
+    # SB3 adds the noise during the warm-up too.
+    shift, std = _in_env_units(model.action_noise, space)
+    return with_noise(chosen, n_rows, space, std, shift) if std.any() or shift.any() else chosen
+
+
+def _lstm_state(model: Any) -> Batch:
+    """The state before the step: the model replaces it only after its callbacks have run."""
+    if not networks.is_recurrent(model.policy):
+        return None
+    running = ~np.asarray(model._last_episode_starts, bool)[:, None, None]
+    return tuple(part.cpu().numpy().swapaxes(0, 1) * running for part in model._last_lstm_states.pi)
+
+
+def _in_env_units(noise: Any, space: Box) -> tuple[Array, Array]:
+    """The mean and standard deviation of noise that SB3 adds to actions scaled to [-1, 1]."""
+    if isinstance(noise, VectorizedActionNoise):
+        noise = noise.noises[0]
+    if type(noise) is not NormalActionNoise:
+        raise UnknownProbabilitiesError(
+            f"The model explores with {type(noise).__name__}. Only independent Gaussian noise has "
+            "per-step probabilities; Ornstein-Uhlenbeck noise, for one, persists from step to "
+            "step. Train with NormalActionNoise."
+        )
+    low, high = bounds(space)
+    return noise._mu * (high - low) / 2, noise._sigma * (high - low) / 2
