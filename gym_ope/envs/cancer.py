@@ -100,7 +100,7 @@ class Cancer(ContinuousSimulator):
             self.reward_range = (-_FASTEST_GROWTH - self._dose_penalty / _DRUG_DECAY, _CAPACITY)
 
     def sample_start(self, rng: np.random.Generator, size: int | None) -> Array:
-        return _START * (1 + self._spread(rng, size, self._variation))
+        return self._scaled(_START, rng, size, self._variation)
 
     def reference_policies(self) -> Policies:
         """Dosing schedules: `never`, `always`, `first_10`, `first_16` and `every_third`."""

@@ -64,6 +64,12 @@ class ContinuousSimulator(Simulator):
         width = len(self.variables)
         return rng.uniform(-variation, variation, width if size is None else (size, width))
 
+    def _scaled(
+        self, state: Array, rng: np.random.Generator, size: int | None, variation: float
+    ) -> Array:
+        """Copies of `state` with each variable scaled by its own 1 + U(-variation, variation)."""
+        return np.asarray(state * (1 + self._spread(rng, size, variation)))
+
     def _schedule(self, actions: list[int], *, repeat: bool = False) -> Callable[..., Array]:
         """The policy that takes `actions` in turn, then repeats them or keeps to the last."""
         return partial(_follow, np.eye(self.n_actions)[actions], repeat)

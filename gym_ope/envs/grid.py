@@ -28,10 +28,8 @@ class Grid(FiniteSimulator):
     >>> env = GridEnv(slip=0.0, render_mode="ansi")
     >>> env.reset(seed=0)
     (8, {})
-    >>> print(env.render())
-    ....
-    ....
-    AXXG
+    >>> env.render().splitlines()
+    ['....', '....', 'AXXG']
     """
 
     def __init__(
@@ -47,7 +45,7 @@ class Grid(FiniteSimulator):
         self._start, self._goal = (rows - 1) * columns, rows * columns - 1
         self._is_pit = np.zeros(rows * columns, bool)
         between = range(self._start + 1, self._goal)
-        self._is_pit[between if pits is None else [self._pit_cell(pit) for pit in pits]] = True
+        self._is_pit[between if pits is None else self._pit_cells(pits)] = True
         row, column = np.divmod(np.arange(rows * columns)[:, None], columns)
         moved = row + _MOVES[:, 0], column + _MOVES[:, 1]
         self._neighbours = np.ravel_multi_index(moved, self.size, mode="clip")
@@ -80,6 +78,11 @@ class Grid(FiniteSimulator):
     def draw(self, state: Array) -> Array:
         rows = self.describe(state).splitlines()
         return drawing.cells(np.array([[_COLOURS[symbol] for symbol in row] for row in rows]))
+
+    def _pit_cells(self, pits: Any) -> list[int]:
+        if not isinstance(pits, Iterable):
+            raise ValueError(f"pits must be a list of (row, column) cells, not {pits!r}.")
+        return [self._pit_cell(pit) for pit in pits]
 
     def _pit_cell(self, pit: Any) -> int:
         if _is_pair(pit) and 0 <= pit[0] < self.size[0] and 0 <= pit[1] < self.size[1]:

@@ -110,7 +110,7 @@ class HIV(ContinuousSimulator):
         self._drug_costs = _EFFICACIES**2 @ (20000.0, checks.number("r2", r2, 0))
 
     def sample_start(self, rng: np.random.Generator, size: int | None) -> Array:
-        return _START * (1 + self._spread(rng, size, self._variation))
+        return self._scaled(_START, rng, size, self._variation)
 
     def observe(self, states: Array) -> Array:
         return np.log10(np.minimum(np.maximum(states, 10**-_LOG_LIMIT), 10**_LOG_LIMIT))
@@ -131,7 +131,7 @@ class HIV(ContinuousSimulator):
         return drawing.bars(self.observe(state) / 7)
 
     def _state_behind(self, observations: Array) -> Array:
-        return 10 ** observations.clip(-_LOG_LIMIT, _LOG_LIMIT)
+        return np.asarray(10 ** observations.clip(-_LOG_LIMIT, _LOG_LIMIT))
 
     def _move(self, states: Array, actions: Any) -> tuple[Array, Array]:
         after = run_kernel(_treat, states, actions, self._constants)
@@ -152,7 +152,8 @@ def _check_patient(changes: Mapping[str, float]) -> list[float]:
 def _feedback(observations: Array) -> Array:
     """Give each drug while a weighted sum of the log counts is above its threshold."""
     drugs_given = observations @ _FEEDBACK_WEIGHTS.T > _FEEDBACK_THRESHOLDS
-    return np.eye(len(_EFFICACIES)).take(drugs_given @ (1, 2), axis=0)
+    actions: Array = drugs_given @ (1, 2)
+    return np.eye(len(_EFFICACIES))[actions]
 
 
 class HIVEnv(SingleEnv, HIV):

@@ -92,7 +92,7 @@ def _glucose(now: _Treatment, diabetic: int, rule: str) -> Array:
         return _shifts(5, up=0.3, down=0.3)
     if rule == "2019":  # Every rise lands on level 1.
         rises = _moves(5, {(level, 1): 0.1 for level in range(5)})
-        return _shifts(5, down=0.1) + rises - np.eye(5)
+        return np.asarray(_shifts(5, down=0.1) + rises - np.eye(5))
     return _shifts(5, up=0.1, down=0.1)
 
 
