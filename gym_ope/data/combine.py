@@ -58,7 +58,7 @@ def joined_fields(logs: Sequence["Dataset"]) -> dict[str, Any]:
         "infos": {key: _joined_info(logs, key) for key in keys},
         "offsets": np.r_[0, np.cumsum(lengths)],
         "episode_ids": distinct_ids(np.concatenate([log.episode_ids for log in logs])),
-        "horizon": shared["horizon"] or int(lengths.max()),
+        "horizon": shared["horizon"] or max(log.horizon for log in logs),
         "horizon_declared": shared["horizon"] is not None,
         "reward_range": _joined_range([log.reward_range for log in logs]),
         "final_observations_known": all(log.final_observations_known for log in logs),
@@ -77,7 +77,7 @@ def _shared_identity(logs: Sequence["Dataset"]) -> dict[str, Any]:
         if mismatch := difference(own, shared):
             raise LogError(
                 f"Log {position} does not match those before it: its {mismatch}. Join only logs "
-                "of one env; read tables with the same `categories` and `action_labels`."
+                "of one env; read tables with the same `categories`, `action_labels` and spaces."
             )
     return shared
 

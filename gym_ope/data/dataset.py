@@ -1,7 +1,7 @@
 """The log: immutable flat columns with episode offsets."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from os import PathLike
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -69,6 +69,11 @@ class Dataset:
         for name in (*_STEP_FIELDS, "offsets", "episode_ids"):
             object.__setattr__(self, name, map_leaves(_read_only, getattr(self, name)))
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Copied and unpickled arrays would be writeable again."""
+        self.__dict__.update({entry.name: state[entry.name] for entry in fields(self)})
+        self.__post_init__()
+
     @classmethod
     def from_arrays(
         cls,
@@ -106,6 +111,7 @@ class Dataset:
         array([2., 5.])
         """
         rows = group_rows(episode)
+        reward_range = validation.reward_range(reward_range)
         actions = validation.array_elements(rows, "actions", actions, action_space)
         terminated, truncated = validation.endings(rows, terminated, truncated)
         logged = behaviour.log_propensities(rows, propensities, log_propensities, action_space)
@@ -135,7 +141,7 @@ class Dataset:
             masks=behaviour.masks(rows, masks, action_space),
             infos=validation.infos(rows, infos or {}),
             env_id=env_id,
-            reward_range=reward_range and (float(reward_range[0]), float(reward_range[1])),
+            reward_range=reward_range,
         )
 
     @classmethod
@@ -169,11 +175,22 @@ class Dataset:
         return read_file(path, separator, encoding, options)
 
     @classmethod
-    def from_minari(cls, dataset_or_id: Any, *, horizon: int | None = None) -> "Dataset":
-        """Read a `MinariDataset`, or the local one with this id. Nothing is downloaded."""
+    def from_minari(
+        cls,
+        dataset_or_id: Any,
+        *,
+        horizon: int | None = None,
+        propensity: str | None = None,
+        log_propensity: str | None = None,
+    ) -> "Dataset":
+        """Read a `MinariDataset`, or the local one with this id. Nothing is downloaded.
+
+        `propensity` or `log_propensity` names the info key that holds them, if not that word.
+        """
         from gym_ope.data.minari_io import read_minari
 
-        return read_minari(dataset_or_id, horizon)
+        named = {"propensities": propensity, "log_propensities": log_propensity}
+        return read_minari(dataset_or_id, horizon, named)
 
     @classmethod
     def concatenate(cls, logs: Iterable["Dataset"]) -> "Dataset":

@@ -22,6 +22,7 @@ def describe(data: Dataset) -> dict[str, Any]:
         "action_space": space_to_json(data.action_space),
         "layout": data.layout and data.layout.to_json(),
         "reward_range": data.reward_range and _compact(np.array(data.reward_range)),
+        "longest_episode": int(data.lengths.max()) if data.horizon_declared else data.horizon,
         "final_observations_known": data.final_observations_known,
     }
 
@@ -43,8 +44,16 @@ def build(header: Mapping[str, Any], **columns: Any) -> Dataset:
     checked = ("observation_space", "action_space", "horizon", "env_id", "reward_range")
     data = Dataset.from_arrays(**columns, **{key: header[key] for key in checked})
     return replace(
-        data, layout=header["layout"], final_observations_known=header["final_observations_known"]
+        data,
+        horizon=horizon_of(data, header),
+        layout=header["layout"],
+        final_observations_known=header["final_observations_known"],
     )
+
+
+def horizon_of(data: Dataset, header: Mapping[str, Any]) -> int:
+    """A slice keeps the horizon of its whole log, or cut episodes would look whole."""
+    return data.horizon if data.horizon_declared else max(data.horizon, header["longest_episode"])
 
 
 def space_to_json(space: Space) -> dict[str, Any]:

@@ -87,6 +87,7 @@ def pack(values: Mapping[str, Array], columns: Sequence[Column], space: Space) -
 
 def unpack(batch: Batch, columns: Sequence[Column], space: Space) -> dict[str, Array]:
     """Spread a batch of `space` over its columns, with labels in place of codes."""
+    flat: list[Any]
     if is_joint(columns, space):
         flat = list(np.unravel_index(batch, _sizes(columns)))
     else:

@@ -93,7 +93,6 @@ def _describe(data: Dataset) -> Mapping[str, Any]:
     return {
         "format": FORMAT,
         **header.describe(data),
-        "longest_episode": int(data.lengths.max()),
         "text_ids": data.episode_ids.dtype.kind == "U",
         "infos": {key: column.shape[1:] for key, column in data.infos.items()},
     }

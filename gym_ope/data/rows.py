@@ -10,6 +10,12 @@ from gym_ope.batches import Array
 from gym_ope.errors import LogError
 
 
+class StepError(LogError):
+    """A bad value at one step. `row` is its position once the rows are grouped by episode."""
+
+    row: int
+
+
 @dataclass(frozen=True)
 class Rows:
     """Episode `ids[i]` is the input's rows `order[offsets[i]:offsets[i + 1]]`."""
@@ -23,10 +29,7 @@ class Rows:
 
     def gather(self, name: str, values: Any) -> Array:
         """A fresh copy of one column, grouped by episode."""
-        try:
-            array = np.asarray(values)
-        except ValueError as error:
-            raise LogError(f"The rows of `{name}` differ in shape. Give each one shape.") from error
+        array = as_array(name, values)
         if array.ndim == 0 or len(array) != len(self):
             found = f"{len(array)} rows" if array.ndim else "no rows"
             raise LogError(
@@ -43,10 +46,19 @@ class Rows:
         row = int(bad[0])
         episode = int(np.searchsorted(self.offsets, row, side="right")) - 1
         others = f" ({len(bad)} steps have this fault)" if len(bad) > 1 else ""
-        raise LogError(
+        error = StepError(
             f"In episode {self.ids[episode].item()!r}, step {row - self.offsets[episode]}: "
             f"{problem(row)}{others}. {remedy}"
         )
+        error.row = row
+        raise error
+
+
+def as_array(name: str, values: Any) -> Array:
+    try:
+        return np.asarray(values)
+    except ValueError as error:
+        raise LogError(f"The rows of `{name}` differ in shape. Give each one shape.") from error
 
 
 def group_rows(episode: Any) -> Rows:
@@ -80,7 +92,7 @@ def distinct_ids(ids: Array) -> Array:
 
 def _episode_ids(episode: Any) -> Array:
     """The ids as int64 where they are whole numbers, and as text otherwise."""
-    ids = np.asarray(episode)
+    ids = as_array("episode", episode)
     if ids.ndim != 1:
         raise LogError(f"`episode` has shape {ids.shape}. Give one episode id for each step.")
     if len(ids) == 0:

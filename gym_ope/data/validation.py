@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from gym_ope.batches import Array, Batch, Space
-from gym_ope.data.rows import Rows
+from gym_ope.data.rows import Rows, as_array
 from gym_ope.errors import LogError
 
 ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
@@ -47,6 +47,7 @@ def flags(rows: Rows, name: str, values: Any, shape: tuple[int, ...] = ()) -> Ar
 
 def elements(rows: Rows, name: str, values: Any, space: Space) -> Batch:
     """A batch of `space`. A Box's bounds are not enforced, because real envs overstep them."""
+    values = _as_columns(values, space)
     if isinstance(space, spaces.Dict):
         if not isinstance(values, Mapping) or set(values) != set(space.spaces):
             raise LogError(
@@ -60,12 +61,31 @@ def elements(rows: Rows, name: str, values: Any, space: Space) -> Batch:
     return array_elements(rows, name, values, space)
 
 
-def array_elements(rows: Rows, name: str, values: Any, space: Space) -> Array:
+def _as_columns(values: Any, space: Space) -> Any:
+    """A list of one dict or tuple a step, as an env returns them, as a dict or tuple of columns."""
+    if not isinstance(values, list):
+        return values
+    if isinstance(space, spaces.Dict):
+        keys = set(space.spaces)
+        if all(isinstance(row, Mapping) and set(row) == keys for row in values):
+            return {key: [row[key] for row in values] for key in keys}
+    elif isinstance(space, spaces.Tuple) and all(
+        isinstance(row, tuple) and len(row) == len(space) for row in values
+    ):
+        return tuple(map(list, zip(*values, strict=True)))
+    return values
+
+
+def require_array_space(name: str, space: Space) -> None:
     if not isinstance(space, ARRAY_SPACES):
         raise LogError(
-            f"A log cannot hold `{name}` from the space {space}. Convert them to Box, Discrete, "
+            f"A log cannot hold {name} from the space {space}. Convert them to Box, Discrete, "
             "MultiDiscrete or MultiBinary; observations may also be a Dict or Tuple of these."
         )
+
+
+def array_elements(rows: Rows, name: str, values: Any, space: Space) -> Array:
+    require_array_space(f"`{name}`", space)
     given = numbers(rows, name, values, space.shape or ())
     with np.errstate(invalid="ignore", over="ignore"):
         cast = given.astype(
@@ -89,6 +109,16 @@ def _belongs(given: Array, cast: Array, space: Space) -> Array:
     elif isinstance(space, spaces.MultiBinary):
         good = good & ((cast == 0) | (cast == 1))
     return np.asarray(good)
+
+
+def reward_range(bounds: Any) -> tuple[float, float] | None:
+    if bounds is None:
+        return None
+    if np.shape(bounds) != (2,) or not float(bounds[0]) <= float(bounds[1]):
+        raise LogError(
+            f"reward_range={bounds!r} is not a range. Give the least and the greatest reward."
+        )
+    return float(bounds[0]), float(bounds[1])
 
 
 def rewards(rows: Rows, values: Any, reward_range: tuple[float, float] | None) -> Array:
@@ -144,7 +174,7 @@ def infos(rows: Rows, columns: Mapping[str, Any]) -> dict[str, Array]:
 def _info(rows: Rows, name: str, values: Any) -> Array:
     column = rows.gather(name, values)
     if column.dtype.kind in "OT":
-        column = np.array(column.tolist())
+        column = as_array(name, column.tolist())
     if column.dtype.kind not in "biufU":
         raise LogError(f"`{name}` holds {column.dtype} values. Convert them to numbers or text.")
     return column

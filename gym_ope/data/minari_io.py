@@ -1,0 +1,207 @@
+"""Minari datasets, in and out.
+
+Minari stores T + 1 observations and infos for T steps. Info row t + 1 belongs to action t.
+"""
+
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from gym_ope.batches import Array, concatenate, leaf_spaces, leaves, take
+from gym_ope.data import header
+from gym_ope.data.dataset import Dataset
+from gym_ope.data.rows import Rows
+from gym_ope.data.validation import require_array_space
+from gym_ope.errors import LogError
+
+# Minari has no field for these columns, so they travel as infos.
+_INFO_KEYS = {
+    "log_propensities": "log_propensity",
+    "behaviour_probabilities": "behaviour_probabilities",
+    "reference_log_propensities": "reference_log_propensity",
+    "masks": "behaviour_mask",
+}
+
+
+def _import_minari() -> Any:
+    try:
+        for module in ("PIL", "h5py"):
+            import_module(module)
+        return import_module("minari")
+    except ImportError as error:
+        raise ImportError(
+            f'Minari datasets need the minari extra ({error}). Run: pip install "gym-ope[minari]"'
+        ) from error
+
+
+def read_minari(source: Any, horizon: int | None, named: Mapping[str, str | None]) -> Dataset:
+    """`named` gives the info keys of `propensities` and `log_propensities`, where the user did."""
+    dataset = _open(source)
+    episodes = [episode for episode in dataset.iterate_episodes() if len(episode.rewards)]
+    if not episodes:
+        raise LogError(f"The Minari dataset {dataset.id} is empty. Add an episode to it.")
+    facts = _facts(dataset)
+    if horizon is not None:
+        facts["horizon"] = horizon
+    ids = np.array([episode.id for episode in episodes])
+    if len(facts["episode_ids"]) == dataset.storage.total_episodes:
+        ids = np.array(facts["episode_ids"])[ids]
+    infos = _step_infos(episodes)
+    behaviour = _pop_behaviour(infos, named)
+    for key, shape in facts["infos"].items():
+        if key in infos:
+            infos[key] = infos[key].reshape(len(infos[key]), *shape)
+    return header.build(
+        facts,
+        episode=np.repeat(ids, [len(episode.rewards) for episode in episodes]),
+        observations=concatenate([take(e.observations, slice(-1)) for e in episodes]),
+        next_observations=concatenate([take(e.observations, slice(1, None)) for e in episodes]),
+        actions=concatenate([episode.actions for episode in episodes]),
+        rewards=np.concatenate([episode.rewards for episode in episodes]),
+        terminated=np.concatenate([episode.terminations for episode in episodes]),
+        truncated=np.concatenate([episode.truncations for episode in episodes]),
+        infos=infos,
+        **behaviour,
+    )
+
+
+def _open(source: Any) -> Any:
+    minari = _import_minari()
+    try:
+        dataset = minari.load_dataset(source) if isinstance(source, str) else source
+    except FileNotFoundError:
+        raise LogError(
+            f"There is no local Minari dataset {source!r}. Check the id with `minari list local`, "
+            f"or fetch it with `minari download {source}`."
+        ) from None
+    if not isinstance(dataset, minari.MinariDataset):
+        raise TypeError(f"Expected a MinariDataset or its id, not {type(source).__name__}.")
+    for space in (*leaf_spaces(dataset.observation_space), dataset.action_space):
+        require_array_space("observations or actions", space)
+    return dataset
+
+
+def _facts(dataset: Any) -> dict[str, Any]:
+    """The header that `write_minari` stored, or what any other dataset says of itself."""
+    if stored := dataset.storage.metadata.get(header.KEY):
+        return header.interpret(stored)
+    spec = dataset.env_spec
+    return {
+        "observation_space": dataset.observation_space,
+        "action_space": dataset.action_space,
+        "horizon": spec and spec.max_episode_steps,
+        "env_id": spec and spec.id,
+        "longest_episode": 1,
+        "reward_range": None,
+        "layout": None,
+        "final_observations_known": True,
+        "episode_ids": [],
+        "infos": {},
+    }
+
+
+def _step_infos(episodes: Sequence[Any]) -> dict[str, Array]:
+    """The infos that hold numbers or text of one shape at every step."""
+    found = [dict(_flatten(e.infos or {}, len(e.rewards))) for e in episodes]
+    infos = {}
+    for key, first in found[0].items():
+        if all(key in other and other[key].shape[1:] == first.shape[1:] for other in found):
+            column = np.concatenate([other[key] for other in found])
+            infos[key] = column[:, 0] if column.shape[1:] == (1,) else column
+    for key in {"propensity", *_INFO_KEYS.values()} - set(infos):
+        if any(key in (episode.infos or {}) for episode in episodes):
+            raise LogError(
+                f"infos[{key!r}] is not there for every step of every episode. "
+                "Keep only the episodes that have it, with MinariDataset.filter_episodes."
+            )
+    return infos
+
+
+def _flatten(infos: Mapping[str, Any], n_steps: int, prefix: str = "") -> Iterator[Any]:
+    for key, values in infos.items():
+        if isinstance(values, Mapping):
+            yield from _flatten(values, n_steps, f"{prefix}{key}/")
+        elif np.ndim(values) and len(values) in (n_steps, n_steps + 1):
+            column = np.array(values[-n_steps:].tolist()) if values.dtype == object else values
+            column = np.char.decode(column) if column.dtype.kind == "S" else column
+            if column.dtype.kind in "biufU":
+                yield f"{prefix}{key}", column[-n_steps:]
+
+
+def _pop_behaviour(infos: dict[str, Array], named: Mapping[str, str | None]) -> dict[str, Array]:
+    chosen = {field: key for field, key in named.items() if key is not None}
+    for key in chosen.values():
+        if key not in infos:
+            raise LogError(f"No info {key!r} is there at every step. Choose from {list(infos)}.")
+    keys = {field: key for field, key in _INFO_KEYS.items() if key in infos}
+    if chosen:
+        keys.pop("log_propensities", None)
+    elif "log_propensities" not in keys and "propensity" in infos:
+        keys["propensities"] = "propensity"
+    return {field: infos.pop(key) for field, key in {**keys, **chosen}.items()}
+
+
+def write_minari(data: Dataset, dataset_id: str, metadata: Mapping[str, Any]) -> Any:
+    minari = _import_minari()
+    minari.dataset.minari_dataset.parse_dataset_id(dataset_id)  # Minari checks it only after mkdir
+    _require_unbroken(data)
+    infos = _all_infos(data)
+    buffers = [_buffer(minari, data, infos, index) for index in range(len(data))]
+    spaces = {"observation_space": data.observation_space, "action_space": data.action_space}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", r"`?\w+`? is (set to )?None", UserWarning)
+        dataset = minari.create_dataset_from_buffers(
+            dataset_id, buffers, **{**spaces, "jpeg_encoding": False, **metadata}
+        )
+    shapes = {key: column.shape[1:] for key, column in data.infos.items()}
+    facts = {**header.describe(data), "episode_ids": data.episode_ids.tolist(), "infos": shapes}
+    dataset.storage.update_metadata({header.KEY: facts})
+    return dataset
+
+
+def _require_unbroken(data: Dataset) -> None:
+    linked = np.ones(data.n_steps, bool)
+    for now, after in zip(leaves(data.observations), leaves(data.next_observations), strict=True):
+        linked[:-1] &= (after[:-1] == now[1:]).all(axis=tuple(range(1, now.ndim)))
+    linked[data.offsets[1:] - 1] = True
+    Rows(data.episode_ids, data.offsets, None).require(
+        linked,
+        lambda _: "the next observation is not the following step's observation",
+        "Minari stores only one of the two, so make them agree or use Dataset.save.",
+    )
+
+
+def _all_infos(data: Dataset) -> dict[str, Array]:
+    if taken := set(data.infos) & {"propensity", *_INFO_KEYS.values()}:
+        raise LogError(
+            f"The infos {sorted(taken)} would be read back as propensities. Rename them."
+        )
+    columns = {key: getattr(data, field) for field, key in _INFO_KEYS.items()}
+    return {**data.infos, **{key: value for key, value in columns.items() if value is not None}}
+
+
+def _buffer(minari: Any, data: Dataset, infos: Mapping[str, Array], index: int) -> Any:
+    start, stop = data.offsets[index : index + 2]
+    rows = slice(start, stop)
+    final = take(data.next_observations, slice(stop - 1, stop))
+    truncated = data.truncated[rows].copy()
+    truncated[-1] = not data.terminated[stop - 1]  # Minari expects every episode to end
+    return minari.data_collector.EpisodeBuffer(
+        observations=concatenate([take(data.observations, rows), final]),
+        actions=data.actions[rows],
+        rewards=data.rewards[rows],
+        terminations=data.terminated[rows],
+        truncations=truncated,
+        infos={key: _padded(column[rows]) for key, column in infos.items()},
+    )
+
+
+def _padded(column: Array) -> Any:
+    """Row 0 stands for the reset. Minari's Arrow storage cannot read a 1-D array back."""
+    padded = np.concatenate([np.zeros_like(column[:1]), column])
+    if padded.dtype.kind == "U":
+        return padded.tolist()
+    return padded[:, None] if padded.ndim == 1 else padded

@@ -1,0 +1,166 @@
+"""Find a table's columns by name, and say where a bad cell is."""
+
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from gym_ope.batches import Array
+from gym_ope.data.tables.options import as_list, require_size
+from gym_ope.errors import LogError
+
+TEXT = "string[pyarrow]"
+NO_VALUE = ("", "na", "n/a", "#n/a", "nan", "nat", "null", "<na>", "?")
+FILL_IN = "Fill it in, or leave the whole episode out."
+
+
+def name_key(name: str) -> str:
+    """What is left of a column's name without case, spaces and punctuation."""
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).casefold())
+
+
+@dataclass(frozen=True)
+class Cells:
+    """One column, under the name that the user gave it. Its index names the rows."""
+
+    name: str
+    series: pd.Series
+    # Where the cells of a second column start, and that column's name.
+    continued: tuple[int, str] | None = None
+
+    def __len__(self) -> int:
+        return len(self.series)
+
+    def __getitem__(self, rows: Any) -> "Cells":
+        return Cells(self.name, self.series.iloc[rows])
+
+    @property
+    def is_numeric(self) -> bool:
+        return bool(pd.api.types.is_numeric_dtype(self.series))
+
+    @cached_property
+    def distinct(self) -> tuple[Array, pd.Series]:
+        """Each row's position among the distinct texts, and those texts."""
+        codes, texts = pd.factorize(self.series.astype(TEXT).fillna("").str.strip())
+        return codes, pd.Series(texts, dtype=TEXT)
+
+    @cached_property
+    def missing(self) -> Array:
+        """Which cells are empty or say that there is no value."""
+        if self.is_numeric or self.series.dtype.kind in "mM":
+            return np.asarray(self.series.isna())
+        codes, texts = self.distinct
+        return np.asarray(texts.str.lower().isin(NO_VALUE).to_numpy(bool)[codes])
+
+    def shown(self, row: int) -> str:
+        value = self.series.iloc[row]
+        return repr(value[:80]) if isinstance(value, str) else str(value)
+
+    def require(self, good: Array, problem: str | Callable[[int], str], remedy: str) -> None:
+        """Raise for the first row where `good` is false. A plain `problem` follows its value."""
+        if good.all():
+            return
+        bad = np.flatnonzero(~good)
+        row = int(bad[0])
+        what = f"{self.shown(row)} {problem}" if isinstance(problem, str) else problem(row)
+        others = f" ({len(bad):,} rows have this fault)" if len(bad) > 1 else ""
+        name = self.continued[1] if self.continued and row >= self.continued[0] else self.name
+        raise LogError(f"Row {self.series.index[row]}, column {name!r}: {what}{others}. {remedy}")
+
+    def require_present(self, remedy: str = FILL_IN) -> None:
+        self.require(~self.missing, self.describe_missing, remedy)
+
+    def describe_missing(self, row: int) -> str:
+        value = self.series.iloc[row]
+        written = isinstance(value, str) and value.strip()
+        return "the value is missing" + (f" (it reads {value!r})" if written else "")
+
+
+class Table:
+    """A DataFrame without its empty rows, whose columns are found however they are spelled."""
+
+    def __init__(self, frame: pd.DataFrame) -> None:
+        require_size(*frame.shape)
+        names_rows = frame.index.nlevels == 1 and frame.index.is_unique
+        rows = frame.index if names_rows else pd.RangeIndex(len(frame))
+        levels = [name for name in frame.index.names if name is not None and name not in frame]
+        frame = (frame.reset_index(levels) if levels else frame).set_axis(rows)
+        frame = frame[~_empty_rows(frame)]
+        if frame.empty:
+            raise LogError("The table is empty. Give it a header, and one row for each step.")
+        self._columns: dict[str, list[Cells]] = defaultdict(list)
+        for name, series in frame.items():
+            for cells in _spread(Cells(str(name).strip(), series.infer_objects())):
+                self._columns[name_key(cells.name)].append(cells)
+
+    def has(self, names: Any) -> bool:
+        return all(self._matches(name) for name in as_list(names))
+
+    def find(self, keyword: str, names: Any, advice: str = "") -> list[Cells]:
+        """The columns that a keyword names."""
+        found = []
+        for name in as_list(names):
+            if not (matches := self._matches(name)):
+                present = [cells.name for group in self._columns.values() for cells in group]
+                listed = ", ".join(repr(column[:80]) for column in present[:40] if column)
+                raise LogError(
+                    f"The table has no column {name!r}. Name the right one with `{keyword}=`"
+                    f"{advice}. The columns are: {listed}."
+                )
+            found += matches
+        if not found:
+            raise LogError(f"{keyword}={names!r} names no column. Give at least one.")
+        return found
+
+    def one(self, keyword: str, name: Any, advice: str = "") -> Cells:
+        first, *others = self.find(keyword, name, advice)
+        if others:
+            raise LogError(f"{keyword}={name!r} names {len(others) + 1} columns. Give one.")
+        return first
+
+    def _matches(self, name: str) -> list[Cells]:
+        if plain := self._match(name):
+            return [plain]
+        numbered: list[Cells] = []
+        while cells := self._match(f"{name}_{len(numbered)}"):
+            numbered.append(cells)
+        return numbered
+
+    def _match(self, name: str) -> Cells | None:
+        alike = self._columns.get(name_key(name), [])
+        alike = [cells for cells in alike if cells.name == name] or alike
+        if len(alike) > 1:
+            raise LogError(f"The table has {len(alike)} columns named {name!r}. Rename the others.")
+        return replace(alike[0], name=name) if alike else None
+
+
+def _empty_rows(frame: pd.DataFrame) -> Array:
+    empty = np.ones(len(frame), bool)
+    for _, series in frame.items():
+        if not empty.any():
+            break
+        if pd.api.types.is_string_dtype(candidates := series[empty]):
+            candidates = candidates.where(candidates.astype(TEXT).str.strip().fillna("") != "")
+        empty[empty] = candidates.isna().to_numpy()
+    return empty
+
+
+def _spread(cells: Cells) -> list[Cells]:
+    """A column of vectors as one column for each of their numbers."""
+    if not isinstance(first := cells.series.iloc[0], np.ndarray | list | tuple):
+        return [cells]
+    vectors = [np.ravel(value) for value in cells.series]
+    size = np.size(first)
+    if any(len(vector) != size for vector in vectors):
+        return [cells]
+    require_size(len(cells), size)
+    return [
+        Cells(f"{cells.name}_{i}", pd.Series(column, cells.series.index))
+        for i, column in enumerate(np.stack(vectors).T)
+    ]

@@ -1,0 +1,117 @@
+"""Put a table's rows in order of episode and step, and find repeats and gaps."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from gym_ope.batches import Array
+from gym_ope.data.tables.cells import FILL_IN, Cells, Table
+from gym_ope.data.tables.numbers import NumberReader
+from gym_ope.data.tables.options import TableOptions
+from gym_ope.data.tables.times import read_seconds
+
+_EPOCH_SECONDS = 1e9  # nobody counts steps from here
+_GAP_REMEDY = "Add the missing row, or give allow_gaps=True if these rows are consecutive steps."
+
+
+@dataclass(frozen=True)
+class Order:
+    """The table's positions in sorted order, and the episode of each."""
+
+    rows: Array
+    ids: Array
+
+    @property
+    def last(self) -> Array:
+        return np.append(self.ids[1:] != self.ids[:-1], True)
+
+
+def sort_rows(table: Table, options: TableOptions, numbers: NumberReader) -> Order:
+    """Episodes are sorted by id, so that the order of the table's rows does not matter."""
+    ranks, ids = _episodes(table.find("episode", options.episode))
+    if options.step is None:
+        rows = np.argsort(ranks, kind="stable")
+        return Order(rows, ids[ranks[rows]])
+    advice = ", or give step=None if each episode's rows are in order"
+    cells = table.one("step", options.step, advice)
+    times, whole = _times(cells, options, numbers)
+    rows = np.lexsort((times, ranks))
+    order = Order(rows, ids[ranks[rows]])
+    _check_steps(cells[rows], times[rows], order, whole, options.allow_gaps)
+    return order
+
+
+def _episodes(columns: list[Cells]) -> tuple[Array, Array]:
+    """Each row's rank among the distinct ids, and those ids."""
+    first, *others = columns
+    for cells in columns:
+        codes, texts = cells.distinct  # 'NA' may be an id, so only an empty cell is missing
+        cells.require((texts != "").to_numpy(bool)[codes], cells.describe_missing, FILL_IN)
+    if first.is_numeric and not others:
+        ids, ranks = np.unique(first.series.to_numpy(), return_inverse=True)
+        return ranks, ids
+    if others:
+        parts = [pd.Series(c.distinct[1].array[c.distinct[0]], c.series.index) for c in columns]
+        first = Cells(first.name, parts[0].str.cat(parts[1:], sep="/"))
+    codes, texts = first.distinct
+    first.require(
+        ~texts.str.normalize("NFC").str.lower().duplicated().to_numpy()[codes],
+        "differs from an earlier id only in letter case or in how an accent is stored",
+        "Spell them alike if they are one episode, or rename one.",
+    )
+    by_number = texts.str.zfill(int(texts.str.len().max())) if texts.str.isdigit().all() else texts
+    ids = texts.to_numpy(str)
+    ranked = np.lexsort((ids, by_number.to_numpy(str)))
+    return np.argsort(ranked)[codes], ids[ranked]
+
+
+def _times(cells: Cells, options: TableOptions, numbers: NumberReader) -> tuple[Array, bool]:
+    """Each row's time, and whether the times are whole numbers that might count steps."""
+    cells.require_present()
+    is_dated = options.date_format or cells.series.dtype.kind in "mM"
+    if is_dated or np.isnan(numbers.attempt(cells)).mean() > 0.5:
+        return read_seconds(cells, options), False
+    times = numbers.read(cells)
+    return times, bool((times % 1 == 0).all() and times.min() < _EPOCH_SECONDS)
+
+
+def _check_steps(cells: Cells, times: Array, order: Order, whole: bool, allow_gaps: bool) -> None:
+    first = np.roll(order.last, 1)
+    spacing = np.diff(times, prepend=0)
+
+    def place(row: int) -> str:
+        return f"episode {order.ids[row].item()!r}"
+
+    def before(row: int) -> str:
+        return f"{cells.shown(row - 1)} (row {cells.series.index[row - 1]})"
+
+    cells.require(
+        first | (spacing > 0),
+        lambda row: f"{place(row)} has a duplicate of step {before(row)}",
+        "Remove one of the rows, or give each its own step.",
+    )
+    if allow_gaps or first.all():
+        return
+    counts = whole and spacing[~first].min() <= 2
+    cells.require(
+        first | (spacing <= (1 if counts else _longest_regular(spacing[~first]))),
+        lambda row: f"{place(row)} has a gap between {before(row)} and {cells.shown(row)}",
+        _GAP_REMEDY,
+    )
+    restarts = counts and times.min() in (0, 1) and not pd.Index(times).is_unique
+    cells.require(
+        ~first | (times == times.min()) | (not restarts),
+        lambda row: (
+            f"{place(row)} has a gap before its first step, {cells.shown(row)}: "
+            f"others start at {times.min():g}"
+        ),
+        _GAP_REMEDY,
+    )
+
+
+def _longest_regular(spacing: Array) -> float:
+    """The longest interval that is not a gap. Only times that keep a rhythm can have gaps."""
+    usual = float(np.quantile(spacing, 0.5, method="lower"))
+    is_regular = np.mean(np.abs(spacing - usual) <= 0.11 * usual) > 0.5  # 0.11 allows February
+    return 1.75 * usual if is_regular else np.inf

@@ -1,0 +1,58 @@
+"""Read dates and times as people write them."""
+
+import numpy as np
+import pandas as pd
+
+from gym_ope.batches import Array
+from gym_ope.data.tables.cells import Cells
+from gym_ope.data.tables.options import TableOptions
+
+_TWO_FIELDS = r"^(\d{1,2})[./-] ?(\d{1,2})[./-] ?"
+_NAMES_A_YEAR = rf"\d{{4}}|{_TWO_FIELDS.replace('(', '(?:')}\d\d|\d\W[A-Za-z]{{3,}}\W\d\d"
+_SAY_ORDER = "Give dayfirst=True or dayfirst=False, or a date_format such as '%d/%m/%y %H:%M'."
+
+
+def read_seconds(cells: Cells, options: TableOptions) -> Array:
+    """Seconds since the earliest time in the column. Times with no zone count as UTC."""
+    times = cells.series if cells.series.dtype.kind in "mM" else _parse(cells, options)
+    return np.asarray((times - times.min()).dt.total_seconds())
+
+
+def _parse(cells: Cells, options: TableOptions) -> pd.Series:
+    codes, texts = cells.distinct
+    if options.date_format:
+        times = _to_times(texts, options.date_format)
+    else:
+        dayfirst = _is_day_first(cells) if options.dayfirst is None else options.dayfirst
+        texts = texts.str.replace(_TWO_FIELDS, r"\2/\1/" if dayfirst else r"\1/\2/", regex=True)
+        texts = texts.where(texts.str.contains(_NAMES_A_YEAR), "")
+        iso = texts.str.replace(rf"{_TWO_FIELDS}(\d{{4}})", r"\3-\1-\2", regex=True)
+        times = _to_times(iso, "ISO8601")
+        times = times.fillna(_to_times(iso[times.isna()], "mixed"))  # far slower, so it goes last
+    cells.require(
+        times.notna().to_numpy()[codes],
+        "is not a step number or a time",
+        "Correct it, or give its date_format, such as '%d.%m.%Y %H:%M'.",
+    )
+    return times.iloc[codes]
+
+
+def _to_times(texts: pd.Series, pattern: str) -> pd.Series:
+    return pd.to_datetime(texts, format=pattern, utc=True, errors="coerce").dt.as_unit("us")
+
+
+def _is_day_first(cells: Cells) -> bool:
+    """Which way the column writes 01/02/2024, as proved by a day past the 12th."""
+    codes, texts = cells.distinct
+    fields = texts.str.extract(rf"{_TWO_FIELDS}(\d+)").astype("float64[pyarrow]")
+    first, second, year = fields.to_numpy(np.float64, na_value=np.nan)[codes].T
+    cells.require(~(year < 100), "has a two-digit year, so its order is unclear", _SAY_ORDER)
+    if (first > 12).any():
+        proof = cells.shown(int(np.argmax(first > 12)))
+        problem = f"has the month first, but {proof} has the day first"
+        cells.require(~(second > 12), problem, "Write all the dates one way.")
+        return True
+    if not (second > 12).any():
+        problem = "could have the day or the month first"
+        cells.require(~(np.abs(first - second) > 0), problem, _SAY_ORDER)
+    return False

@@ -1,0 +1,80 @@
+"""A Dataset as a DataFrame with one row for each step."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from gym_ope.batches import Array
+from gym_ope.data import header
+from gym_ope.data.dataset import Dataset
+from gym_ope.data.layout import Layout, flat_columns, unpack, width
+from gym_ope.data.tables.options import require_size
+
+_LARGEST_EXPONENT = 700  # exp() leaves float64 soon after
+
+
+def layout_of(data: Dataset) -> Layout:
+    require_size(0, 2 * width(data.observation_space) + width(data.action_space))
+    return data.layout or Layout.unnamed(data.observation_space, data.action_space)
+
+
+def to_frame(data: Dataset) -> pd.DataFrame:
+    """`attrs` notes the spaces and each column's role, as plain JSON values."""
+    layout = layout_of(data)
+    reserved = {column.name for column in (*layout.observations, *layout.actions)}
+    columns: dict[str, Array] = {}
+
+    def add(group: Mapping[str, Array], *, own_names: bool = False) -> list[str]:
+        names = []
+        for name, values in group.items():
+            while not own_names and (name in reserved or name in columns):
+                name = f"{name}_"
+            columns[name] = values
+            names.append(name)
+        return names
+
+    roles: dict[str, Any] = {}
+    for keyword, group in _groups(data, layout).items():
+        names = add(group, own_names=keyword in ("observations", "action"))
+        is_list = keyword in ("observations", "action") or len(names) > 1
+        roles[keyword] = names if is_list else names[0]
+    infos = {key: add(_numbered(f"info_{key}", values)) for key, values in data.infos.items()}
+    frame = pd.DataFrame(columns, copy=True)
+    frame.attrs[header.KEY] = {**header.describe(data), "columns": roles, "infos": infos}
+    return frame
+
+
+def _groups(data: Dataset, layout: Layout) -> dict[str, Mapping[str, Array]]:
+    """The columns for each keyword of `from_dataframe`."""
+    later = unpack(data.next_observations, layout.observations, data.observation_space)
+    logs = data.log_propensities
+    is_plain = logs is not None and bool((np.abs(logs) < _LARGEST_EXPONENT).all())
+    groups = {
+        "episode": {layout.names.get("episode", "episode"): data.episode_ids[data.episodes]},
+        "step": {"step": data.steps},
+        "observations": unpack(data.observations, layout.observations, data.observation_space),
+        "action": unpack(data.actions, layout.actions, data.action_space),
+        "reward": {layout.names.get("reward", "reward"): data.rewards},
+        "next_observations": {f"next_{name}": values for name, values in later.items()},
+        "masks": _numbered("mask", data.masks),
+    }
+    for keyword, values in {
+        "terminated": data.terminated,
+        "truncated": data.truncated,
+        "propensity": np.exp(logs) if logs is not None and is_plain else None,
+        "log_propensity": None if is_plain else logs,
+        "behaviour_probabilities": data.behaviour_probabilities,
+        "reference_log_propensity": data.reference_log_propensities,
+    }.items():
+        groups[keyword] = _numbered(keyword, values)
+    return {keyword: group for keyword, group in groups.items() if group}
+
+
+def _numbered(name: str, values: Array | None) -> dict[str, Array]:
+    if values is None:
+        return {}
+    if values.ndim == 1:
+        return {name: values}
+    return {f"{name}_{i}": column for i, column in enumerate(flat_columns(values))}
