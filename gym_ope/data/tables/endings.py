@@ -82,4 +82,4 @@ def _flags(table: Table, options: TableOptions, order: Order) -> tuple[Array, Ar
     if isinstance(options.terminated, str):
         return column("terminated", options.terminated), cut
     just_cut = np.roll(cut, 1) & options.final_observation_row
-    return last & ~cut & ~just_cut & (options.terminated is not False), cut
+    return last & ~cut & ~just_cut & (options.terminated in (None, True)), cut

@@ -13,6 +13,7 @@ MAX_ROWS = 50_000_000
 MAX_COLUMNS = 10_000
 MAX_FILE_BYTES = 4 * 2**30
 MAX_ACTIONS = 10_000
+MAX_ID_LENGTH = 200
 
 _OTHER_NUMBER = {
     "observation": "observations",

@@ -8,7 +8,7 @@ import pandas as pd
 from gym_ope.batches import Array
 from gym_ope.data.tables.cells import FILL_IN, Cells, Table
 from gym_ope.data.tables.numbers import NumberReader
-from gym_ope.data.tables.options import TableOptions
+from gym_ope.data.tables.options import MAX_ID_LENGTH, TableOptions
 from gym_ope.data.tables.times import read_seconds
 
 _EPOCH_SECONDS = 1e9  # nobody counts steps from here
@@ -55,6 +55,11 @@ def _episodes(columns: list[Cells]) -> tuple[Array, Array]:
         parts = [pd.Series(c.distinct[1].array[c.distinct[0]], c.series.index) for c in columns]
         first = Cells(first.name, parts[0].str.cat(parts[1:], sep="/"))
     codes, texts = first.distinct
+    first.require(
+        (texts.str.len() <= MAX_ID_LENGTH).to_numpy(bool)[codes],
+        f"is longer than {MAX_ID_LENGTH} characters",
+        "Give shorter ids.",
+    )
     first.require(
         ~texts.str.normalize("NFC").str.lower().duplicated().to_numpy()[codes],
         "differs from an earlier id only in letter case or in how an accent is stored",

@@ -1,0 +1,162 @@
+import gzip
+import re
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gym_ope import Dataset, LogError
+from gym_ope.data.tables import options as limits
+from tests.data.clinic import CSV, OPTIONS, read, read_text
+from tests.data.logs import assert_same, random_log
+
+SEMICOLONS = CSV.replace(",", ";")
+HEADER, BODY = CSV.split("\n", 1)
+
+
+def dated(pattern):
+    return re.sub(r"2024-\S+ [\d:]+", lambda m: pd.Timestamp(m[0]).strftime(pattern), CSV)
+
+
+SAME = {
+    "semicolons": SEMICOLONS,
+    "tabs": CSV.replace(",", "\t"),
+    "bars": CSV.replace(",", "|"),
+    "spaces": CSV.replace(",", " , "),
+    "quotes": re.sub(r"[^,\n]+", r'"\g<0>"', CSV),
+    "windows": "\ufeff" + CSV.replace("\n", "\r\n"),
+    "old mac": CSV.replace("\n", "\r"),
+    "decimal commas": SEMICOLONS.replace(".", ","),
+    "quoted decimal commas": re.sub(r"(\d+)\.(\d+)", r'"\1,\2"', CSV),
+    "thousands commas": CSV.replace("1091.5", '"1,091.5"'),
+    "thousands points": SEMICOLONS.replace(".", ",").replace("1091", "1.091"),
+    "minus sign": CSV.replace(",-1", ",\u22121"),
+    "empty rows": "\n" + CSV.replace("\n7,", "\n\n  \n,,,,,\n7,") + ",,,,,\n\n",
+    "title": "Ward report, March; all patients\nExported by: J. O'Neil\n\n" + CSV,
+    "separator line": "sep=;\n" + SEMICOLONS,
+    "trailing separators": HEADER + "\n" + BODY.replace("\n", ",\n"),
+    "header words": HEADER.replace("_", " ").upper() + "\n" + BODY,
+    "label case": CSV.replace("icu", "ICU", 1).replace("insulin", " Insulin", 1),
+    "day first": dated("%d.%m.%Y %H:%M"),
+    "month first": dated("%m/%d/%Y %I:%M %p"),
+    "month names": dated("%d %b %Y %H:%M"),
+    "offsets": CSV.replace("2024-01-05 10:00", "2024-01-25T11:00+02:00").replace(":00,g", ":00Z,g"),
+}
+
+
+def test_a_clean_file(tmp_path):
+    data = read_text(tmp_path, CSV)
+    assert data.episode_ids.tolist() == ["007", "7", "012"]
+    assert data.observations["heart_rate"].tolist() == [1091.5, 82.25, 101, 88, 70.5]
+    assert data.observations["ward"].tolist() == [1, 0, 1, 1, 0]
+    assert data.actions.tolist() == [1, 0, 2, 1, 0]
+    assert data.returns().tolist() == [1.5, -1, 0.5]
+
+
+@pytest.mark.parametrize("variant", SAME)
+def test_a_file_as_people_save_it_gives_the_same_log(tmp_path, variant):
+    assert_same(read_text(tmp_path, SAME[variant]), read_text(tmp_path, CSV))
+
+
+@pytest.mark.parametrize(
+    ("text", "message", "remedy"),
+    [
+        (dated("%d/%m/%y"), "Row 2, column 'visit': .*two-digit year", {"dayfirst": True}),
+        (dated("%y-%m-%d"), "two-digit year", {"date_format": "%y-%m-%d"}),
+        (
+            dated("%d/%m/%Y").replace("14/", "12/").replace("25/", "11/"),
+            "Row 2, column 'visit': '01/03/2024' could have the day or the month first",
+            {"dayfirst": True},
+        ),
+        (CSV.encode("utf-16"), "not utf-8-sig text.*encoding=", {"encoding": "utf-16"}),
+        (CSV.replace(",", "~"), "separator=", {"separator": "~"}),
+    ],
+)
+def test_an_ambiguous_file_names_the_keyword_that_settles_it(tmp_path, text, message, remedy):
+    with pytest.raises(LogError, match=message):
+        read_text(tmp_path, text)
+    assert_same(read_text(tmp_path, text, **remedy), read_text(tmp_path, CSV))
+
+
+def test_a_mark_that_might_group_thousands_is_never_guessed(tmp_path):
+    text = "patient_id;visit;ward;heart_rate;drug;outcome\n1;0;icu;{};none;1.250\n"
+    with pytest.raises(LogError, match=r"Row 2, column 'outcome': .* 1.25 or 1250.*decimal="):
+        read_text(tmp_path, text.format(80))
+    assert read_text(tmp_path, text.format(80), decimal=",").rewards == [1250]
+    assert read_text(tmp_path, text.format("80,5")).rewards == [1250]
+    assert read_text(tmp_path, text.format("80.5")).rewards == [1.25]
+    assert read_text(tmp_path, text.format(80).replace(";", ",")).rewards == [1.25]
+
+
+@given(st.lists(st.floats(allow_nan=False, allow_infinity=False), min_size=5, max_size=5))
+def test_numbers_in_text_are_read_exactly(values):
+    texts = [repr(value) for value in values]
+    assert read({"reward": texts}).rewards.tolist() == values
+    commas = [text.replace(".", ",") for text in texts]
+    assert read({"reward": commas}, decimal=",").rewards.tolist() == values
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("Title\n\n" + CSV.replace("82.25", ""), "Row 5, column 'heart_rate': .* missing"),
+        (CSV.replace("\n7,", "\n\n7,").replace("101.0", "#DIV/0!"), "Row 5, .*not a number"),
+        (CSV.replace("82.25", '"82,25"'), "Row 3, column 'heart_rate': '82,25' is not a number"),
+        (CSV.replace("82.25", "82,25"), "Row 3, .*beyond the header's last column"),
+        (CSV.replace("82.25", "8,2,25"), "cannot be read as a table.*line 3"),
+        (CSV.replace(",saline,-1", ""), "Row 4, column 'drug': the value is missing"),
+        (CSV.replace("2024-02-02", "2024-02-31"), "Row 4, column 'visit': .*not a step number"),
+        (CSV.replace("2024-02-02 ", ""), "Row 4, column 'visit': '08:00' is not"),
+        (dated("%d/%m/%Y").replace("25/01", "01/25"), "Row 5, .*month first, but '14/03/2024'"),
+        (CSV + "Total,,,,,1\n", "Row 7, column 'visit': the value is missing"),
+        (CSV.replace("ward", "drug"), "no column 'ward'"),
+        (HEADER + ",drug\n" + BODY, "2 columns named 'drug'"),
+        (HEADER, "table is empty"),
+        ("\n", "file is empty"),
+    ],
+)
+def test_a_fault_is_named_with_its_file_and_row(tmp_path, text, message):
+    with pytest.raises(LogError, match=f"clinic.csv.*{message}"):
+        read_text(tmp_path, text)
+
+
+def test_compressed_and_parquet_files(tmp_path):
+    clean = read_text(tmp_path, CSV)
+    (tmp_path / "clinic.csv.gz").write_bytes(gzip.compress(CSV.encode()))
+    assert_same(Dataset.from_table(tmp_path / "clinic.csv.gz", **OPTIONS), clean)
+    table = pd.read_csv(tmp_path / "clinic.csv", dtype={"patient_id": str}, parse_dates=["visit"])
+    table.to_parquet(tmp_path / "clinic.PARQUET")
+    assert_same(Dataset.from_table(str(tmp_path / "clinic.PARQUET"), **OPTIONS), clean)
+
+
+def test_an_exported_csv_reads_back_with_no_keywords(tmp_path):
+    data = random_log([2] * 12, masks=np.ones((24, 3)))
+    data.to_dataframe().to_csv(tmp_path / "log.csv")
+    inferred = ["episode_ids", "observation_space", "layout"]
+    assert_same(Dataset.from_table(tmp_path / "log.csv"), data, ignore=inferred)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("a.csv", "no such file"), (".", "gym_ope.load"), ("b.xlsx", "workbook"), ("b.pq", "whole")],
+)
+def test_what_is_not_a_table_is_explained(tmp_path, name, message):
+    for present in ("b.xlsx", "b.pq"):
+        (tmp_path / present).write_text("PK")
+    with pytest.raises(LogError, match=message):
+        Dataset.from_table(tmp_path / name)
+
+
+def test_files_past_the_limits_are_refused(tmp_path, monkeypatch):
+    with (tmp_path / "huge.csv").open("wb") as file:
+        file.truncate(limits.MAX_FILE_BYTES + 1)  # sparse, so it takes no room
+    with pytest.raises(LogError, match="larger than 4 GiB"):
+        Dataset.from_table(tmp_path / "huge.csv")
+    pd.DataFrame({"reward": range(5)}).to_parquet(tmp_path / "long.parquet")
+    monkeypatch.setattr(limits, "MAX_ROWS", 4)
+    with pytest.raises(LogError, match="more than 4 rows"):
+        Dataset.from_table(tmp_path / "long.parquet")
+    with pytest.raises(LogError, match="more than 4 rows"):
+        read_text(tmp_path, CSV)
