@@ -1,0 +1,155 @@
+"""`collect`: run a policy for a fixed number of whole episodes, many at a time."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, Generic, TypeVar
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector import VectorEnv
+from joblib import Parallel, delayed, effective_n_jobs
+
+from gym_ope.data import Dataset
+from gym_ope.recording.behaviour import Behaviour
+from gym_ope.recording.copies import seeded_globals
+from gym_ope.recording.facts import Facts, check_count, is_vec_env
+from gym_ope.recording.lanes import Lanes
+from gym_ope.recording.steps import chosen_keys
+from gym_ope.recording.tape import Tape
+from gym_ope.recording.venues import Venue, arrange
+
+Result = TypeVar("Result")
+
+LONGEST_EPISODE = 100_000  # where the env has no time limit
+
+
+def collect(
+    env_or_id: Any,
+    policy: Any,
+    n_episodes: int,
+    *,
+    seed: int | None = None,
+    n_jobs: int = 1,
+    info_keys: Sequence[str] = (),
+    horizon: int | None = None,
+) -> Dataset:
+    """A log of exactly `n_episodes` whole episodes of `policy`.
+
+    Each env of the batch owes a fixed number of episodes, so short ones are not favoured. The
+    log depends on `seed` and not on `n_jobs`.
+
+    Args:
+        env_or_id: An id, an env with its wrappers, a Gymnasium vector env or an SB3 `VecEnv`.
+        policy: Anything that `as_policy` takes.
+        n_jobs: Worker processes, as in joblib. They share out the copies of a single env.
+        info_keys: The entries of each step's `info` to keep.
+        horizon: A time limit to put on a single env.
+
+    >>> data = collect("FrozenLake-v1", np.full((16, 4), 0.25), 50, seed=0)
+    >>> len(data), data.horizon, bool(data.finished.all())
+    (50, 100, True)
+    """
+    with opened(env_or_id, horizon) as env:
+        logs = play(env, policy, n_episodes, seed, n_jobs, lambda data: data, info_keys)
+    data = logs[0] if len(logs) == 1 else Dataset.concatenate(logs)
+    longest, cut = int(data.lengths.max()), data.truncated[data.offsets[1:] - 1]
+    # An env that always truncates itself before its stated limit has the shorter one.
+    is_shorter = cut.any() and (data.lengths[cut] == longest).all()
+    return replace(data, horizon=longest) if is_shorter else data
+
+
+@contextmanager
+def opened(env_or_id: Any, horizon: int | None = None) -> Iterator[Any]:
+    """The env itself, or one made from an id and closed afterwards, within `horizon` steps."""
+    is_made = isinstance(env_or_id, str | EnvSpec)
+    env = gym.make(env_or_id) if is_made else env_or_id
+    if not (isinstance(env, gym.Env | VectorEnv) or is_vec_env(env)):
+        raise TypeError(f"{env!r:.100} is not an env. Give an id, an env or a vector env.")
+    if horizon is not None:
+        if not isinstance(env, gym.Env):
+            raise ValueError("horizon needs a single env. Make a vector env with its time limit.")
+        env = gym.wrappers.TimeLimit(env, check_count("horizon", horizon))
+    try:
+        yield env
+    finally:
+        if is_made:
+            env.close()
+
+
+def play(
+    env: Any,
+    policy: Any,
+    n_episodes: int,
+    seed: int | None,
+    n_jobs: int,
+    digest: Callable[[Dataset], Result],
+    info_keys: Sequence[str] = (),
+) -> list[Result]:
+    """Play the episodes in waves, each with its own seed, and `digest` each wave's log."""
+    n_episodes = check_count("n_episodes", n_episodes)
+    player = _Player(*arrange(env, policy, n_episodes), chosen_keys(info_keys), digest)
+    sizes = _wave_sizes(n_episodes, player.venue.wave_size, player.facts.horizon)
+    waves = list(zip(sizes, np.random.SeedSequence(seed).spawn(len(sizes)), strict=True))
+    n_workers = min(effective_n_jobs(n_jobs), len(waves)) if player.venue.travels else 1
+    while True:
+        # Each worker would get a copy of a sampling function's generator, and repeat its draws.
+        n_workers = 1 if player.behaviour.policy.samples_only else n_workers
+        shares = np.array_split(np.arange(len(waves)), n_workers)
+        tasks = (delayed(player.run)([waves[index] for index in share]) for share in shares)
+        try:
+            return [result for results in Parallel(n_workers)(tasks) for result in results]
+        except _FoundRandomError:
+            n_workers = 1
+
+
+class _FoundRandomError(Exception):
+    """A function turned out to sample, so its actions so far were wrongly logged as certain."""
+
+
+@dataclass(frozen=True)
+class _Player(Generic[Result]):
+    venue: Venue
+    facts: Facts
+    behaviour: Behaviour
+    info_keys: tuple[str, ...]
+    digest: Callable[[Dataset], Result]
+
+    def run(self, waves: list[tuple[int, np.random.SeedSequence]]) -> list[Result]:
+        made: list[Any] = []
+        try:
+            return [self.digest(self._wave(size, seeds, made)) for size, seeds in waves]
+        finally:
+            for env in made:
+                env.close()
+
+    def _wave(self, size: int, seeds: np.random.SeedSequence, made: list[Any]) -> Dataset:
+        policy, n_lanes = self.behaviour.policy, self.venue.n_lanes or size
+        quotas = (size + np.arange(n_lanes)[::-1]) // n_lanes
+        lanes = Lanes(Tape(self.facts), n_lanes, copy.copy(self.behaviour), self.info_keys, quotas)
+        feed, rng = self.venue.feed(lanes, made), np.random.default_rng(seeds)
+        env_seed, global_seed = rng.integers(2**31 - n_lanes, size=2).tolist()
+        samples_only = policy.samples_only
+        with seeded_globals(global_seed):
+            feed.start(env_seed)
+            while lanes.wants_more:
+                if lanes.n_logging:  # otherwise the env is only resetting, and ignores the actions
+                    actions = lanes.choose(rng)
+                if policy.samples_only != samples_only:
+                    raise _FoundRandomError
+                feed.advance(actions)
+                if self.facts.horizon is None and lanes.steps.max() > LONGEST_EPISODE:
+                    raise ValueError(
+                        f"An episode ran past {LONGEST_EPISODE:,} steps in an env with no time "
+                        "limit. Pass horizon=..., or make the env with max_episode_steps=...."
+                    )
+        return lanes.tape.dataset()
+
+
+def _wave_sizes(n_episodes: int, most: int, horizon: int | None) -> list[int]:
+    """Without a time limit, one episode goes first, so that an endless one is found cheaply."""
+    pilot = [1] * (horizon is None)
+    n_full, rest = divmod(n_episodes - len(pilot), most)
+    return pilot + [most] * n_full + [rest] * (rest > 0)

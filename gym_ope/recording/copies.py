@@ -1,0 +1,120 @@
+"""How to run many episodes of one env at once without changing what an episode is."""
+
+import copy
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeAlias
+
+import cloudpickle  # type: ignore[import-untyped, unused-ignore]
+import gymnasium as gym
+import joblib
+import numpy as np
+from gymnasium.utils import EzPickle
+from gymnasium.vector import VectorEnv
+
+from gym_ope.recording.facts import layers
+from gym_ope.recording.masks import mask_reader
+
+Env: TypeAlias = gym.Env[Any, Any]
+
+# Packages whose vector envs are known to follow the same law as their single envs.
+_FAITHFUL = ("gym_ope.envs.", "gymnasium.envs.classic_control.")
+_STANDARD = (gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker)
+# Wrappers whose whole purpose is to see every episode.
+_WATCHERS = {"RecordTrajectories", "RecordVideo", "HumanRendering"}
+_TRIAL_STEPS = 32
+
+
+def native_form(env: Env, horizon: int | None) -> Callable[[int], VectorEnv[Any, Any, Any]] | None:
+    """A maker of the env's own vector form, unless wrappers or edited attributes rule it out."""
+    *wrappers, core = layers(env)
+    spec = core.spec
+    if not (
+        spec is not None
+        and str(spec.vector_entry_point).startswith(_FAITHFUL)
+        and all(type(wrapper) in _STANDARD for wrapper in wrappers)
+        and core.render_mode != "human"
+        and _same_settings(copy.copy(core), gym.make(spec).unwrapped)
+    ):
+        return None
+    return partial(gym.make_vec, replace(spec, max_episode_steps=horizon or 2**31 - 1))
+
+
+def blueprint(env: Env) -> bytes | None:
+    """The pickled env, if copies of it can stand in for it.
+
+    They cannot where an episode depends on those before it, as with running statistics or a
+    private random generator. That is tested by playing one short episode twice from one seed.
+    """
+    if env.render_mode == "human" or any(type(part).__name__ in _WATCHERS for part in layers(env)):
+        return None
+    try:
+        pickled: bytes = cloudpickle.dumps(env)
+        twin = cloudpickle.loads(pickled)
+        # EzPickle rebuilds an env from its arguments, which forgets any later change to it.
+        first = _trial(env if isinstance(env.unwrapped, EzPickle) else twin)
+        is_faithful = first == _trial(twin)
+        twin.close()
+    except Exception:  # open files, locks and sockets fail in many ways; the env itself is run
+        return None
+    return pickled if is_faithful else None
+
+
+@contextmanager
+def seeded_globals(seed: int) -> Iterator[None]:
+    """Seed the global generators that many envs and callables draw from, then restore them."""
+    states = random.getstate(), np.random.get_state()  # noqa: NPY002
+    random.seed(seed)
+    np.random.seed(seed)  # noqa: NPY002
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])  # noqa: NPY002
+
+
+def _same_settings(first: Env, second: Env) -> bool:
+    for env in (first, second):
+        env.reset(seed=0)
+    ours, theirs = vars(first), vars(second)
+    return (
+        type(first) is type(second)
+        and ours.keys() == theirs.keys()
+        and all(_same(ours[name], theirs[name]) for name in ours)
+    )
+
+
+def _same(first: Any, second: Any) -> bool:
+    if first is second or isinstance(first, gym.Space | gym.envs.registration.EnvSpec):
+        return first is second or not isinstance(first, gym.Space) or bool(first == second)
+    return bool(joblib.hash(first) == joblib.hash(second))
+
+
+def _trial(env: Env) -> tuple[str, bytes]:
+    """A digest of one short seeded episode, and the state that it leaves behind."""
+    actions, read_mask = copy.deepcopy(env.action_space), mask_reader(env)
+    actions.seed(0)
+    with seeded_globals(0):
+        observation, info = env.reset(seed=0)
+        seen = [copy.deepcopy(observation)]
+        for _ in range(_TRIAL_STEPS):
+            *outcome, info = env.step(_any_allowed(actions, read_mask(info)))
+            seen.append(copy.deepcopy(outcome))
+            if any(outcome[2:]):
+                break
+    state = b"" if isinstance(env.unwrapped, EzPickle) else cloudpickle.dumps(env.unwrapped)
+    return joblib.hash(seen), state
+
+
+def _any_allowed(space: gym.Space[Any], mask: Any) -> Any:
+    if mask is None:
+        return space.sample()
+    allowed = np.asarray(mask, np.int8).ravel()
+    if isinstance(space, gym.spaces.Discrete):
+        return space.sample(allowed)
+    if isinstance(space, gym.spaces.MultiDiscrete):
+        return space.sample(tuple(np.split(allowed, np.cumsum(space.nvec)[:-1])))
+    return allowed.reshape(*space.shape or (), 2).argmax(axis=-1).astype(space.dtype)

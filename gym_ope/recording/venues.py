@@ -1,0 +1,137 @@
+"""Where `collect` plays its episodes: the quickest batch of envs that acts like the one given."""
+
+import pickle
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import VectorEnv
+
+from gym_ope.batches import Array, stack
+from gym_ope.recording import copies
+from gym_ope.recording.behaviour import Behaviour
+from gym_ope.recording.facts import Facts, describe, is_vec_env
+from gym_ope.recording.lanes import Lanes, Outcome
+from gym_ope.recording.masks import mask_reader, stack_masks
+from gym_ope.recording.single import copier
+from gym_ope.recording.steps import pick_infos
+from gym_ope.recording.vector import VectorFeed
+
+_NATIVE_LANES = 2048
+_FEWEST_COPIES, _MOST_COPIES = 32, 128
+_ROUNDS_A_WAVE = 256
+
+
+class Feed(Protocol):
+    def start(self, seed: int) -> None: ...
+
+    def advance(self, actions: Array) -> None: ...
+
+
+class Venue(ABC):
+    """Plays up to `wave_size` episodes at a time in `n_lanes` envs, or in as many as it needs."""
+
+    wave_size: int
+    n_lanes: int | None = None
+
+    @property
+    def travels(self) -> bool:
+        """Whether other processes can make its envs too."""
+        return self.n_lanes is None
+
+    @abstractmethod
+    def feed(self, lanes: Lanes, made: list[Any]) -> Feed:
+        """`made` holds the envs that this worker has made so far, and will close."""
+
+
+def arrange(env: Any, policy: Any, n_episodes: int) -> tuple[Venue, Facts, Behaviour]:
+    if is_vec_env(env):
+        from gym_ope.recording.vec_env import VecFeed, follow_through, raw_layer
+
+        venue: Venue = _Given(env.num_envs, lambda lanes: VecFeed(env, lanes))
+        return venue, describe(raw_layer(env)), follow_through(policy, env)
+    facts = describe(env)
+    behaviour = Behaviour(policy, facts.observation_space, facts.action_space)
+    if isinstance(env, VectorEnv):
+        venue = _Given(env.num_envs, lambda lanes: VectorFeed(env, lanes))
+    elif make := copies.native_form(env, facts.horizon):
+        venue = _Native(make)
+    elif pickled := copies.blueprint(env):
+        venue = _Copies(pickled, n_episodes)
+    else:
+        venue = _Given(1, lambda lanes: _SideBySide([env], lanes))
+    return venue, facts, behaviour
+
+
+class _Given(Venue):
+    def __init__(self, n_lanes: int, feed: Callable[[Lanes], Feed]) -> None:
+        self.n_lanes, self.wave_size, self._feed = n_lanes, n_lanes * _ROUNDS_A_WAVE, feed
+
+    def feed(self, lanes: Lanes, made: list[Any]) -> Feed:
+        return self._feed(lanes)
+
+
+class _Native(Venue):
+    wave_size = _NATIVE_LANES
+
+    def __init__(self, make: Callable[[int], VectorEnv[Any, Any, Any]]) -> None:
+        self._make = make
+
+    def feed(self, lanes: Lanes, made: list[Any]) -> Feed:
+        made[:] = [self._make(len(lanes))]
+        return VectorFeed(made[0], lanes)
+
+
+class _Copies(Venue):
+    def __init__(self, pickled: bytes, n_episodes: int) -> None:
+        self._pickled = pickled
+        # Four waves where there are episodes enough, so that workers have something to share.
+        self.wave_size = min(max(-(-n_episodes // 4), _FEWEST_COPIES), _MOST_COPIES)
+
+    def feed(self, lanes: Lanes, made: list[Any]) -> Feed:
+        made += [pickle.loads(self._pickled) for _ in range(len(lanes) - len(made))]
+        return _SideBySide(made[: len(lanes)], lanes)
+
+
+class _SideBySide:
+    """Steps single envs in turn. Unlike a vector env, it rests those that owe no episode."""
+
+    def __init__(self, envs: Sequence[gym.Env[Any, Any]], lanes: Lanes) -> None:
+        self._envs, self._lanes, self._space = envs, lanes, envs[0].observation_space
+        self._copy = copier(self._space)
+        self._mask_readers = [mask_reader(env) for env in envs]
+        self._observations: list[Any] = [None] * len(envs)
+        self._masks: list[Array | None] = [None] * len(envs)
+
+    def start(self, seed: int) -> None:
+        self._reset(np.arange(len(self._envs)), seed)
+
+    def advance(self, actions: Array) -> None:
+        lanes, n_lanes = self._lanes, len(self._envs)
+        rewards, endings = np.zeros(n_lanes), np.zeros((2, n_lanes), bool)
+        infos: list[dict[str, Any]] = [{}] * n_lanes
+        choices = actions.tolist() if actions.ndim == 1 else actions
+        for lane in np.flatnonzero(lanes.live).tolist():
+            result = self._envs[lane].step(choices[lane])
+            observation, rewards[lane], terminated, truncated, infos[lane] = result
+            self._observations[lane] = self._copy(observation)
+            if terminated or truncated:
+                endings[:, lane] = terminated, truncated
+            else:
+                self._masks[lane] = self._mask_readers[lane](infos[lane])
+        observations = stack(self._observations, self._space)
+        picked = pick_infos(infos, lanes.info_keys)
+        ended = lanes.record(Outcome(rewards, observations, endings[0], endings[1], picked))
+        lanes.show(observations, stack_masks(self._masks))
+        if len(owing := ended[lanes.quotas[ended] > 0]):
+            self._reset(owing, None)
+
+    def _reset(self, rows: Array, seed: int | None) -> None:
+        for lane in rows.tolist():
+            observation, info = self._envs[lane].reset(seed=None if seed is None else seed + lane)
+            self._observations[lane] = self._copy(observation)
+            self._masks[lane] = self._mask_readers[lane](info)
+        self._lanes.show(stack(self._observations, self._space), stack_masks(self._masks))
+        self._lanes.begin(rows)
