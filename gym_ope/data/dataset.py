@@ -146,7 +146,10 @@ class Dataset:
 
     @classmethod
     def from_dataframe(cls, frame: "pd.DataFrame", **options: Any) -> "Dataset":
-        """Read a DataFrame with one row for each step. `TableOptions` lists the keywords.
+        """Read a DataFrame with one row for each step. The keywords name its columns.
+
+        The main ones are `episode`, `step`, `observations`, `action`, `reward`, `propensity`,
+        `next_observations`, `terminated` and `truncated`; docs/tables.md lists them all.
 
         >>> import pandas as pd
         >>> frame = pd.DataFrame({"patient": ["007", "007", "7"], "step": [1, 0, 0],
@@ -221,6 +224,14 @@ class Dataset:
         `rule` takes a DataFrame of observations (and `step`, if it names that parameter). It
         returns an action for each row, or a dict from each action column to its values, or a
         dict from actions to their probabilities. A DataFrame may stand in for either dict.
+        The result takes one observation or a batch.
+
+        >>> import pandas as pd
+        >>> frame = pd.DataFrame({"episode": [1, 2], "step": 0, "fever": ["no", "yes"],
+        ...     "action": ["wait", "treat"], "reward": [1, 0]})
+        >>> data = Dataset.from_dataframe(frame, observations="fever")
+        >>> data.policy_from_rows(lambda rows: {"treat": 0.9, "wait": 0.1})(data.observations[0])
+        array([0.9, 0.1])
         """
         from gym_ope.data.tables.rules import policy_from_rows
 

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gym_ope import Dataset, LogError
+from gym_ope.data import LogWriter
 from gym_ope.data.tables import options as limits
 from tests.data.clinic import CSV, OPTIONS, read, read_text
 from tests.data.logs import assert_same, random_log
@@ -39,6 +40,7 @@ SAME = {
     "trailing separators": HEADER + "\n" + BODY.replace("\n", ",\n"),
     "header words": HEADER.replace("_", " ").upper() + "\n" + BODY,
     "label case": CSV.replace("icu", "ICU", 1).replace("insulin", " Insulin", 1),
+    "padded label": CSV.replace("insulin", "insulin\0", 1),
     "day first": dated("%d.%m.%Y %H:%M"),
     "month first": dated("%m/%d/%Y %I:%M %p"),
     "month names": dated("%d %b %Y %H:%M"),
@@ -147,6 +149,11 @@ def test_what_is_not_a_table_is_explained(tmp_path, name, message):
         (tmp_path / present).write_text("PK")
     with pytest.raises(LogError, match=message):
         Dataset.from_table(tmp_path / name)
+
+
+def test_part_of_a_stored_log_is_not_taken_for_a_table(tmp_path):
+    with pytest.raises(LogError, match=r"gym_ope\.load"):
+        Dataset.from_table(LogWriter(tmp_path).append(random_log()))
 
 
 def test_files_past_the_limits_are_refused(tmp_path, monkeypatch):

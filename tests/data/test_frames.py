@@ -110,6 +110,22 @@ def test_features_give_finite_spaces_where_they_can():
     assert isinstance(read(continuous="observation").observation_space, spaces.Box)
 
 
+def test_flags_are_the_same_as_text_and_as_booleans():
+    flags, options = [True, False, True, True, False], {"observations": ["flag", "reward"]}
+    columns = {"reward": np.arange(5) / 2}
+    data = read({**columns, "flag": flags}, **options)
+    assert data.observations[:, 0].tolist() == flags
+    assert_same(read({**columns, "flag": [str(flag).upper() for flag in flags]}, **options), data)
+
+
+def test_measurements_with_a_unit_do_not_pass_for_labels():
+    table = pd.DataFrame({"episode": range(40), "step": 0, "action": 0, "reward": 0})
+    table["observation"] = [f"{weight} kg" for weight in range(50, 90)]
+    with pytest.raises(LogError, match="'50 kg' looks like a measurement"):
+        Dataset.from_dataframe(table)
+    assert Dataset.from_dataframe(table, categorical="observation").observation_space.n == 40
+
+
 def test_a_column_of_vectors_fills_a_box():
     vectors = np.linspace(0, 1, 10, dtype=np.float32).reshape(5, 2)
     data = read({"observation": list(vectors)}, observation_space=spaces.Box(0, 1, (2,)))
@@ -181,6 +197,8 @@ def test_an_exported_frame_may_be_edited():
         ({"observation": ["m", "M", "m", "f", "f"]}, {}, "Row 1, .*may or may not mean 'm'"),
         ({"observation": [1, 2, "high", 3, 4]}, {}, "Row 2, .*not a number.*categorical="),
         ({"observation": ["5%", "6%", "7%", "5%", "5%"]}, {}, "Row 0, .*not a number"),
+        ({"observation": ["[0.1 0.2]"] * 5}, {}, "Row 0, .*several values.*own column"),
+        ({"observation": [[1, 2]] * 4 + [[1]]}, {}, "several values"),
         ({"observation": [1, 2, np.inf, 3, 4]}, {}, "Row 2, .*not a finite number"),
         ({"next_observation": [1, None, 1, 1, 1]}, {}, "Row 1, column 'next_observation'"),
         ({"step": [0, 1, 1, 0, 1]}, {}, r"Row 2, column 'step': .*duplicate of step 1 \(row 1\)"),

@@ -89,7 +89,8 @@ def _read_feature(
             return Feature(column, values, finite)
         labels = np.unique(values).tolist()
     labels = plain_labels(cells.name, labels)
-    return Feature(Column(cells.name, labels), encode(cells, labels, numbers), True)
+    finite = categorical or not isinstance(labels[0], bool) or None  # flags are 0 and 1 in a Box
+    return Feature(Column(cells.name, labels), encode(cells, labels, numbers), finite)
 
 
 def _text_labels(cells: Cells, numbers: NumberReader, categorical: bool) -> Sequence[Any] | None:
@@ -102,20 +103,25 @@ def _text_labels(cells: Cells, numbers: NumberReader, categorical: bool) -> Sequ
     is_number = ~np.isnan(numbers.attempt(cells))
     if (is_number | cells.missing).all():
         return None
-    codes, texts = cells.distinct
-    if not categorical and (is_number.any() or texts.str.fullmatch(_NUMBER_LIKE).any()):
-        cells.require(
-            is_number | cells.missing,
-            "is not a number",
-            f"Correct it, or give categorical=[{cells.name!r}] if the column holds labels.",
-        )
-    if not categorical and texts.str.match(r"[-+]?[.,]?\d").all():
-        cells.require(
-            np.full(len(codes), len(texts) <= FEW),
-            "looks like a measurement with a unit, or a date",
-            f"Write it as a plain number, or give categorical=[{cells.name!r}] if it is a label.",
-        )
+    if not categorical:
+        _require_names(cells, is_number)
     return infer_labels(cells)
+
+
+def _require_names(cells: Cells, is_number: Array) -> None:
+    """Numbers that could not be read must not pass for labels."""
+    codes, texts = cells.distinct
+    remedy = f"or give categorical=[{cells.name!r}] if the column holds labels."
+    if is_number.any() or texts.str.fullmatch(_NUMBER_LIKE).any():
+        cells.require(is_number | cells.missing, "is not a number", f"Correct it, {remedy}")
+    cells.require(
+        ~texts.str.fullmatch(r"(?s)\[.*\]|\{.*\}").to_numpy(bool)[codes],
+        "holds several values, as text or in a shape that other rows do not share",
+        f"Give each number its own column, {remedy}",
+    )
+    if len(texts) > FEW and texts.str.match(r"[-+]?[.,]?\d").all():
+        problem = "looks like a measurement with a unit, or a date"
+        cells.require(is_number, problem, f"Write it as a plain number, {remedy}")
 
 
 def _observation_space(features: list[Feature]) -> Space:

@@ -12,6 +12,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from gym_ope.data import header
 from gym_ope.data.dataset import Dataset, PathName
 from gym_ope.data.tables import options as limits
 from gym_ope.data.tables.cells import TEXT, Cells, name_key
@@ -65,6 +66,8 @@ def _require_table_file(path: Path) -> None:
 def _read_parquet(path: Path) -> pd.DataFrame:
     with pq.ParquetFile(path) as file:
         require_size(file.metadata.num_rows, file.metadata.num_columns)
+        if header.KEY.encode() in (file.metadata.metadata or {}):
+            raise LogError("This is part of a stored log. Open its directory with gym_ope.load.")
     return pd.read_parquet(path)
 
 

@@ -17,8 +17,9 @@ _SHORTEST_WORD = 3  # in shorter codes, such as the genotypes 'Aa' and 'AA', cas
 
 
 def label_key(label: Any) -> str:
-    """What is left of a label without case, spare spaces and a closing period."""
-    return " ".join(unicodedata.normalize("NFKC", str(label)).casefold().split()).rstrip(".")
+    """What is left of a label without case, padding and a closing period."""
+    text = unicodedata.normalize("NFKC", str(label)).replace("\0", " ")
+    return " ".join(text.casefold().split()).rstrip(".")
 
 
 def plain_labels(name: str, labels: Sequence[Any]) -> tuple[Any, ...]:
@@ -38,7 +39,7 @@ def infer_labels(cells: Cells) -> tuple[Any, ...]:
         f"Fill it in, or list it in categories={{{cells.name!r}: [...]}} if it is a label."
     )
     codes, texts = cells.distinct
-    spellings = texts.str.normalize("NFC").tolist()
+    spellings = [unicodedata.normalize("NFC", text).rstrip("\0") for text in texts]
     keys = [label_key(text) for text in spellings]
     if set(keys) <= {"true", "false"}:
         return False, True

@@ -33,10 +33,10 @@ class NumberReader:
         codes, texts = cells.distinct
         if self._decimal:
             return np.asarray(_parse(texts, self._decimal)[codes])
-        readings = {mark: _parse(texts, mark)[codes] for mark in _GROUP_MARKS}
-        point, comma = (np.count_nonzero(~np.isnan(values)) for values in readings.values())
+        point, comma = (np.count_nonzero(_matches(texts, mark)[codes]) for mark in ".,")
         if point != comma:
-            return readings["." if point > comma else ","]
+            return np.asarray(_parse(texts, "." if point > comma else ",")[codes])
+        readings = {mark: _parse(texts, mark)[codes] for mark in ".,"}
         return readings[self._choose_mark(cells, readings["."], readings[","])]
 
     def read(self, cells: Cells, *, may_be_missing: bool = False) -> Array:

@@ -44,7 +44,8 @@ def _to_times(texts: pd.Series, pattern: str) -> pd.Series:
 def _is_day_first(cells: Cells) -> bool:
     """Which way the column writes 01/02/2024, as proved by a day past the 12th."""
     codes, texts = cells.distinct
-    fields = texts.str.extract(rf"{_TWO_FIELDS}(\d+)").astype("float64[pyarrow]")
+    fields = texts[texts.str.match(_TWO_FIELDS)].str.extract(rf"{_TWO_FIELDS}([0-9]+)")
+    fields = fields.astype("float64[pyarrow]").reindex(texts.index)
     first, second, year = fields.to_numpy(np.float64, na_value=np.nan)[codes].T
     cells.require(~(year < 100), "has a two-digit year, so its order is unclear", _SAY_ORDER)
     if (first > 12).any():
