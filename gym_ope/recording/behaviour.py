@@ -1,5 +1,6 @@
 """The declared behaviour policy, and the propensity that it gives each action as it is taken."""
 
+import math
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
@@ -18,6 +19,9 @@ from gym_ope.policies import (
     decide,
 )
 from gym_ope.recording.copies import seeded_globals
+
+# A seed that no loop is likely to share, since reference draws must not echo the loop's own.
+_REFERENCE_SEED = 0x7265666572656E6365
 
 
 class Propensities(NamedTuple):
@@ -52,7 +56,7 @@ def stated_logarithm(propensity: float, space: Space, episode: int, step: int) -
             f"In episode {episode}, step {step}: the propensity is {propensity}. "
             f"Give the {wanted}, with which the coming action was chosen."
         )
-    return float(np.log(propensity))
+    return math.log(propensity)
 
 
 def fitted_policy(obj: Any, observation_space: Space, action_space: Space) -> Policy:
@@ -80,7 +84,7 @@ class Behaviour:
         self._memory: Batch = None
         self._actions: Array | None = None
         self._asked = False
-        self._rng = np.random.default_rng(0)
+        self._rng = np.random.default_rng(_REFERENCE_SEED)
 
     def restart(self, rows: Array | None = None) -> None:
         """Tell the policy's own `predict` that episodes begin."""
@@ -99,43 +103,31 @@ class Behaviour:
         self._actions = actions
         return actions, known
 
-    def witness(
-        self, context: Context, live: Array | None, actions: Array, other_view: Batch = None
-    ) -> Propensities:
-        """The propensities of actions that the user's loop chose, perhaps from `other_view`."""
-        prediction, used = self.policy.last_prediction, self.latest
-        self.latest = prediction
-        if (
-            prediction
-            and prediction is not used
-            and _saw(prediction, context.observations, other_view)
-        ):
-            known = self._from_prediction(prediction, actions)
-        elif self.policy.samples_only:
-            known = UNKNOWN
-        else:
-            known = self._from_second_look(context, live, actions)
-        self._actions = actions
-        return known
-
-    def _from_prediction(self, prediction: Prediction, actions: Array) -> Propensities:
-        if self.policy.uses_memory and self.policy._state is not None:
-            self._memory = self.policy._state.memory
+    def recall(self, actions: Array, view: Batch, other_view: Batch = None) -> Propensities | None:
+        """The propensities from the policy's own `predict`, if it has just seen either view."""
+        policy, used = self.policy, self.latest
+        prediction = self.latest = policy.last_prediction
+        if prediction is used or prediction is None:
+            return None
+        if not (_saw(prediction, view) or _saw(prediction, other_view)):
+            return None
+        if policy.uses_memory and policy._state is not None:
+            self._memory, self._actions = policy._state.memory, actions
         self.acts_itself &= _equal(prediction.action, actions)
-        return propensities(
-            prediction.distribution, actions, None if self.acts_itself else self._rng
-        )
+        rng = None if self.acts_itself else self._rng
+        return propensities(prediction.distribution, actions, rng)
 
-    def _from_second_look(
-        self, context: Context, live: Array | None, actions: Array
-    ) -> Propensities:
+    def ask(self, context: Context, live: Array | None, actions: Array) -> Propensities:
+        """The propensities of actions that were chosen without the policy's `predict`."""
+        if self.policy.samples_only:
+            return UNKNOWN
         normaliser = self._model and self._model.get_vec_normalize_env()
         if normaliser and normaliser.training:  # a policy freezes the statistics, which move
             self.policy = as_policy(self._model)
         # The first question finds out whether a function samples. Its draws must not show.
         with nullcontext() if self._asked else seeded_globals(0):
             distribution, spread = self._decide(context, live)
-        self._asked = True
+        self._asked, self._actions = True, actions
         if spread is None or live is None:
             return propensities(distribution, actions, self._rng)
         return _rows(propensities(distribution, actions[live], self._rng), spread)
@@ -158,11 +150,12 @@ def _rows(known: Propensities, rows: Array) -> Propensities:
     return Propensities(*(take(column, rows) for column in known))
 
 
-def _saw(prediction: Prediction, *views: Batch) -> bool:
-    seen = leaves(prediction.observation)
-    return any(
-        len(view) == len(seen) and all(map(_equal, seen, view)) for view in map(leaves, views)
-    )
+def _saw(prediction: Prediction, view: Batch) -> bool:
+    seen = prediction.observation
+    if type(seen) is type(view) is np.ndarray:
+        return _equal(seen, view)
+    theirs, ours = leaves(seen), leaves(view)
+    return len(theirs) == len(ours) and all(map(_equal, theirs, ours))
 
 
 def _equal(theirs: Array, ours: Array) -> bool:

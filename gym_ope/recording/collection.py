@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
@@ -93,16 +93,16 @@ def play(
     player = _Player(*arrange(env, policy, n_episodes), chosen_keys(info_keys), digest)
     sizes = _wave_sizes(n_episodes, player.venue.wave_size, player.facts.horizon)
     waves = list(zip(sizes, np.random.SeedSequence(seed).spawn(len(sizes)), strict=True))
-    n_workers = min(effective_n_jobs(n_jobs), len(waves)) if player.venue.travels else 1
-    while True:
-        # Each worker would get a copy of a sampling function's generator, and repeat its draws.
-        n_workers = 1 if player.behaviour.policy.samples_only else n_workers
-        shares = np.array_split(np.arange(len(waves)), n_workers)
+    is_shared = n_jobs != 1 and len(waves) > 1 and player.venue.travels
+    # Each worker would get a copy of a sampling function's generator, and repeat its draws.
+    if is_shared and not player.behaviour.policy.samples_only:
+        shares = np.array_split(np.arange(len(waves)), min(effective_n_jobs(n_jobs), len(waves)))
         tasks = (delayed(player.run)([waves[index] for index in share]) for share in shares)
-        try:
-            return [result for results in Parallel(n_workers)(tasks) for result in results]
-        except _FoundRandomError:
-            n_workers = 1
+        with suppress(_FoundRandomError):
+            return [result for results in Parallel(n_jobs)(tasks) for result in results]
+    with suppress(_FoundRandomError):
+        return player.run(waves)
+    return player.run(waves)  # the policy now knows that it samples
 
 
 class _FoundRandomError(Exception):

@@ -1,6 +1,7 @@
 """How to run many episodes of one env at once without changing what an episode is."""
 
 import copy
+import pickle
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ import cloudpickle  # type: ignore[import-untyped, unused-ignore]
 import gymnasium as gym
 import joblib
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.utils import EzPickle
 from gymnasium.vector import VectorEnv
 
@@ -43,7 +45,23 @@ def native_form(env: Env, horizon: int | None) -> Callable[[int], VectorEnv[Any,
     return partial(gym.make_vec, replace(spec, max_episode_steps=horizon or 2**31 - 1))
 
 
-def blueprint(env: Env) -> bytes | None:
+class Blueprint:
+    """A pickled env. Its copies share its read-only arrays, which may be large tables."""
+
+    def __init__(self, env: Env) -> None:
+        self._shared: list[bytes] = []
+        self.pickled: bytes = cloudpickle.dumps(env, 5, buffer_callback=self._goes_in_band)
+
+    def make(self) -> Any:
+        return pickle.loads(self.pickled, buffers=self._shared)
+
+    def _goes_in_band(self, buffer: pickle.PickleBuffer) -> bool:
+        if buffer.raw().readonly:
+            self._shared.append(buffer.raw().tobytes())
+        return not buffer.raw().readonly
+
+
+def blueprint(env: Env) -> Blueprint | None:
     """The pickled env, if copies of it can stand in for it.
 
     They cannot where an episode depends on those before it, as with running statistics or a
@@ -52,15 +70,15 @@ def blueprint(env: Env) -> bytes | None:
     if env.render_mode == "human" or any(type(part).__name__ in _WATCHERS for part in layers(env)):
         return None
     try:
-        pickled: bytes = cloudpickle.dumps(env)
-        twin = cloudpickle.loads(pickled)
+        plan = Blueprint(env)
+        twin = plan.make()
         # EzPickle rebuilds an env from its arguments, which forgets any later change to it.
         first = _trial(env if isinstance(env.unwrapped, EzPickle) else twin)
         is_faithful = first == _trial(twin)
         twin.close()
     except Exception:  # open files, locks and sockets fail in many ways; the env itself is run
         return None
-    return pickled if is_faithful else None
+    return plan if is_faithful else None
 
 
 @contextmanager
@@ -88,9 +106,13 @@ def _same_settings(first: Env, second: Env) -> bool:
 
 
 def _same(first: Any, second: Any) -> bool:
-    if first is second or isinstance(first, gym.Space | gym.envs.registration.EnvSpec):
-        return first is second or not isinstance(first, gym.Space) or bool(first == second)
-    return bool(joblib.hash(first) == joblib.hash(second))
+    if first is second or isinstance(first, EnvSpec):
+        return True
+    if isinstance(first, np.ndarray):
+        return np.array_equal(first, second)
+    if isinstance(first, gym.Space):
+        return bool(first == second)
+    return type(first) is type(second) and bool(joblib.hash(first) == joblib.hash(second))
 
 
 def _trial(env: Env) -> tuple[str, bytes]:
@@ -105,7 +127,7 @@ def _trial(env: Env) -> tuple[str, bytes]:
             seen.append(copy.deepcopy(outcome))
             if any(outcome[2:]):
                 break
-    state = b"" if isinstance(env.unwrapped, EzPickle) else cloudpickle.dumps(env.unwrapped)
+    state = b"" if isinstance(env.unwrapped, EzPickle) else Blueprint(env.unwrapped).pickled
     return joblib.hash(seen), state
 
 

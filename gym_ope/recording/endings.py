@@ -60,4 +60,6 @@ class _CopyingStep:
 
     def __call__(self, action: Any) -> Any:
         result = self._step(action)
-        return deepcopy(result) if result[2] or result[3] else result
+        if result[2] or result[3]:
+            return deepcopy(result[0]), *result[1:4], dict(result[4])
+        return result

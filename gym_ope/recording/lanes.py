@@ -39,7 +39,7 @@ class Lanes:
     ) -> None:
         self.tape, self.behaviour, self.info_keys = tape, behaviour, info_keys
         self.quotas = np.full(n_lanes, 2**62) if quotas is None else quotas.copy()
-        self.live = np.zeros(n_lanes, bool)
+        self._strides = np.zeros(n_lanes, np.int64)  # 1 where an episode is running
         self.steps = np.zeros(n_lanes, np.int64)
         self.episodes = np.full(n_lanes, IDLE)
         self.n_logging = 0
@@ -50,24 +50,32 @@ class Lanes:
         self._reads_shown = behaviour is not None and behaviour.reads_shown
         # A user's loop calls the policy's `predict`, which must hear of each new episode.
         self._predictor = behaviour if quotas is None else None
+        space = tape.facts.action_space
+        self._action_type, self._action_shape = space.dtype, (n_lanes, *(space.shape or ()))
         self._stated: Propensities | None = None
         self._pending: tuple[Array, Propensities] | None = None
 
     def __len__(self) -> int:
-        return len(self.live)
+        return len(self.steps)
+
+    @property
+    def live(self) -> Array:
+        return self._strides.astype(bool)
 
     def begin(self, rows: Array | None = None) -> None:
         """Start episodes in the lanes with these indices, or in all; running ones are cut off."""
         if self._predictor:
             self._predictor.restart(rows)
         rows = np.arange(len(self)) if rows is None else rows
-        cut = self._stop(rows)
-        self.live[rows] = True
+        if np.count_nonzero(self._strides[rows]):
+            self._stop(rows)
+        self._strides[rows] = 1
         logged = rows[self.quotas[rows] > 0]
         self.quotas[logged] -= 1
-        self.episodes[logged] = self.tape.start(len(logged))
+        self.episodes = self.episodes.copy()  # the tape's records hold the old one
+        ids = self.tape.start(len(logged))
+        self.episodes[logged] = np.arange(ids.start, ids.stop)
         self.n_logging += len(logged)
-        self.tape.end(*cut)
 
     def show(self, observations: Batch, masks: Array | None) -> None:
         self.observations, self.masks = observations, masks
@@ -95,17 +103,16 @@ class Lanes:
 
     def witness(self, actions: Array, known: Propensities | None = None) -> None:
         """Note the actions that the user's loop is about to take."""
+        stated, self._stated = self._stated, None
         if not self.n_logging:
             return
-        space = self.tape.facts.action_space
-        actions = np.array(actions, space.dtype).reshape(len(self), *(space.shape or ()))
-        known, self._stated = known or self._stated, None
-        if known is None and self.behaviour:
-            other_view = self.observations if self._reads_shown else self.shown
-            known = self.behaviour.witness(self._context(), _some(self.live), actions, other_view)
+        actions = np.array(actions, self._action_type).reshape(self._action_shape)
+        if self.behaviour:
+            known = self.behaviour.recall(actions, self.observations, self.shown)
+            known = known or self.behaviour.ask(self._context(), _some(self.live), actions)
             if self.behaviour.policy.samples_only:
                 self.tape.forget_guesses()
-        self._pending = actions, known or UNKNOWN
+        self._pending = actions, stated or known or UNKNOWN
 
     def record(self, outcome: Outcome) -> Array:
         """Log the step, and return the lanes whose episode it ended."""
@@ -117,14 +124,14 @@ class Lanes:
             steps = Steps._make(
                 (self.episodes, *transition, terminated, truncated, *known, self.masks, infos)
             )
-            is_sparse = 2 * self.n_logging < len(self) > 16
+            is_sparse = len(rewards) > max(2 * self.n_logging, 16)
             self.tape.records.append(steps.without_idle() if is_sparse else steps)
-        self.steps = self.steps + self.live
+        self.steps = self.steps + self._strides
         (ended,) = (terminated | truncated).nonzero()
         if len(ended):
             if self._predictor:
                 self._predictor.restart(ended)
-            self.tape.end(*self._stop(ended))
+            self._stop(ended)
         return ended
 
     def close(self) -> None:
@@ -139,14 +146,12 @@ class Lanes:
         observations = self.shown if self._reads_shown else self.observations
         return Context(observations, self.steps, self.masks)
 
-    def _stop(self, rows: Array) -> tuple[list[int], int]:
-        """Empty these lanes. Returns the logged episodes that were in them, and their steps."""
+    def _stop(self, rows: Array) -> None:
         logged = rows[self.episodes[rows] != IDLE]
-        stopped = self.episodes[logged].tolist(), sum(self.steps[logged].tolist())
-        self.episodes, self.steps = self.episodes.copy(), self.steps.copy()  # records hold these
-        self.episodes[rows], self.steps[rows], self.live[rows] = IDLE, 0, False
+        self.tape.end(self.episodes[logged].tolist(), sum(self.steps[logged].tolist()))
+        self.episodes, self.steps = self.episodes.copy(), self.steps.copy()
+        self.episodes[rows], self.steps[rows], self._strides[rows] = IDLE, 0, 0
         self.n_logging -= len(logged)
-        return stopped
 
 
 def _some(flags: Array) -> Array | None:

@@ -1,23 +1,28 @@
 """`RecordTrajectories`, and how it records a single env."""
 
-from collections.abc import Callable, Sequence
+import struct
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from gym_ope.batches import Array, Space, stack
+from gym_ope.batches import Array
 from gym_ope.data.dataset import PathName
 from gym_ope.policies import Categorical, Context
-from gym_ope.recording.behaviour import UNKNOWN, Behaviour, Propensities, stated_logarithm
+from gym_ope.recording.behaviour import Behaviour, stated_logarithm
 from gym_ope.recording.facts import Facts, describe, is_vec_env, layers
-from gym_ope.recording.masks import mask_reader, stack_masks
+from gym_ope.recording.frozen import freezer, thaw, thaw_optional
+from gym_ope.recording.masks import mask_reader
 from gym_ope.recording.recorder import Recorder, follow
 from gym_ope.recording.steps import Steps, chosen_keys, filled, pick_infos
 from gym_ope.recording.tape import Tape
 from gym_ope.recording.vector import RecordVectorEnv
+
+_Known: TypeAlias = tuple[bytes | None, ...]  # one row of `Propensities`, frozen
+_UNKNOWN = None, None, None
 
 
 class RecordTrajectories(Recorder, gym.Wrapper[Any, Any, Any, Any]):
@@ -63,15 +68,16 @@ class RecordTrajectories(Recorder, gym.Wrapper[Any, Any, Any, Any]):
         self._behaviour = follow(behaviour, facts)
         self._tape = Tape(facts, path, partial(_pack, facts))
         self._tape.close_with(self)
-        self._copy_observation = copier(facts.observation_space)
-        self._copy_action = copier(facts.action_space)
+        self._records = self._tape.records
+        self._freeze_observation = freezer(facts.observation_space)
+        self._freeze_action = freezer(facts.action_space)
         self._read_mask = mask_reader(env)
         self._autoresets = any(isinstance(part, gym.wrappers.Autoreset) for part in layers(env))
         self._episode: int | None = None
         self._step = 0
         self._observation: Any = None
         self._mask: Array | None = None
-        self._stated: Propensities | None = None
+        self._stated: _Known | None = None
 
     @property
     def spec(self) -> Any:  # type: ignore[override]
@@ -84,7 +90,7 @@ class RecordTrajectories(Recorder, gym.Wrapper[Any, Any, Any, Any]):
             logarithm = stated_logarithm(
                 value, self._tape.facts.action_space, self._episode, self._step
             )
-            self._stated = Propensities(np.array([logarithm]))
+            self._stated = struct.pack("d", logarithm), None, None
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         self._end()
@@ -98,20 +104,26 @@ class RecordTrajectories(Recorder, gym.Wrapper[Any, Any, Any, Any]):
             if self._autoresets:
                 self._begin(result[0], result[4])
             return result
-        taken, known = self._copy_action(action), self._stated
-        if known is not None:
-            self._stated = None
-        else:
-            known = UNKNOWN if self._behaviour is None else self._witness(self._behaviour, taken)
+        taken = self._freeze_action(action)
+        known = _UNKNOWN if self._behaviour is None else self._witness(self._behaviour, taken)
+        if self._stated is not None:
+            known, self._stated = self._stated, None
         observation, reward, terminated, truncated, info = result = self.env.step(action)
-        before, self._observation = self._observation, self._copy_observation(observation)
-        infos = pick_infos([info], self._info_keys) if self._info_keys else None
-        # One flat list, because a tuple for each step would keep the garbage collector busy.
-        self._tape.records += (
-            *(self._episode, before, taken, reward, self._observation, terminated, truncated),
-            *known,
-            self._mask,
-            infos,
+        before, self._observation = self._observation, self._freeze_observation(observation)
+        # The fields of `Steps` in one flat list, which gives the garbage collector no work.
+        self._records += (
+            self._episode,
+            before,
+            taken,
+            reward.item() if type(reward) is np.ndarray else reward,
+            self._observation,
+            terminated,
+            truncated,
+            known[0],
+            known[1],
+            known[2],
+            None if self._mask is None else self._mask.tobytes(),
+            pick_infos([info], self._info_keys) if self._info_keys else None,
         )
         self._step += 1
         if terminated or truncated:
@@ -129,7 +141,7 @@ class RecordTrajectories(Recorder, gym.Wrapper[Any, Any, Any, Any]):
             self.env.close()
 
     def _begin(self, observation: Any, info: dict[str, Any]) -> None:
-        self._observation, self._mask = self._copy_observation(observation), self._read_mask(info)
+        self._observation, self._mask = self._freeze_observation(observation), self._read_mask(info)
         self._episode, self._step, self._stated = self._tape.start(1)[0], 0, None
         if self._behaviour:
             self._behaviour.restart()
@@ -140,59 +152,52 @@ class RecordTrajectories(Recorder, gym.Wrapper[Any, Any, Any, Any]):
             self._tape.end((episode,), self._step)
             self._tape.write_if_due()
 
-    def _witness(self, behaviour: Behaviour, action: Any) -> Any:
+    def _witness(self, behaviour: Behaviour, action: bytes) -> _Known:
         prediction = behaviour.policy.last_prediction
-        if prediction is not behaviour.latest and prediction and not behaviour.policy.uses_memory:
+        if prediction is not behaviour.latest and prediction and behaviour.acts_itself:
             seen, drawn, distribution = prediction
-            # The usual case, without the cost of one-row batches.
+            # The usual case, spared the cost of one-row batches.
             if (
                 type(distribution) is Categorical
                 and distribution.rows is None
-                and type(seen) is type(self._observation)
                 and type(seen) is np.ndarray
-                and seen.tobytes() == self._observation.tobytes()
-                and drawn.item() == action
-                and behaviour.acts_itself
+                and seen.tobytes() == self._observation
+                and drawn.tobytes() == action
+                and not behaviour.policy.uses_memory
             ):
                 behaviour.latest = prediction
-                return None, distribution.table.copy(), None
-        facts, mask = self._tape.facts, None if self._mask is None else self._mask[None]
-        observations = stack([self._observation], facts.observation_space)
-        context = Context(observations, np.array([self._step]), mask)
-        known = behaviour.witness(context, None, stack([action], facts.action_space))
+                return None, np.asarray(distribution.table, float).tobytes(), None
+        facts, masks = self._tape.facts, None if self._mask is None else self._mask[None]
+        observations = thaw([self._observation], facts.observation_space)
+        actions = thaw([action], facts.action_space)
+        known = behaviour.recall(actions, observations) or behaviour.ask(
+            Context(observations, np.array([self._step]), masks), None, actions
+        )
         if behaviour.policy.samples_only:
             self._tape.forget_guesses()
-        return known
+        return tuple(None if part is None else part.astype(float).tobytes() for part in known)
 
 
 def _pack(facts: Facts, records: list[Any]) -> Steps:
     width = len(Steps._fields)
     flat: Any = Steps._make(records[first::width] for first in range(width))
-    ones = [1] * len(flat.episode)
+    n_rows = len(flat.episode)
     return Steps(
-        np.array(flat.episode),
-        stack(flat.observations, facts.observation_space),
-        stack(flat.actions, facts.action_space),
-        np.array(flat.rewards, np.float64),
-        stack(flat.next_observations, facts.observation_space),
-        np.array(flat.terminated, bool),
-        np.array(flat.truncated, bool),
-        filled(flat.log_propensities, ones),
-        filled(flat.behaviour_probabilities, ones),
-        filled(flat.reference_log_propensities, ones),
-        stack_masks(flat.masks),
-        filled(flat.infos, ones),
+        np.fromiter(flat.episode, np.int64, n_rows),
+        thaw(flat.observations, facts.observation_space),
+        thaw(flat.actions, facts.action_space),
+        np.fromiter(flat.rewards, float, n_rows),
+        thaw(flat.next_observations, facts.observation_space),
+        np.fromiter(flat.terminated, bool, n_rows),
+        np.fromiter(flat.truncated, bool, n_rows),
+        _numbers(flat.log_propensities),
+        thaw_optional(flat.behaviour_probabilities, np.nan),
+        _numbers(flat.reference_log_propensities),
+        thaw_optional(flat.masks, True),
+        filled(flat.infos, [1] * n_rows) if flat.infos[0] else None,
     )
 
 
-def copier(space: Space) -> Callable[[Any], Any]:
-    """A quick way to copy an element of `space`, whose buffer its owner may reuse."""
-    if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
-        parts = space.spaces if isinstance(space, gym.spaces.Dict) else dict(enumerate(space))
-        copiers = {key: copier(part) for key, part in parts.items()}
-        return lambda element: {key: copy(element[key]) for key, copy in copiers.items()}
-    return _integer if isinstance(space, gym.spaces.Discrete) else np.array
-
-
-def _integer(value: Any) -> Any:
-    return value.item() if type(value) is np.ndarray else int(value)
+def _numbers(frozen: list[bytes | None]) -> Array | None:
+    column = thaw_optional(frozen, np.nan)
+    return None if column is None else column[:, 0]

@@ -11,7 +11,9 @@ import numpy as np
 
 from gym_ope.batches import leaf_spaces
 from gym_ope.data import Dataset, LogWriter, load
+from gym_ope.data.combine import REQUIRED
 from gym_ope.data.dataset import PathName
+from gym_ope.data.validation import ARRAY_SPACES
 from gym_ope.errors import LogError
 from gym_ope.recording.behaviour import Propensities
 from gym_ope.recording.facts import Facts
@@ -33,13 +35,14 @@ class Tape:
     def __init__(
         self, facts: Facts, path: PathName | None = None, pack: Callable[[Any], Steps] = join
     ) -> None:
+        _refuse_unstorable(facts)
         self.facts = facts
         self.records: list[Any] = []
         self._pack = pack
         self._blocks: list[Steps] = []
         self._running: set[int] = set()
         self._n_started = self._n_waiting = self._n_held = self._n_written = 0
-        self._writer = None if path is None else LogWriter(path)
+        self._writer = None if path is None else _writer_for(path, facts)
         self._parts: list[PathName] = []
         self._sealed: list[Dataset] = []
         self._has_forgotten = False
@@ -160,6 +163,23 @@ def _is_sound(steps: Steps, facts: Facts) -> bool:
     except LogError:
         return False
     return True
+
+
+def _writer_for(path: PathName, facts: Facts) -> LogWriter:
+    """A log of another env is refused now, before any episode is played for it."""
+    writer = LogWriter(path)
+    blank: Any = dict.fromkeys(REQUIRED, np.zeros(0)) | vars(facts)
+    writer.check(Dataset(offsets=np.zeros(1, int), horizon_declared=bool(facts.horizon), **blank))
+    return writer
+
+
+def _refuse_unstorable(facts: Facts) -> None:
+    for space in (facts.action_space, *leaf_spaces(facts.observation_space)):
+        if not isinstance(space, ARRAY_SPACES):
+            raise LogError(
+                f"A log cannot hold elements of {space}. Wrap the env so that it uses Box, "
+                "Discrete, MultiDiscrete or MultiBinary; observations may be a Dict or Tuple."
+            )
 
 
 def _step_bytes(facts: Facts) -> int:

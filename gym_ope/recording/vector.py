@@ -1,6 +1,7 @@
 """Recording from a Gymnasium vector env, in any autoreset mode."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,8 @@ class VectorFeed:
         self._env, self._lanes = env, lanes
         self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
         self._read_masks = lane_mask_reader(env, env.single_action_space)
+        is_array = env.single_observation_space.shape is not None
+        self._copy: Any = np.array if is_array else partial(map_leaves, np.array)
         self._ended: Array = np.zeros(0, np.int64)
         if self._mode is AutoresetMode.SAME_STEP:
             self._endings = Endings(env, env.single_observation_space)
@@ -36,14 +39,14 @@ class VectorFeed:
             if masks is not None and self._lanes.masks is not None:
                 masks = np.where(np.reshape(mask, (-1, 1)), masks, self._lanes.masks)
         self._ended = self._ended[:0] if rows is None else np.setdiff1d(self._ended, rows)
-        self._lanes.show(map_leaves(np.array, observations), masks)
+        self._lanes.show(self._copy(observations), masks)
         self._lanes.begin(rows)
         return result
 
     def step(self, actions: Any) -> Any:
         lanes = self._lanes
         observations, rewards, terminated, truncated, infos = result = self._env.step(actions)
-        observations = finals = map_leaves(np.array, observations)
+        observations = finals = self._copy(observations)
         terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)
         own_infos = _by_lane(infos, lanes.info_keys, len(lanes)) if lanes.info_keys else []
         restarting = self._ended
@@ -51,7 +54,7 @@ class VectorFeed:
             (restarting,) = (terminated | truncated).nonzero()
             if len(restarting):
                 finals = self._restore(observations, restarting, infos, own_infos)
-        picked = pick_infos(own_infos, lanes.info_keys)
+        picked = pick_infos(own_infos, lanes.info_keys) if own_infos else None
         ended = lanes.record(Outcome(np.array(rewards), finals, terminated, truncated, picked))
         if self._mode is AutoresetMode.NEXT_STEP:
             self._ended = ended
@@ -126,4 +129,6 @@ class RecordVectorEnv(LaneRecorder, VectorWrapper):
         """Methods such as `call` and `get_attr` keep working on the wrapped env."""
         if name.startswith("_") or name == "env":
             raise AttributeError(name)
+        if name.startswith(("step_", "reset_")):
+            raise AttributeError(f"{name} would bypass the recorder. Call step or reset.")
         return getattr(self.env, name)

@@ -1,6 +1,5 @@
 """Where `collect` plays its episodes: the quickest batch of envs that acts like the one given."""
 
-import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -9,18 +8,19 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from gym_ope.batches import Array, stack
+from gym_ope.batches import Array
 from gym_ope.recording import copies
 from gym_ope.recording.behaviour import Behaviour
 from gym_ope.recording.facts import Facts, describe, is_vec_env
+from gym_ope.recording.frozen import freezer, thaw
 from gym_ope.recording.lanes import Lanes, Outcome
 from gym_ope.recording.masks import mask_reader, stack_masks
-from gym_ope.recording.single import copier
 from gym_ope.recording.steps import pick_infos
 from gym_ope.recording.vector import VectorFeed
 
 _NATIVE_LANES = 2048
 _FEWEST_COPIES, _MOST_COPIES = 32, 128
+_BYTES_OF_COPIES = 256 * 2**20
 _ROUNDS_A_WAVE = 256
 
 
@@ -58,8 +58,8 @@ def arrange(env: Any, policy: Any, n_episodes: int) -> tuple[Venue, Facts, Behav
         venue = _Given(env.num_envs, lambda lanes: VectorFeed(env, lanes))
     elif make := copies.native_form(env, facts.horizon):
         venue = _Native(make)
-    elif pickled := copies.blueprint(env):
-        venue = _Copies(pickled, n_episodes)
+    elif plan := copies.blueprint(env):
+        venue = _Copies(plan, n_episodes)
     else:
         venue = _Given(1, lambda lanes: _SideBySide([env], lanes))
     return venue, facts, behaviour
@@ -85,13 +85,14 @@ class _Native(Venue):
 
 
 class _Copies(Venue):
-    def __init__(self, pickled: bytes, n_episodes: int) -> None:
-        self._pickled = pickled
+    def __init__(self, plan: copies.Blueprint, n_episodes: int) -> None:
+        self._plan = plan
         # Four waves where there are episodes enough, so that workers have something to share.
-        self.wave_size = min(max(-(-n_episodes // 4), _FEWEST_COPIES), _MOST_COPIES)
+        wanted = min(max(-(-n_episodes // 4), _FEWEST_COPIES), _MOST_COPIES)
+        self.wave_size = max(min(wanted, _BYTES_OF_COPIES // len(plan.pickled)), 1)
 
     def feed(self, lanes: Lanes, made: list[Any]) -> Feed:
-        made += [pickle.loads(self._pickled) for _ in range(len(lanes) - len(made))]
+        made += [self._plan.make() for _ in range(len(lanes) - len(made))]
         return _SideBySide(made[: len(lanes)], lanes)
 
 
@@ -100,7 +101,7 @@ class _SideBySide:
 
     def __init__(self, envs: Sequence[gym.Env[Any, Any]], lanes: Lanes) -> None:
         self._envs, self._lanes, self._space = envs, lanes, envs[0].observation_space
-        self._copy = copier(self._space)
+        self._freeze = freezer(self._space)
         self._mask_readers = [mask_reader(env) for env in envs]
         self._observations: list[Any] = [None] * len(envs)
         self._masks: list[Array | None] = [None] * len(envs)
@@ -116,12 +117,12 @@ class _SideBySide:
         for lane in np.flatnonzero(lanes.live).tolist():
             result = self._envs[lane].step(choices[lane])
             observation, rewards[lane], terminated, truncated, infos[lane] = result
-            self._observations[lane] = self._copy(observation)
+            self._observations[lane] = self._freeze(observation)
             if terminated or truncated:
                 endings[:, lane] = terminated, truncated
             else:
                 self._masks[lane] = self._mask_readers[lane](infos[lane])
-        observations = stack(self._observations, self._space)
+        observations = thaw(self._observations, self._space)
         picked = pick_infos(infos, lanes.info_keys)
         ended = lanes.record(Outcome(rewards, observations, endings[0], endings[1], picked))
         lanes.show(observations, stack_masks(self._masks))
@@ -131,7 +132,7 @@ class _SideBySide:
     def _reset(self, rows: Array, seed: int | None) -> None:
         for lane in rows.tolist():
             observation, info = self._envs[lane].reset(seed=None if seed is None else seed + lane)
-            self._observations[lane] = self._copy(observation)
+            self._observations[lane] = self._freeze(observation)
             self._masks[lane] = self._mask_readers[lane](info)
-        self._lanes.show(stack(self._observations, self._space), stack_masks(self._masks))
+        self._lanes.show(thaw(self._observations, self._space), stack_masks(self._masks))
         self._lanes.begin(rows)
