@@ -2,6 +2,7 @@
 
 from gym_ope.policies.base import Context, Decision, Policy, Prediction
 from gym_ope.policies.batching import Replay, decide, replay
+from gym_ope.policies.checking import PolicyCheck, check_policy
 from gym_ope.policies.convert import as_policy
 from gym_ope.policies.distributions import (
     Categorical,
@@ -20,10 +21,12 @@ __all__ = [
     "Distribution",
     "Factored",
     "Policy",
+    "PolicyCheck",
     "Prediction",
     "Replay",
     "SquashedGaussian",
     "as_policy",
+    "check_policy",
     "decide",
     "replay",
     "training_distribution",

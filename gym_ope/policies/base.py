@@ -146,6 +146,15 @@ class Policy(ABC):
             self._state = EpisodeState(before.steps + 1, memory, actions)
         return (actions if is_batch else actions[0]).copy(), self._state
 
+    def agent_actions(
+        self, context: Context, draws: int, rng: np.random.Generator, deterministic: bool = False
+    ) -> Array:
+        """(draws, rows, ...) actions for `check_policy`, by the wrapped agent's own code if any."""
+        distribution = self.decide(context).distribution
+        if deterministic:
+            return np.stack([distribution.mode()] * draws)
+        return np.stack([distribution.sample(rng) for _ in range(draws)])
+
     @cached_property
     def _rng(self) -> np.random.Generator:
         return np.random.default_rng()

@@ -90,7 +90,7 @@ def replay(
             return _in_step(policy, context, offsets)
         return Replay(decide(policy, context).distribution, context, None)
     except RowError as error:
-        episode = np.searchsorted(offsets, error.row, side="right") - 1
+        episode = int(np.searchsorted(offsets, error.row, side="right")) - 1
         name = episode if episode_ids is None else episode_ids[episode]
         raise PolicyError(f"Episode {name}, step {steps[error.row]}: {error}") from None
 

@@ -90,8 +90,8 @@ class CallablePolicy(Policy):
             return np.zeros((0, *(self.action_space.shape or ())), self.action_space.dtype)
         inputs = map_leaves(np.array, inputs)  # The function may write to what it is given.
         if not self._batched:
-            # Copied at once, since the function may reuse its output buffer.
-            answers = [self._numbers(self._apply(row)) for row in history.elements(inputs)]
+            rows = enumerate(history.elements(inputs))
+            answers = [self._numbers(self._apply(one), row) for row, one in rows]
             return self._read(self._stack(answers))
         answer = self._apply(inputs)
         if isinstance(answer, Distribution):
@@ -110,15 +110,17 @@ class CallablePolicy(Policy):
             return self._function(observation, **inputs)
         return self._function(**inputs)
 
-    def _numbers(self, answer: Any) -> Array:
+    def _numbers(self, answer: Any, row: int = 0) -> Array:
         try:
+            # An array is copied, since the function may reuse its output buffer.
             values = np.array(answer) if isinstance(answer, np.ndarray) else np.asarray(answer)
         except ValueError:
             values = np.array(None)
         if values.dtype.kind not in "biuf":
-            raise PolicyError(
+            raise validation.RowError(
                 f"The function returned {answer!r:.100}. {self._remedy()} If it calls "
-                "model.predict, which returns a pair, pass the model itself."
+                "model.predict, which returns a pair, pass the model itself.",
+                row,
             )
         return values
 

@@ -9,7 +9,7 @@ from gym_ope.batches import Array, Batch, Space
 from gym_ope.errors import PolicyError
 from gym_ope.policies import validation
 from gym_ope.policies.base import Context, Decision, Policy
-from gym_ope.policies.distributions import point_mass, with_epsilon, with_noise
+from gym_ope.policies.distributions import Distribution, point_mass, with_epsilon, with_noise
 
 
 class Modified(Policy):
@@ -37,15 +37,27 @@ class Modified(Policy):
     def decide(self, context: Context) -> Decision:
         distribution, memory = self.base.decide(context)
         self._follow_base()
-        space, n_rows = self.action_space, len(context)
         if self.deterministic:
-            distribution = point_mass(distribution.mode(), space)
+            distribution = point_mass(distribution.mode(), self.action_space)
+        return Decision(self._explore(distribution, context), memory)
+
+    def agent_actions(
+        self, context: Context, draws: int, rng: np.random.Generator, deterministic: bool = False
+    ) -> Array:
+        actions = self.base.agent_actions(context, draws, rng, deterministic or self.deterministic)
+        if deterministic:
+            return actions
+        certain = (point_mass(drawn, self.action_space) for drawn in actions)
+        return np.stack([self._explore(each, context).sample(rng) for each in certain])
+
+    def _explore(self, distribution: Distribution, context: Context) -> Distribution:
+        space, n_rows = self.action_space, len(context)
         if self.noise is not None and isinstance(space, Box):
             distribution = with_noise(distribution, n_rows, space, self.noise)
         if self.epsilon:
             masks = validation.masks(context.masks, n_rows, space) if self.uses_mask else None
             distribution = with_epsilon(distribution, n_rows, space, self.epsilon, masks)
-        return Decision(distribution, memory)
+        return distribution
 
     def _is_batch(self, observation: Batch, episode_start: Any) -> bool:
         return self.base._is_batch(observation, episode_start)

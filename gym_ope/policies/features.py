@@ -28,4 +28,4 @@ def feature_matrix(observations: Batch, width: int | None) -> Array:
             "them. Use a policy fitted on this env, or a function that builds its features."
         ),
     )
-    return one_hot.astype(np.float64)
+    return np.asarray(one_hot, np.float64)

@@ -40,7 +40,7 @@ def rows_of(positions: Array | range) -> Iterator[None]:
         raise
 
 
-def refuse_rows(bad: Array, message: Callable[[int], str]) -> None:
+def refuse_rows(bad: Array | np.bool, message: Callable[[int], str]) -> None:
     """Raise for the first row in which `bad` has a true entry."""
     if bad.any():
         row = int(np.unravel_index(bad.argmax(), bad.shape)[0])

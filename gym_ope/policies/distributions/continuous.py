@@ -73,7 +73,7 @@ class Gaussian(Rowwise):
                 "The policy is deterministic on a Box and has no density",
                 "Add noise with as_policy(policy, noise=...), smooth it with a kernel",
             )
-        low, high, edge = self._edges()
+        low, high, edge = edges(self.space)
         # A dimension whose bounds are equal divides by zero here, and is set right below.
         with np.errstate(divide="ignore", invalid="ignore"):
             latent = self.to_latent(np.clip(actions, *self._atom_limits()))
@@ -86,14 +86,9 @@ class Gaussian(Rowwise):
         terms[(actions < low - edge) | (actions > high + edge)] = -np.inf
         return np.asarray(terms)
 
-    def _edges(self) -> tuple[Array, Array, Array]:
-        low, high = bounds(self.space)
-        size = np.maximum(*(np.where(np.isfinite(b), np.abs(b), 0.0) for b in (low, high)))
-        return low, high, _EDGE * np.minimum(size, 1000 * (high - low))
-
     def _atom_limits(self) -> tuple[Array, Array]:
         """The actions beyond which all mass belongs to a bound."""
-        low, high, edge = self._edges()
+        low, high, edge = edges(self.space)
         return low + edge, high - edge
 
     def _in_space(self, latent: Array) -> Array:
@@ -179,6 +174,13 @@ class UniformBox(Gaussian):
 
 def bounds(space: Box) -> tuple[Array, Array]:
     return space.low.astype(np.float64), space.high.astype(np.float64)
+
+
+def edges(space: Box) -> tuple[Array, Array, Array]:
+    """The bounds, and how close to one an action counts as on it."""
+    low, high = bounds(space)
+    size = np.maximum(*(np.where(np.isfinite(b), np.abs(b), 0.0) for b in (low, high)))
+    return low, high, _EDGE * np.minimum(size, 1000 * (high - low))
 
 
 def log_normal(z: Array) -> Array:

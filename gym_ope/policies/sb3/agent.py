@@ -1,12 +1,13 @@
 """An SB3 model as a `Policy`."""
 
-from types import SimpleNamespace
+import copy
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from stable_baselines3.common.utils import set_random_seed
 
-from gym_ope.batches import Batch, Space, leaf_spaces, map_leaves
+from gym_ope.batches import Array, Batch, Space, leaf_spaces, map_leaves
 from gym_ope.errors import PolicyError, UnknownProbabilitiesError
 from gym_ope.policies import validation
 from gym_ope.policies.base import Context, Decision, Policy
@@ -14,10 +15,12 @@ from gym_ope.policies.distributions import Categorical
 from gym_ope.policies.distributions.discrete import choices
 from gym_ope.policies.history import require_memory
 from gym_ope.policies.sb3 import networks
+from gym_ope.policies.sb3.archive import generators_preserved
 from gym_ope.policies.sb3.inputs import Input, Inputs, by_key
 
 # The deepest frame stack that the message for a mismatched space will suggest.
 _DEEPEST_STACK = 64
+_NEEDED_TO_ACT = {"policy", "observation_space", "action_space", "exploration_rate", "use_sde"}
 
 
 class AgentPolicy(Policy):
@@ -30,6 +33,10 @@ class AgentPolicy(Policy):
         self, model: Any, vec_normalize: Any = None, frame_stack: int | None = None
     ) -> None:
         refuse_nonzero_start(model)
+        if any(weights.isnan().any() for weights in model.policy.parameters()):
+            raise PolicyError(
+                "The model's weights hold NaN. Use a checkpoint from before it diverged."
+            )
         self.model, self.inputs = model, Inputs(model, vec_normalize, frame_stack)
         self.action_space = model.action_space
         # Stacked frames hide the raw space until an env or a log names it.
@@ -46,13 +53,36 @@ class AgentPolicy(Policy):
         self.observation_space = space
 
     def decide(self, context: Context) -> Decision:
-        observations, frames, lstm = self.prepare(context)
+        observations, frames, lstm = self._prepare(context)
         masks = context.masks if self.uses_mask else None
         masks = validation.masks(masks, len(context), self.action_space)
         distribution, lstm = model_decision(self.model, observations, masks, lstm)
         return Decision(distribution, (frames, lstm) if self.uses_memory else None)
 
-    def prepare(self, context: Context) -> tuple[Batch, Batch, Batch]:
+    def agent_actions(
+        self, context: Context, draws: int, rng: np.random.Generator, deterministic: bool = False
+    ) -> Array:
+        observations, _, lstm = self._prepare(context)
+        options: dict[str, Any] = {"deterministic": deterministic}
+        if lstm is not None:
+            options["state"] = tuple(np.ascontiguousarray(part.swapaxes(0, 1)) for part in lstm)
+        if self.uses_mask and context.masks is not None:
+            options["action_masks"] = context.masks.copy()
+        # DQN draws from its action space's generator, which the user's model keeps untouched.
+        model = copy.copy(self.model)
+        model.action_space = copy.deepcopy(model.action_space)
+        actions = []
+        with generators_preserved():
+            seed = int(rng.integers(2**31))
+            set_random_seed(seed)
+            model.action_space.seed(seed)
+            for _ in range(draws):
+                if model.use_sde and not deterministic:
+                    model.policy.reset_noise()  # As training does before every step.
+                actions.append(model.predict(observations, **options)[0])
+        return np.stack(actions)
+
+    def _prepare(self, context: Context) -> tuple[Batch, Batch, Batch]:
         """The network's observations, the frames to keep, and the LSTM state to start from."""
         if self.uses_memory:
             require_memory(context)
@@ -68,22 +98,24 @@ class AgentPolicy(Policy):
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out the env and the buffers, which a worker neither needs nor can unpickle."""
-        names = ("policy", "observation_space", "exploration_rate")
-        kept = {name: getattr(self.model, name) for name in names if hasattr(self.model, name)}
-        return {**self.__dict__, "model": SimpleNamespace(**kept)}
+        model = object.__new__(type(self.model))
+        vars(model).update({k: v for k, v in vars(self.model).items() if k in _NEEDED_TO_ACT})
+        return {**vars(self), "model": model}
 
     def _is_batch(self, observation: Batch, episode_start: Any) -> bool:
         key, part = next(iter(self.inputs.parts.items()))
         if self.observation_space is not None and part.n_frames > 1:
             return super()._is_batch(observation, episode_start)
-        shape, singles = np.shape(by_key(observation).get(key)), part.joints()
+        shape, singles = np.shape(by_key(observation).get(key, ())), part.joints()
         return shape not in singles and shape[1:] in singles
 
     def _describe(self) -> str:
         words = [type(self.model).__name__]
         words += ["normalised observations"] * self.inputs.normalised
         words += [f"{self.inputs.n_frames} frames"] * (self.inputs.n_frames > 1)
-        samples = networks.is_stochastic(self.model.policy) or _exploration_rate(self.model) > 0
+        samples = networks.is_stochastic(self.model.policy) or hasattr(
+            self.model, "exploration_rate"
+        )
         return ", ".join([*words, "sampling" if samples else "deterministic"])
 
     def _stacking_remedy(self, space: Space) -> str:

@@ -1,6 +1,7 @@
 """Load a saved SB3 model, whose zip does not name its algorithm."""
 
 import json
+import pickle
 import random
 import zipfile
 from collections.abc import Iterator
@@ -11,15 +12,19 @@ from typing import Any
 
 import numpy as np
 import torch
+from stable_baselines3.common.save_util import json_to_data
 
 from gym_ope.errors import PolicyError
 
-# The first row whose settings are all saved wins. Settings, unlike the policy's module, also
-# identify a model with a custom policy class.
+# These two save the same settings as PPO, and differ in the class that their policy extends.
+_POLICY_CLASSES = {
+    "MaskableActorCriticPolicy": "MaskablePPO",
+    "RecurrentActorCriticPolicy": "RecurrentPPO",
+}
+# Otherwise the first row whose settings are all saved wins.
 _SIGNATURES = (
     ("sb3_contrib", "ARS", {"n_delta"}),
     ("sb3_contrib", "TRPO", {"cg_max_steps"}),
-    ("sb3_contrib", "RecurrentPPO", {"_last_lstm_states"}),
     ("stable_baselines3", "PPO", {"clip_range"}),
     ("stable_baselines3", "A2C", {"gae_lambda"}),
     ("sb3_contrib", "QRDQN", {"exploration_fraction", "n_quantiles"}),
@@ -36,10 +41,16 @@ _UNUSED = {"buffer_size": 1, "learning_rate": 0.0, "lr_schedule": None, "clip_ra
 
 def load_model(path: Path) -> Any:
     """The saved model on the CPU. The global random generators are left as they were."""
-    package, name = _algorithm(_settings(path), path)
-    algorithm = getattr(import_module(package), name)
-    with generators_preserved():
-        return algorithm.load(path, device="cpu", custom_objects=_UNUSED)
+    try:
+        package, name = _algorithm(_settings(path), path)
+        algorithm = getattr(import_module(package), name)
+        with generators_preserved():
+            return algorithm.load(path, device="cpu", custom_objects=_UNUSED)
+    except (ImportError, RuntimeError, zipfile.BadZipFile, pickle.UnpicklingError) as error:
+        raise PolicyError(
+            f"Cannot load {path}: {error}. Make the modules of any custom network importable, "
+            "check that the file is whole, or load it yourself and pass the model."
+        ) from error
 
 
 @contextmanager
@@ -66,10 +77,10 @@ def _settings(path: Path) -> dict[str, Any]:
 
 
 def _algorithm(settings: dict[str, Any], path: Path) -> tuple[str, str]:
-    if "maskable" in json.dumps(
-        [settings.get(key, {}) for key in ("policy_class", "rollout_buffer_class")]
-    ):
-        return "sb3_contrib", "MaskablePPO"
+    saved = json_to_data(json.dumps({"policy_class": settings.get("policy_class")}))
+    for kind in getattr(saved.get("policy_class"), "__mro__", ()):
+        if kind.__name__ in _POLICY_CLASSES:
+            return "sb3_contrib", _POLICY_CLASSES[kind.__name__]
     # DDPG is TD3 with no delay and no target smoothing.
     if settings.get("policy_delay") == 1 and settings.get("target_noise_clip") == 0:
         return "stable_baselines3", "DDPG"

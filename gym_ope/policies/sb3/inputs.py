@@ -72,6 +72,11 @@ class Input:
                 f"observation of shape {raw.shape[1:]} does not fit. Pass the env's raw "
                 "observations, and set frame_stack as in training."
             )
+        if raw.dtype.kind == "f":
+            validation.refuse_rows(
+                np.isnan(raw),
+                lambda _: "The observation holds NaN. Fill it in, or drop the episode.",
+            )
         # The statistics' shape tells whether VecNormalize lay beneath the stack or above it.
         pending, kept = self.statistics, None
         if pending is not None and pending.mean.shape == raw.shape[1:]:

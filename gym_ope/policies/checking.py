@@ -1,0 +1,151 @@
+"""Compare a policy's probabilities with the actions that its agent really takes."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from gym_ope.batches import Array, Batch, Space, count_rows, map_leaves, stack, take
+from gym_ope.errors import PolicyError
+from gym_ope.policies.base import Context, Policy
+from gym_ope.policies.batching import replay
+from gym_ope.policies.convert import as_policy
+from gym_ope.policies.history import elements
+
+# A correct policy fails the whole check with at most about this probability.
+FALSE_ALARM = 1e-6
+_FEWEST_DRAWS = 100
+
+
+@dataclass(frozen=True)
+class PolicyCheck:
+    """A passed check. `p_value` is that of the worst disagreement, allowing for all the tests."""
+
+    description: str
+    n_states: int
+    draws: int
+    p_value: float
+
+    def __str__(self) -> str:
+        return (
+            f"{self.description}: agrees with {self.draws:,} actions in each of "
+            f"{self.n_states} states (p = {self.p_value:.2g})."
+        )
+
+
+def check_policy(
+    policy: Any,
+    source: Any = None,
+    action_space: Space | None = None,
+    *,
+    act: Callable[[Any], Any] | None = None,
+    n_states: int = 8,
+    draws: int = 1000,
+    seed: int = 0,
+    **options: Any,
+) -> PolicyCheck:
+    """Raise `PolicyError` unless the policy's probabilities match its agent's frequencies.
+
+    In `n_states` states from `source` (an env, an env id, a `Dataset` or a batch of observations;
+    by default samples of the policy's observation space), it draws actions from `act`, your own
+    function of one observation. Without `act` an SB3 model's `predict` is drawn from, and any
+    other policy's own sampler. `options` go to `as_policy`.
+
+    >>> table = [[0.2, 0.8], [0.5, 0.5]]
+    >>> check_policy(table).n_states
+    8
+    >>> check_policy(table, act=lambda state: 1)  # doctest: +ELLIPSIS
+    Traceback (most recent call last):
+    gym_ope.errors.PolicyError: table, sampling does not match its agent: ...
+    """
+    from gym_ope.policies.frequencies import findings  # scipy.stats is slow to import.
+
+    if n_states < 1 or draws < _FEWEST_DRAWS:
+        raise PolicyError(f"Give n_states of at least 1, and at least {_FEWEST_DRAWS} draws.")
+    if isinstance(source, str):
+        with gym.make(source) as env:
+            sizes: dict[str, Any] = {"n_states": n_states, "draws": draws, "seed": seed}
+            return check_policy(policy, env, action_space, act=act, **sizes, **options)
+    policy = as_policy(policy, getattr(source, "action_space", action_space), **options)
+    if hasattr(source, "observation_space"):
+        policy.check_observation_space(source.observation_space)
+    rng = np.random.default_rng(seed)
+    played = replay(policy, *_episodes(policy, source, n_states, rng))
+    rows = rng.permutation(len(played.context))[:n_states]
+    context = played.context.take(rows)
+    actions = _real_actions(policy, context, act, draws, rng)
+    found = [
+        (finding, index)
+        for index, row in enumerate(rows)
+        for finding in findings(
+            played.distribution.take([row]), actions[:, index], policy.action_space, rng
+        )
+    ]
+    worst, index = min(found)
+    p_value = min(1.0, worst.p_value * len(found))
+    if p_value < FALSE_ALARM:
+        raise PolicyError(
+            f"{policy.description} does not match its agent: at the observation "
+            f"{take(context.observations, index)!s:.200}, {worst.detail}. Give as_policy the "
+            "deterministic, epsilon, noise and vec_normalize that the agent acts with."
+        )
+    return PolicyCheck(policy.description, len(rows), draws, p_value)
+
+
+def _episodes(
+    policy: Policy, source: Any, n_states: int, rng: np.random.Generator
+) -> tuple[Batch, Array, Array, Array | None]:
+    """The observations, actions, offsets and masks of a little experience."""
+    if hasattr(source, "offsets"):
+        log = source[rng.permutation(len(source))[:n_states]]
+        return log.observations, log.actions, log.offsets, log.masks
+    if source is None or hasattr(source, "observation_space"):
+        observations = _observe(policy, source, n_states, rng)
+    else:
+        observations = map_leaves(np.asarray, source)
+    n_rows = count_rows(observations)
+    actions = stack(_samples(policy.action_space, n_rows, rng), policy.action_space)
+    # One episode lets memory build up, but could outrun a schedule.
+    offsets = np.arange(n_rows + 1) if policy.uses_step else np.array([0, n_rows])
+    return observations, actions, offsets, None
+
+
+def _observe(policy: Policy, env: Any, n_states: int, rng: np.random.Generator) -> Batch:
+    space = policy.observation_space if env is None else env.observation_space
+    if space is None:
+        raise PolicyError(
+            "The policy does not know its observation space. Call check_policy(policy, env)."
+        )
+    if not isinstance(env, gym.Env):
+        return stack(_samples(space, n_states, rng), space)
+    seen = [copy.deepcopy(env.reset(seed=int(rng.integers(2**31)))[0])]
+    for action in _samples(env.action_space, 4 * n_states, rng):
+        observation, _, terminated, truncated, _ = env.step(action)
+        seen.append(copy.deepcopy(env.reset()[0] if terminated or truncated else observation))
+    return stack(seen, space)
+
+
+def _samples(space: Space, count: int, rng: np.random.Generator) -> list[Any]:
+    space = copy.deepcopy(space)
+    space.seed(int(rng.integers(2**31)))
+    samples = [space.sample() for _ in range(count)]
+    return [map_leaves(_moderate, sample) for sample in samples]
+
+
+def _moderate(value: Any) -> Any:
+    """Bounds near float32's limit stand for no bound, and samples there overflow a network."""
+    return np.where(np.abs(value) > 1e30, np.sign(value), value)[()]
+
+
+def _real_actions(
+    policy: Policy, context: Context, act: Any, draws: int, rng: np.random.Generator
+) -> Array:
+    """(draws, rows, ...) actions, from separate calls."""
+    if act is not None:
+        states = elements(context.observations)
+        actions = [stack([act(s) for s in states], policy.action_space) for _ in range(draws)]
+        return np.stack(actions)
+    return policy.agent_actions(context, draws, rng)

@@ -1,0 +1,138 @@
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from gymnasium import spaces
+from scipy import special, stats
+from sklearn.linear_model import LinearRegression, LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.svm import LinearSVC
+from sklearn.tree import DecisionTreeClassifier
+from torch import nn
+
+from gym_ope.errors import PolicyError
+from gym_ope.policies import as_policy
+from tests.policies.support import THREE, TORQUE, at_start, vectors
+
+STATES = vectors(40)
+LABELS = 2 * (STATES[:, 0] > 0)
+
+
+class Head(nn.Module):
+    def __init__(self, finish, width=3):
+        super().__init__()
+        torch.manual_seed(0)
+        self.linear, self.finish = nn.Linear(3, width), finish
+
+    def forward(self, observations):
+        return self.finish(self.linear(observations))
+
+    def scores(self):
+        return self.linear(torch.as_tensor(STATES)).detach().numpy()
+
+
+@pytest.mark.parametrize(
+    "finish",
+    [
+        nn.Identity(),
+        nn.Softmax(-1),
+        nn.LogSoftmax(-1),
+        nn.Dropout(0.5),
+        lambda logits: torch.distributions.Categorical(logits=logits),
+    ],
+)
+def test_every_way_to_state_a_softmax_gives_the_same_policy(finish):
+    module = Head(finish)
+    found = at_start(as_policy(module, THREE), STATES.astype(np.float64)).probabilities
+    np.testing.assert_allclose(found, special.softmax(module.scores(), axis=1), atol=1e-6)
+    assert all(part.training for part in module.modules())
+
+
+def test_modules_read_discrete_states_as_their_first_layer_expects():
+    linear, embedding = nn.Linear(5, 3, bias=False), nn.Embedding(5, 3)
+    for module, logits in [(linear, linear.weight.T), (embedding, embedding.weight)]:
+        found = at_start(as_policy(module, THREE), np.array([4, 0])).probabilities
+        np.testing.assert_allclose(found, logits.softmax(1).detach()[[4, 0]], atol=1e-6)
+
+
+def test_box_modules_are_point_masses_or_gaussians():
+    module = Head(nn.Identity(), 2)
+    point = at_start(as_policy(module, TORQUE), STATES)
+    np.testing.assert_allclose(point.mode(), module.scores().clip(TORQUE.low, TORQUE.high))
+    assert not point.has_density
+    normal = Head(lambda mean: torch.distributions.Normal(mean, 0.5), 2)
+    found = at_start(as_policy(normal, TORQUE), STATES).log_prob(np.full((40, 2), 0.25))
+    np.testing.assert_allclose(found, stats.norm.logpdf(0.25, normal.scores(), 0.5).sum(1), 1e-6)
+
+
+def test_a_module_that_samples_is_detected():
+    policy = as_policy(Head(lambda x: torch.distributions.Categorical(logits=x).sample()), THREE)
+    assert not at_start(policy, STATES).has_density
+
+
+@pytest.mark.parametrize(
+    ("finish", "outputs"), [(nn.Identity(), "logits"), (nn.Sigmoid(), "probabilities")]
+)
+def test_floats_for_bits_must_be_declared_unless_the_last_layer_tells(finish, outputs):
+    module, space = Head(finish), spaces.MultiBinary(3)
+    with pytest.raises(PolicyError, match="outputs="):
+        at_start(as_policy(module, space), STATES)
+    sequential = as_policy(nn.Sequential(module.linear, *[finish] * (outputs != "logits")), space)
+    for policy in (as_policy(module, space, outputs=outputs), sequential):
+        found = np.exp(at_start(policy, STATES).log_prob(np.ones((40, 3))))
+        np.testing.assert_allclose(found, special.expit(module.scores()).prod(axis=1), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("module", "message"),
+    [
+        (Head(nn.Identity(), 4), "needs 3 logits"),
+        (Head(lambda x: (x, x)), "returned a tuple"),
+        (Head(lambda x: x * np.nan), "NaN"),
+        (Head(lambda x: torch.distributions.Normal(x, 1)), "does not fit"),
+    ],
+)
+def test_bad_modules_are_refused(module, message):
+    with pytest.raises(PolicyError, match=message):
+        at_start(as_policy(module, THREE), STATES)
+
+
+def test_a_class_that_was_never_seen_gets_no_probability():
+    pipeline = make_pipeline(StandardScaler(), LogisticRegression()).fit(STATES, LABELS)
+    found = at_start(as_policy(pipeline, THREE), STATES).probabilities
+    np.testing.assert_allclose(found, np.insert(pipeline.predict_proba(STATES), 1, 0, 1), atol=1e-6)
+
+
+def test_named_features_are_matched_to_dict_keys():
+    frame = pd.DataFrame({"pulse": STATES[:, 0], "age": STATES[:, 1]})
+    policy = as_policy(DecisionTreeClassifier(random_state=0).fit(frame, LABELS), THREE)
+    observations = {"age": STATES[:, 1:2], "pulse": STATES[:, :1]}
+    np.testing.assert_array_equal(at_start(policy, observations).mode(), LABELS)
+
+
+def test_estimators_without_probabilities_are_deterministic():
+    machine = LinearSVC().fit(STATES, LABELS)
+    found = at_start(as_policy(machine, THREE), STATES).probabilities
+    np.testing.assert_array_equal(found, np.eye(3)[machine.predict(STATES)])
+    line = LinearRegression().fit(STATES, STATES[:, :2])
+    expected = STATES[:, :2].clip(TORQUE.low, TORQUE.high)
+    np.testing.assert_allclose(
+        at_start(as_policy(line, TORQUE), STATES).mode(), expected, atol=1e-5
+    )
+
+
+def test_one_hot_states_and_several_outputs():
+    actions = np.array([[0, 2], [1, 0], [1, 1]])
+    tree = DecisionTreeClassifier(random_state=0).fit(np.eye(3), actions)
+    policy = as_policy(tree, spaces.MultiDiscrete([2, 3]))
+    np.testing.assert_array_equal(at_start(policy, np.arange(3)).mode(), actions)
+
+
+def test_bad_estimators_are_refused():
+    with pytest.raises(PolicyError, match="not fitted"):
+        as_policy(LogisticRegression(), THREE)
+    with pytest.raises(PolicyError, match="are not actions"):
+        as_policy(LogisticRegression().fit(STATES, np.where(LABELS, "a", "b")), THREE)
+    with pytest.raises(PolicyError, match="reads 3 features, but an observation has 2"):
+        at_start(as_policy(LogisticRegression().fit(STATES, LABELS), THREE), STATES[:, :2])
