@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -56,7 +57,8 @@ def layers(env: Any) -> Iterator[Any]:
     """The wrappers of an env, a vector env or an SB3 `VecEnv`, outermost first, then its core."""
     while env is not None:
         yield env
-        env = env.env if isinstance(env, gym.Wrapper | VectorWrapper) else vars(env).get("venv")
+        is_wrapper = isinstance(env, gym.Wrapper | VectorWrapper)
+        env = env.env if is_wrapper else getattr(env, "venv", None)
 
 
 def is_vec_env(env: Any) -> bool:
@@ -113,7 +115,7 @@ def _single(env: gym.Env[Any, Any]) -> Facts:
     return Facts(
         env.observation_space,
         env.action_space,
-        horizon=_limit([(type(w).__name__, vars(w).get) for w in wrappers], core.spec),
+        horizon=_limit([(type(w).__name__, partial(getattr, w)) for w in wrappers], core.spec),
         env_id=core.spec and core.spec.id,
         reward_range=_finite(getattr(core, "reward_range", None)) if is_raw else None,
     )
@@ -157,11 +159,11 @@ def _native(core: Any, blank: Facts) -> Facts:
     )
 
 
-def _limit(wrappers: list[tuple[str, Callable[[str], Any]]], spec: Any) -> int | None:
+def _limit(wrappers: list[tuple[str, Callable[..., Any]]], spec: Any) -> int | None:
     """The tightest time limit, in steps of the outermost wrapper."""
     limit = spec and spec.max_episode_steps
     for name, attribute in reversed(wrappers):
-        if own := attribute("_max_episode_steps") if "TimeLimit" in name else None:
+        if own := attribute("_max_episode_steps", None) if "TimeLimit" in name else None:
             limit = min(limit or own, own)
         elif limit and name in _SKIPS:
             limit = math.ceil(limit / attribute(_SKIPS[name]))

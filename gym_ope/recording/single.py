@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import VectorEnv
+from numpy import asarray, ndarray  # a lookup in `np` at every step would show
 
 from gym_ope.batches import Array
 from gym_ope.data.dataset import PathName
@@ -115,7 +116,7 @@ class RecordTrajectories(Recorder, gym.Wrapper[Any, Any, Any, Any]):
             self._episode,
             before,
             taken,
-            reward.item() if type(reward) is np.ndarray else reward,
+            reward.item() if type(reward) is ndarray else reward,
             self._observation,
             terminated,
             truncated,
@@ -160,13 +161,13 @@ class RecordTrajectories(Recorder, gym.Wrapper[Any, Any, Any, Any]):
             if (
                 type(distribution) is Categorical
                 and distribution.rows is None
-                and type(seen) is np.ndarray
+                and type(seen) is ndarray
                 and seen.tobytes() == self._observation
                 and drawn.tobytes() == action
                 and not behaviour.policy.uses_memory
             ):
                 behaviour.latest = prediction
-                return None, np.asarray(distribution.table, float).tobytes(), None
+                return None, asarray(distribution.table, float).tobytes(), None
         facts, masks = self._tape.facts, None if self._mask is None else self._mask[None]
         observations = thaw([self._observation], facts.observation_space)
         actions = thaw([action], facts.action_space)

@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from gym_ope.batches import Array
+from gym_ope.policies import as_policy
 from gym_ope.recording import copies
 from gym_ope.recording.behaviour import Behaviour
 from gym_ope.recording.facts import Facts, describe, is_vec_env
@@ -53,6 +54,7 @@ def arrange(env: Any, policy: Any, n_episodes: int) -> tuple[Venue, Facts, Behav
         venue: Venue = _Given(env.num_envs, lambda lanes: VecFeed(env, lanes))
         return venue, describe(raw_layer(env)), follow_through(policy, env)
     facts = describe(env)
+    policy = as_policy(policy, facts.action_space)  # workers get this, not a model and its env
     behaviour = Behaviour(policy, facts.observation_space, facts.action_space)
     if isinstance(env, VectorEnv):
         venue = _Given(env.num_envs, lambda lanes: VectorFeed(env, lanes))

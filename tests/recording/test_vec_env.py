@@ -139,3 +139,12 @@ def test_collect_takes_a_vec_env(kind):
     assert data.finished.tolist() == [True] * 7
     assert_counts(data)
     assert_same(data, again)
+
+
+def test_an_agent_goes_to_the_workers_without_its_env():
+    model = opinionated(KINDS["subprocess"]([limited]))
+    data = collect(limited(), model, 40, seed=0, n_jobs=2)
+    model.get_env().close()
+    assert_same(data, collect(limited(), model, 40, seed=0))
+    expected = probabilities(model, data.observations.copy())
+    np.testing.assert_allclose(data.behaviour_probabilities, expected, atol=1e-5)
