@@ -129,9 +129,7 @@ class Policy(ABC):
             self._refuse_reset_pair()
         batch = map_leaves(np.array, observation)
         is_batch = self._is_batch(batch, episode_start)
-        if not is_batch:
-            batch = take(batch, None)
-        n_rows = count_rows(batch)
+        batch, n_rows = (batch, count_rows(batch)) if is_batch else (take(batch, None), 1)
         before = self._resume(state, episode_start, n_rows)
         masks = validation.masks(action_masks, n_rows, self.action_space)
         context = Context(batch, before.steps, masks, before.memory, before.actions)
@@ -144,7 +142,7 @@ class Policy(ABC):
         self.last_prediction = Prediction(batch, actions, distribution)
         if self.uses_step or self.uses_memory:
             self._state = EpisodeState(before.steps + 1, memory, actions)
-        return (actions if is_batch else actions[0]).copy(), self._state
+        return actions.copy() if is_batch else actions.copy()[0], self._state
 
     def agent_actions(
         self, context: Context, draws: int, rng: np.random.Generator, deterministic: bool = False

@@ -146,7 +146,7 @@ def _in_step(policy: Policy, context: Context, offsets: Array) -> Replay:
         if policy.samples_only and not samples_only:
             return _in_step(policy, context, offsets)
         if step == 0:
-            memories = _blank(memory, len(context) + 1)
+            memories = blank(memory, len(context) + 1)
         map_leaves(lambda store, new, at=rows + 1: store.__setitem__(at, new), memories, memory)
         distributions.append(distribution)
         positions[rows] = np.arange(done, done + count)
@@ -157,5 +157,5 @@ def _in_step(policy: Policy, context: Context, offsets: Array) -> Replay:
     return Replay(distribution, context, take(memories, slice(1, None)))
 
 
-def _blank(like: Batch, n_rows: int) -> Batch:
+def blank(like: Batch, n_rows: int) -> Batch:
     return map_leaves(lambda leaf: np.zeros((n_rows, *leaf.shape[1:]), leaf.dtype), like)

@@ -29,7 +29,7 @@ def load_object(source: str | PathLike[str]) -> Any:
 
 
 def _load_model(path: Path) -> Any:
-    if find_spec("stable_baselines3") is None or find_spec("sb3_contrib") is None:
+    if find_spec("stable_baselines3") is None:
         raise PolicyError(f"Loading {path} needs Stable-Baselines3: pip install 'gym-ope[sb3]'.")
     from gym_ope.policies.sb3.archive import load_model
 

@@ -42,7 +42,7 @@ def rows_of(positions: Array | range) -> Iterator[None]:
 
 def refuse_rows(bad: Array | np.bool, message: Callable[[int], str]) -> None:
     """Raise for the first row in which `bad` has a true entry."""
-    if bad.any():
+    if np.count_nonzero(bad):
         row = int(np.unravel_index(bad.argmax(), bad.shape)[0])
         raise RowError(message(row), row)
 

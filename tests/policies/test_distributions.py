@@ -127,6 +127,17 @@ def test_categorical_rows_are_drawn_independently_and_never_at_zero_chance():
     assert abs(np.corrcoef(draws[:-1], draws[1:])[0, 1]) < 0.03
 
 
+@pytest.mark.parametrize("n_actions", [3, 100])
+def test_greedy_rows_alone_and_in_a_batch_draw_alike(n_actions):
+    columns = np.array([2, 0, 2, 1] * 5)
+    greedy = Categorical.greedy(columns, n_actions, start=4, epsilon=0.5)
+    expected = 0.5 * np.eye(n_actions)[columns] + 0.5 / n_actions
+    np.testing.assert_allclose(join([greedy, greedy], [20, 20]).probabilities[20:], expected)
+    rng = np.random.default_rng(0)
+    alone = [greedy.take([row]).sample(rng)[0] for row in range(20)]
+    assert alone == greedy.sample(np.random.default_rng(0)).tolist()
+
+
 def test_column_actions_do_not_broadcast_and_foreign_ones_are_impossible():
     coin = Categorical(np.full((3, 2), 0.5))
     assert np.exp(coin.log_prob(np.array([[-1], [1], [2]]))).tolist() == [0, 0.5, 0]

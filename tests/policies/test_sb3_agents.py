@@ -31,6 +31,7 @@ def test_a_saved_model_is_recognised_and_matches_its_agent(name, tmp_path):
     expected = model.predict(STATES, deterministic=True)[0]
     np.testing.assert_allclose(greedy.predict(STATES)[0], expected, atol=1e-5)
     np.testing.assert_allclose(at_start(policy, STATES).mode(), expected, atol=1e-5)
+    assert at_start(policy, STATES[:0]).mode().shape == expected[:0].shape
 
 
 @pytest.mark.parametrize(

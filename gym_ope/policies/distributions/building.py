@@ -1,7 +1,7 @@
 """Certain, uniform and exploring distributions over any supported action space."""
 
 import numpy as np
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Discrete
 
 from gym_ope.batches import Array, Space
 from gym_ope.policies.distributions.base import Distribution, Rowwise
@@ -20,10 +20,12 @@ def point_mass(actions: Array, space: Space) -> Rowwise:
     if isinstance(space, Box):
         inside = np.minimum(np.maximum(actions, space.low), space.high)
         return ClippedGaussian(inside, np.zeros(()), space)
+    if isinstance(space, Discrete):
+        return Categorical.greedy(actions - space.start, int(space.n), int(space.start))
     sizes, starts = choices(space)
     columns = actions.reshape(len(actions), len(sizes)).T
     parts = zip(columns, sizes, starts, strict=True)
-    return from_parts([Categorical.certain(a - start, size) for a, size, start in parts], space)
+    return from_parts([Categorical.greedy(a - start, size) for a, size, start in parts], space)
 
 
 def uniform(n_rows: int, space: Space, masks: Array | None = None) -> Rowwise:

@@ -1,9 +1,11 @@
 """Distributions over Discrete, MultiDiscrete and MultiBinary actions."""
 
 import math
+from bisect import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,7 @@ from gymnasium import spaces
 from gym_ope.batches import Array, Space
 from gym_ope.policies.distributions.base import Rowwise
 
-# The most joint actions that `Factored.support` lists, unless more draws than this are asked for.
+# Up to this many actions, listing them all is cheaper than picking out the ones in use.
 _MOST_LISTED = 64
 
 
@@ -39,11 +41,18 @@ class Categorical(Rowwise):
         return cls(weights / weights.sum(axis=1, keepdims=True), start=start)
 
     @classmethod
-    def certain(cls, columns: Array, n_actions: int, start: int = 0) -> "Categorical":
-        """Row i always takes action `start + columns[i]`."""
-        if len(columns) > n_actions:
-            return cls(np.eye(n_actions), columns.astype(np.int64, copy=False), start)
-        return cls((columns[:, None] == np.arange(n_actions)).astype(np.float64), start=start)
+    def greedy(
+        cls, columns: Array, n_actions: int, start: int = 0, epsilon: float = 0.0
+    ) -> "Categorical":
+        """Row i takes action `start + columns[i]`, or with probability `epsilon` a uniform one."""
+        columns = columns.astype(np.int64, copy=False)
+        if n_actions <= _MOST_LISTED:
+            table, modes = _all_greedy_rows(n_actions, epsilon)
+            if len(columns) > n_actions:
+                return cls(table, columns, start, modes)
+            return cls(table.take(columns, axis=0), None, start, columns)
+        modes, rows = np.unique(columns, return_inverse=True)
+        return cls(_greedy_rows(modes, n_actions, epsilon), rows, start, modes)
 
     def __len__(self) -> int:
         return len(self.table if self.rows is None else self.rows)
@@ -54,6 +63,9 @@ class Categorical(Rowwise):
         return self._by_row(self.table).astype(np.float64, copy=False)
 
     def sample(self, rng: np.random.Generator) -> Array:
+        if len(self) == 1:  # `predict` in a loop, where NumPy's overhead would dominate
+            sums = list(accumulate(self.table[0 if self.rows is None else self.rows[0]].tolist()))
+            return np.array([bisect(sums, rng.random() * sums[-1]) + self.start])
         totals = self._by_row(self.table.cumsum(axis=1))
         levels = rng.random((len(totals), 1)) * totals[:, -1:]
         return np.asarray((totals <= levels).sum(axis=1) + self.start)
@@ -89,6 +101,8 @@ class Categorical(Rowwise):
 
     def followed_by(self, others: Sequence["Categorical"]) -> "Categorical":
         parts = [self, *others]
+        if all(part.table is self.table and part.modes is self.modes for part in others):
+            return replace(self, rows=np.concatenate([part._index() for part in parts]))
         firsts = np.cumsum([0] + [len(part.table) for part in parts[:-1]])
         rows = np.concatenate([p._index() + first for p, first in zip(parts, firsts, strict=True)])
         modes = np.concatenate([part._modes() for part in parts])
@@ -157,6 +171,20 @@ class Factored(Rowwise):
         return actions.reshape(len(actions), *(self.space.shape or ()))
 
 
+def _greedy_rows(modes: Array, n_actions: int, epsilon: float) -> Array:
+    return np.asarray(
+        (1 - epsilon) * (modes[:, None] == np.arange(n_actions)) + epsilon / n_actions
+    )
+
+
+@lru_cache(maxsize=16)
+def _all_greedy_rows(n_actions: int, epsilon: float) -> tuple[Array, Array]:
+    modes = np.arange(n_actions)
+    table = _greedy_rows(modes, n_actions, epsilon)
+    table.flags.writeable = modes.flags.writeable = False
+    return table, modes
+
+
 def choices(space: Space) -> tuple[list[int], list[int]]:
     """How many values each component of a finite action has, and the first of them."""
     if isinstance(space, spaces.Discrete):
@@ -178,6 +206,8 @@ def from_parts(parts: Sequence[Categorical], space: Space) -> Categorical | Fact
 
 def from_logits(logits: Array, space: Space) -> Categorical | Factored:
     """Softmax over each component's columns, which lie side by side in `logits`."""
+    if isinstance(space, spaces.Discrete):
+        return Categorical.from_logits(logits, int(space.start))
     blocks = split_components(logits, space)
     return from_parts([Categorical.from_logits(block) for block in blocks], space)
 

@@ -7,16 +7,16 @@ import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.utils import set_random_seed
 
-from gym_ope.batches import Array, Batch, Space, leaf_spaces, map_leaves
+from gym_ope.batches import Array, Batch, Space, leaf_spaces, map_leaves, take
 from gym_ope.errors import PolicyError, UnknownProbabilitiesError
 from gym_ope.policies import validation
 from gym_ope.policies.base import Context, Decision, Policy
-from gym_ope.policies.distributions import Categorical
+from gym_ope.policies.batching import blank
 from gym_ope.policies.distributions.discrete import choices
 from gym_ope.policies.history import require_memory
-from gym_ope.policies.sb3 import networks
 from gym_ope.policies.sb3.archive import generators_preserved
 from gym_ope.policies.sb3.inputs import Input, Inputs, by_key
+from gym_ope.policies.sb3.networks import family_of, model_decision
 
 # The deepest frame stack that the message for a mismatched space will suggest.
 _DEEPEST_STACK = 64
@@ -42,8 +42,9 @@ class AgentPolicy(Policy):
         # Stacked frames hide the raw space until an env or a log names it.
         stacks = self.inputs.n_frames > 1
         self.observation_space = None if stacks else model.observation_space
-        self.uses_mask = networks.is_maskable(model.policy)
-        self.uses_memory = stacks or networks.is_recurrent(model.policy)
+        self._family = family_of(model.policy)
+        self.uses_mask = self._family == "maskable"
+        self.uses_memory = stacks or self._family == "recurrent"
         self.description = self._describe()
 
     def check_observation_space(self, space: Space) -> None:
@@ -53,10 +54,13 @@ class AgentPolicy(Policy):
         self.observation_space = space
 
     def decide(self, context: Context) -> Decision:
+        if not len(context):  # SB3's networks cannot reshape an empty batch.
+            one = self.decide(Context(blank(context.observations, 1), np.zeros(1, np.int64)))
+            return Decision(one.distribution.take(slice(0)), take(one.memory, slice(0)))
         observations, frames, lstm = self._prepare(context)
         masks = context.masks if self.uses_mask else None
         masks = validation.masks(masks, len(context), self.action_space)
-        distribution, lstm = model_decision(self.model, observations, masks, lstm)
+        distribution, lstm = model_decision(self.model, self._family, observations, masks, lstm)
         return Decision(distribution, (frames, lstm) if self.uses_memory else None)
 
     def agent_actions(
@@ -84,14 +88,15 @@ class AgentPolicy(Policy):
 
     def _prepare(self, context: Context) -> tuple[Batch, Batch, Batch]:
         """The network's observations, the frames to keep, and the LSTM state to start from."""
-        if self.uses_memory:
-            require_memory(context)
+        if not self.uses_memory:
+            return *self.inputs.build(context.observations, None, None), None
+        require_memory(context)
         starts, network = context.steps == 0, self.model.policy
         frames, lstm = (None, None) if context.memory is None else context.memory
         observations, frames = self.inputs.build(context.observations, starts, frames)
         if lstm is not None:
             lstm = map_leaves(lambda part: np.where(starts[:, None, None], 0, part), lstm)
-        elif networks.is_recurrent(network):
+        elif self._family == "recurrent":
             layers, _, width = network.lstm_hidden_state_shape
             lstm = (np.zeros((len(context), layers, width), np.float32),) * 2
         return observations, frames, lstm
@@ -106,16 +111,14 @@ class AgentPolicy(Policy):
         key, part = next(iter(self.inputs.parts.items()))
         if self.observation_space is not None and part.n_frames > 1:
             return super()._is_batch(observation, episode_start)
-        shape, singles = np.shape(by_key(observation).get(key, ())), part.joints()
+        shape, singles = np.shape(by_key(observation).get(key, ())), part.joints
         return shape not in singles and shape[1:] in singles
 
     def _describe(self) -> str:
         words = [type(self.model).__name__]
         words += ["normalised observations"] * self.inputs.normalised
         words += [f"{self.inputs.n_frames} frames"] * (self.inputs.n_frames > 1)
-        samples = networks.is_stochastic(self.model.policy) or hasattr(
-            self.model, "exploration_rate"
-        )
+        samples = self._family != "greedy" or hasattr(self.model, "exploration_rate")
         return ", ".join([*words, "sampling" if samples else "deterministic"])
 
     def _stacking_remedy(self, space: Space) -> str:
@@ -127,14 +130,6 @@ class AgentPolicy(Policy):
                     f"as_policy(model, frame_stack={n_frames}). If not, use its own env."
                 )
         return ""
-
-
-def model_decision(model: Any, observations: Batch, masks: Any, lstm: Batch) -> Decision:
-    """What `model.predict` samples from: the network, and DQN's epsilon for each row alone."""
-    distribution, lstm = networks.network_decision(model.policy, observations, masks, lstm)
-    if isinstance(distribution, Categorical) and (epsilon := _exploration_rate(model)):
-        distribution = distribution.mixed(epsilon)
-    return Decision(distribution, lstm)
 
 
 def refuse_persistent_noise(model: Any) -> None:
@@ -151,10 +146,6 @@ def refuse_persistent_noise(model: Any) -> None:
             "have no per-step probabilities. Use as_policy(model, deterministic=True), with "
             "noise=... to explore, or train with sde_sample_freq=1."
         )
-
-
-def _exploration_rate(model: Any) -> float:
-    return float(getattr(model, "exploration_rate", 0.0))
 
 
 def refuse_nonzero_start(model: Any) -> None:

@@ -48,8 +48,8 @@ def load_model(path: Path) -> Any:
             return algorithm.load(path, device="cpu", custom_objects=_UNUSED)
     except (ImportError, RuntimeError, zipfile.BadZipFile, pickle.UnpicklingError) as error:
         raise PolicyError(
-            f"Cannot load {path}: {error}. Make the modules of any custom network importable, "
-            "check that the file is whole, or load it yourself and pass the model."
+            f"Cannot load {path}: {error}. Check that the file is whole, that 'gym-ope[sb3]' is "
+            "installed, and that any custom network's module can be imported."
         ) from error
 
 

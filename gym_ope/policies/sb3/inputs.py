@@ -2,6 +2,7 @@
 
 import pickle
 from dataclasses import dataclass
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
@@ -42,6 +43,7 @@ class Input:
     n_frames: int
     statistics: Statistics | None
 
+    @cached_property
     def joints(self) -> dict[Shape, Joint]:
         """The raw shapes from which this input can be built, and how their frames are joined."""
         shape, n = self.space.shape or (), self.n_frames
@@ -60,12 +62,14 @@ class Input:
 
     def accepts(self, raw: Space) -> bool:
         if isinstance(self.space, spaces.Box):
-            return isinstance(raw, spaces.Box | spaces.MultiBinary) and raw.shape in self.joints()
+            return isinstance(raw, spaces.Box | spaces.MultiBinary) and raw.shape in self.joints
         return validation.same_layout(self.space, raw)
 
-    def build(self, raw: Array, starts: Array, earlier: Array | None) -> tuple[Array, Array | None]:
+    def build(
+        self, raw: Array, starts: Array | None, earlier: Array | None
+    ) -> tuple[Array, Array | None]:
         """The network's input, and the frames to keep for the next step."""
-        joint = self.joints().get(raw.shape[1:])
+        joint = self.joints.get(raw.shape[1:])
         if joint is None:
             raise PolicyError(
                 f"The network reads {self.space} from {self.n_frames} frame(s), which an "
@@ -88,10 +92,11 @@ class Input:
                 f"The VecNormalize statistics have the shape {pending.mean.shape}, but the "
                 f"observations have {raw.shape[1:]}. Pass the statistics saved with this model."
             )
-        return (raw if pending is None else pending(raw)), kept
+        # torch wants a writable array, and `obs_to_tensor` does not copy images.
+        return (raw.copy() if pending is None else pending(raw)), kept
 
     def _stack(
-        self, frame: Array, starts: Array, earlier: Array | None, joint: Joint
+        self, frame: Array, starts: Array | None, earlier: Array | None, joint: Joint
     ) -> tuple[Array, Array]:
         frames = np.empty((len(frame), self.n_frames, *frame.shape[1:]), frame.dtype)
         if earlier is not None:
@@ -126,16 +131,19 @@ class Inputs:
         same_keys = raw.keys() == self.parts.keys()
         return same_keys and all(part.accepts(raw[key]) for key, part in self.parts.items())
 
-    def build(self, observations: Batch, starts: Array, earlier: Batch) -> tuple[Batch, Batch]:
-        raw = by_key(observations)
-        if raw.keys() != self.parts.keys() or isinstance(observations, tuple):
+    def build(
+        self, observations: Batch, starts: Array | None, earlier: Batch
+    ) -> tuple[Batch, Batch]:
+        if isinstance(observations, np.ndarray) and None in self.parts:
+            return self.parts[None].build(observations, starts, earlier)
+        if not isinstance(observations, dict) or observations.keys() != self.parts.keys():
             expected = "one array" if None in self.parts else f"the keys {list(self.parts)}"
             raise PolicyError(f"The observations do not fit the network. Give it {expected}.")
         built, kept = {}, {}
         for key, part in self.parts.items():
-            before = None if earlier is None else by_key(earlier)[key]
-            built[key], kept[key] = part.build(np.array(raw[key]), starts, before)
-        return built.get(None, built), kept.get(None, kept) if self.n_frames > 1 else None
+            before = None if earlier is None else earlier[key]
+            built[key], kept[key] = part.build(observations[key], starts, before)
+        return built, kept if self.n_frames > 1 else None
 
 
 def by_key(value: Any) -> dict[Any, Any]:

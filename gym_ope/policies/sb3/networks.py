@@ -1,6 +1,6 @@
 """Read the action distribution of each family of SB3 policy network."""
 
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import torch
@@ -11,41 +11,45 @@ from gym_ope.batches import Array, Batch, Space, map_leaves
 from gym_ope.policies import validation
 from gym_ope.policies.base import Decision
 from gym_ope.policies.distributions import (
+    Categorical,
     ClippedGaussian,
     Distribution,
     SquashedGaussian,
     from_logits,
     point_mass,
 )
-from gym_ope.policies.distributions.continuous import bounds
 from gym_ope.policies.distributions.discrete import off_and_on
 
-
-def is_recurrent(network: Any) -> bool:
-    return hasattr(network, "lstm_actor")
+Family: TypeAlias = Literal["recurrent", "maskable", "actor-critic", "gaussian actor", "greedy"]
 
 
-def is_maskable(network: Any) -> bool:
-    return any(kind.__name__ == "MaskableActorCriticPolicy" for kind in type(network).__mro__)
+def family_of(network: Any) -> Family:
+    if hasattr(network, "lstm_actor"):
+        return "recurrent"
+    if any(kind.__name__ == "MaskableActorCriticPolicy" for kind in type(network).__mro__):
+        return "maskable"
+    if hasattr(network, "get_distribution"):
+        return "actor-critic"
+    actor = getattr(network, "actor", None)
+    return "gaussian actor" if hasattr(actor, "get_action_dist_params") else "greedy"
 
 
-def is_stochastic(network: Any) -> bool:
-    return hasattr(network, "get_distribution") or _has_gaussian_actor(network)
-
-
-def network_decision(
-    network: Any, observations: Batch, masks: Array | None = None, lstm: Batch = None
+def model_decision(
+    model: Any, family: Family, observations: Batch, masks: Array | None = None, lstm: Batch = None
 ) -> Decision:
-    """What `network.predict` samples from, and a recurrent network's next (hidden, cell).
+    """What `model.predict` samples from, and a recurrent network's next (hidden, cell).
 
     `observations` are as the network's env would return them, and `lstm` has its rows first.
     """
+    network = model.policy
     if network.training:
         network.set_training_mode(False)
     tensors, _ = network.obs_to_tensor(observations)
     try:
         with torch.no_grad():
-            return _forward(network, tensors, masks, lstm)
+            if family == "greedy":
+                return Decision(_greedy(network, tensors, getattr(model, "exploration_rate", 0.0)))
+            return _stochastic(network, family, tensors, masks, lstm)
     except ValueError as error:
         # torch.distributions refuses NaN parameters, without saying in which row.
         if "invalid values" not in str(error):
@@ -56,37 +60,33 @@ def network_decision(
         ) from error
 
 
-def _forward(network: Any, tensors: Any, masks: Array | None, lstm: Batch) -> Decision:
+def _stochastic(
+    network: Any, family: Family, tensors: Any, masks: Array | None, lstm: Batch
+) -> Decision:
     space = network.action_space
-    if is_recurrent(network):
+    if family == "recurrent":
         states = map_leaves(lambda part: _layers_first(part, network.device), lstm)
         starts = torch.zeros(len(lstm[0]), device=network.device)
         head, states = network.get_distribution(tensors, states, starts)
         return Decision(_read(head, space), tuple(_numpy(part).swapaxes(0, 1) for part in states))
-    if is_maskable(network):
+    if family == "maskable":
         allowed = None if masks is None else masks.copy()
         return Decision(_read(network.get_distribution(tensors, action_masks=allowed), space))
-    if hasattr(network, "get_distribution"):
+    if family == "actor-critic":
         return Decision(_read(network.get_distribution(tensors), space))
-    if _has_gaussian_actor(network):
-        mean, log_std, extras = network.actor.get_action_dist_params(tensors)
-        head = network.actor.action_dist.proba_distribution(mean, log_std, **extras)
-        return Decision(_read(head, space))
-    return Decision(point_mass(_greedy_actions(network, tensors), space))
+    mean, log_std, extras = network.actor.get_action_dist_params(tensors)
+    head = network.actor.action_dist.proba_distribution(mean, log_std, **extras)
+    return Decision(_read(head, space))
 
 
-def _has_gaussian_actor(network: Any) -> bool:
-    return hasattr(getattr(network, "actor", None), "get_action_dist_params")
-
-
-def _greedy_actions(network: Any, tensors: Any) -> Array:
+def _greedy(network: Any, tensors: Any, epsilon: float) -> Distribution:
+    """A network with one action a state. DQN's epsilon gets a coin for each row."""
     space = network.action_space
-    actions = validation.finite(_numpy(network._predict(tensors, deterministic=True)))
-    actions = actions.reshape(len(actions), *space.shape)
-    if isinstance(space, Box) and network.squash_output:
-        low, high = bounds(space)
-        return np.asarray(low + (high - low) * (actions + 1.0) / 2)
-    return actions
+    actions = _numpy(network._predict(tensors, deterministic=True))
+    if not isinstance(space, Box):
+        return Categorical.greedy(actions, int(space.n), epsilon=float(epsilon))
+    actions = validation.finite(actions).reshape(len(actions), *space.shape)
+    return point_mass(network.unscale_action(actions) if network.squash_output else actions, space)
 
 
 def _read(head: Any, space: Space) -> Distribution:

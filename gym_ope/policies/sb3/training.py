@@ -13,8 +13,8 @@ from gym_ope.errors import UnknownProbabilitiesError
 from gym_ope.policies import validation
 from gym_ope.policies.distributions import Distribution, uniform, with_noise
 from gym_ope.policies.distributions.continuous import bounds
-from gym_ope.policies.sb3 import networks
-from gym_ope.policies.sb3.agent import model_decision, refuse_nonzero_start, refuse_persistent_noise
+from gym_ope.policies.sb3.agent import refuse_nonzero_start, refuse_persistent_noise
+from gym_ope.policies.sb3.networks import family_of, model_decision
 
 
 def exploration(
@@ -22,10 +22,12 @@ def exploration(
 ) -> Distribution:
     refuse_nonzero_start(model)
     n_rows, space = count_rows(observations), model.action_space
+    family = family_of(model.policy)
     if isinstance(model, OnPolicyAlgorithm):
         refuse_persistent_noise(model)
         masks = validation.masks(masks, n_rows, space)
-        return model_decision(model, observations, masks, _lstm_state(model)).distribution
+        lstm = _lstm_state(model) if family == "recurrent" else None
+        return model_decision(model, family, observations, masks, lstm).distribution
     if not isinstance(model, OffPolicyAlgorithm):
         raise UnknownProbabilitiesError(
             f"{type(model).__name__} explores by changing its weights, not its actions, so its "
@@ -36,7 +38,7 @@ def exploration(
         chosen: Distribution = uniform(n_rows, space)
     else:
         refuse_persistent_noise(model)
-        chosen = model_decision(model, observations, None, None).distribution
+        chosen = model_decision(model, family, observations).distribution
     if model.action_noise is None or not isinstance(space, Box):
         return chosen
     # SB3 adds the noise during the warm-up too.
@@ -46,8 +48,6 @@ def exploration(
 
 def _lstm_state(model: Any) -> Batch:
     """The state before the step: the model replaces it only after its callbacks have run."""
-    if not networks.is_recurrent(model.policy):
-        return None
     running = ~np.asarray(model._last_episode_starts, bool)[:, None, None]
     return tuple(part.cpu().numpy().swapaxes(0, 1) * running for part in model._last_lstm_states.pi)
 
