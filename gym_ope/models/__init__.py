@@ -1,0 +1,1 @@
+"""What is learned from a log: values, potentials, ratios, dynamics and behaviour."""

@@ -1,0 +1,95 @@
+"""What every evaluator shares."""
+
+from abc import ABC, abstractmethod
+from dataclasses import replace
+from math import inf
+from typing import Any, Generic, TypeVar
+
+from gym_ope.data import Dataset
+from gym_ope.inference import Concern, Estimate
+from gym_ope.inference.uncertainty import shift_towards
+from gym_ope.models import support
+from gym_ope.models.log import Log
+from gym_ope.models.problem import Problem
+from gym_ope.models.safety import pessimistic_scores
+from gym_ope.models.states import number_states
+
+Result = TypeVar("Result", bound=Estimate)
+
+
+class Evaluator(ABC, Generic[Result]):
+    """Subclass this and write `estimate`; `evaluate` adds the checks that hold for any method."""
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    def evaluate(
+        self, data: Dataset, policy: Any, *, gamma: float = 1.0, seed: int | None = 0
+    ) -> Result:
+        """Estimate the expected sum of `gamma**t * r_t` up to the log's horizon under `policy`.
+
+        `policy` is anything that `as_policy` takes. The same seed gives the same result.
+        """
+        return self.solve(Problem(Log(data, gamma, seed), policy))
+
+    def solve(self, problem: Problem) -> Result:
+        """`evaluate` on a problem, which keeps what has been fitted for other evaluators."""
+        estimate = replace(
+            self.estimate(problem),
+            evaluator=self.name,
+            policy=problem.policy.description,
+            limits=self.limits(problem),
+            pessimistic_scores=problem.shared(pessimistic_scores),
+        )
+        estimate = _allow_for_untried_actions(problem, estimate)
+        if (doubt := problem.log.shared(support.disagreement)) is not None:
+            estimate = estimate.noting(doubt)
+        if inf in map(abs, estimate.interval):
+            text = (
+                "Nothing in the log bounds the rewards that the target may meet. "
+                "Declare the log's `reward_range` to get a finite interval."
+            )
+            estimate = estimate.noting(Concern("unsupported", text))
+        return estimate
+
+    def limits(self, problem: Problem) -> tuple[float, float]:
+        """The range of possible returns."""
+        return problem.log.returns.possible
+
+    @abstractmethod
+    def estimate(self, problem: Problem) -> Result:
+        """The method's value and uncertainty.
+
+        The interval is then widened for actions that the behaviour never takes. A method that
+        knows better how much of them the target meets sets the diagnostic `untried_action_mass`.
+        """
+
+
+def _allow_for_untried_actions(problem: Problem, estimate: Result) -> Result:
+    data, log = problem.data, problem.log
+    mass = estimate.diagnostics.get("untried_action_mass")
+    mass = problem.shared(support.untried_mass) if mass is None else mass
+    if mass <= 1e-9:
+        return estimate
+    limits, matters = estimate.limits, mass * len(data) > 1 or mass > 0.02
+    # An action's rewards in nearby states say what it can pay, but only if states have neighbours.
+    unexplored = log.shared(support.never_logged) is not None or log.shared(number_states)
+    if matters and unexplored and data.reward_range is None:
+        limits = (-inf, inf)
+    shift = shift_towards(limits, estimate.value, mass)
+    widened = tuple(
+        replace(
+            part, ignorance=(max(part.ignorance[0], shift[0]), max(part.ignorance[1], shift[1]))
+        )
+        for part in estimate.uncertainties
+    )
+    text = (
+        f"In about {min(mass, 1):.0%} of episodes the target takes an action that the behaviour "
+        "policy does not. Log with a policy that explores, such as `as_policy(p, epsilon=0.1)`."
+    )
+    concerns = [Concern("unsupported" if mass > 0.02 else "caution", text)] if matters else []
+    estimate = replace(
+        estimate, limits=limits, uncertainties=widened, concerns=(*concerns, *estimate.concerns)
+    )
+    return estimate.noting(untried_action_mass=mass)

@@ -1,0 +1,66 @@
+"""Evaluators that are a choice of importance weights and a control variate."""
+
+from dataclasses import dataclass, replace
+from math import inf
+
+import numpy as np
+
+from gym_ope.evaluators.base import Evaluator, Result
+from gym_ope.inference import Estimate, Uncertainty
+from gym_ope.inference.kernel import Control
+from gym_ope.inference.weighted import Scorer
+from gym_ope.inference.weights import Weights
+from gym_ope.models.problem import Problem
+from gym_ope.models.ratios import Ratios, step_ratios, step_weights, weights_from
+from gym_ope.models.support import untried_mass, untried_probability
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeightedEvaluator(Evaluator[Result]):
+    weighted: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"weighted {super().name}" if self.weighted else super().name
+
+
+def scorer(problem: Problem, weights: Weights | None = None) -> Scorer:
+    weights = problem.shared(step_weights) if weights is None else weights
+    return Scorer(weights, problem.data.rewards, problem.gamma, problem.log.returns)
+
+
+def weighted_estimate(
+    problem: Problem,
+    control: Control | None,
+    *,
+    normalised: bool,
+    whole_episode: bool = False,
+    ratios: Ratios | None = None,
+) -> Estimate:
+    """Score the log, and widen the interval for each doubt about the ratios."""
+    ratios = problem.shared(step_ratios) if ratios is None else ratios
+    usual = not whole_episode and not problem.policy.samples_only
+    weights = (
+        problem.shared(step_weights)
+        if usual
+        else weights_from(problem.log, ratios.logs, whole_episode=whole_episode)
+    )
+    estimate = scorer(problem, weights).estimate(control, normalised=normalised)
+    for rival in ratios.rivals:
+        other = scorer(problem, weights_from(problem.log, rival, whole_episode=whole_episode))
+        estimate = estimate.spanning(*other.estimate(control, normalised=True).uncertainties)
+    if ratios.false:
+        estimate = estimate.spanning(Uncertainty(estimate.value, inf))
+    estimate = replace(estimate, concerns=(*ratios.concerns, *estimate.concerns))
+    mass = _untried_mass(problem, problem.shared(step_weights) if usual else weights)
+    return estimate.noting(**ratios.diagnostics, untried_action_mass=mass)
+
+
+def _untried_mass(problem: Problem, weights: Weights) -> float:
+    """The chance of an untried action, along the logged states and along the target's."""
+    if (chances := problem.shared(untried_probability)) is None:
+        return 0.0
+    steps = problem.data.steps
+    arriving = np.where(steps > 0, np.roll(weights.scaled * weights.normaliser[steps], 1), 1.0)
+    lost = np.bincount(steps, arriving * chances) / len(weights)
+    return max(float(1 - np.prod(1 - np.minimum(lost, 1))), problem.shared(untried_mass))

@@ -1,0 +1,135 @@
+"""The result of an evaluation."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from math import inf
+from typing import Any, Literal, NamedTuple, Self, TypeAlias
+
+import numpy as np
+
+from gym_ope.batches import Array
+from gym_ope.inference.betting import betting_lower_bound
+from gym_ope.inference.uncertainty import Pair, Uncertainty
+
+Verdict: TypeAlias = Literal["reliable", "caution", "unsupported"]
+
+
+class Concern(NamedTuple):
+    """A reason to doubt an estimate, with its remedy."""
+
+    verdict: Verdict
+    text: str
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Estimate:
+    """A policy's estimated value, how far off it may be, and whether to believe it.
+
+    The interval spans all of `uncertainties`, within `limits`, the range of possible returns.
+
+    >>> estimate = Estimate(value=10.0, uncertainties=(Uncertainty(10.0, 0.5),))
+    >>> [round(end, 2) for end in estimate.interval], estimate.verdict
+    ([9.02, 10.98], 'reliable')
+    """
+
+    value: float
+    uncertainties: tuple[Uncertainty, ...]
+    concerns: tuple[Concern, ...] = ()
+    diagnostics: Mapping[str, Any] = field(default_factory=dict)
+    # Each episode's part in the error: the error is about the mean of these. For paired tests.
+    influence: Array | None = None
+    limits: Pair = (-inf, inf)
+    # Independent draws, none below `limits[0]`, whose expectation is at most the true value.
+    pessimistic_scores: Array | None = None
+    evaluator: str = "Estimate"
+    policy: str = "policy"
+
+    @property
+    def standard_error(self) -> float:
+        """The sampling error alone. The interval also allows for what the log did not show."""
+        return self.uncertainties[0].standard_error
+
+    @property
+    def interval(self) -> Pair:
+        """The 95% interval."""
+        return self.confidence_interval(0.95)
+
+    def confidence_interval(self, level: float = 0.95) -> Pair:
+        """The low and high ends of a two-sided interval."""
+        _check_level(level)
+        ends = np.clip([part.interval(level) for part in self.uncertainties], *self.limits)
+        return min(float(ends.min()), self.value), max(float(ends.max()), self.value)
+
+    def lower_bound(self, level: float = 0.95) -> float:
+        """A bound that the true value exceeds with probability `level`, at any sample size.
+
+        It assumes only correct propensities and that no return is below `limits[0]`, which is
+        the answer where propensities are unknown.
+        """
+        _check_level(level)
+        floor, ceiling = self.limits
+        if self.pessimistic_scores is None or floor == -inf:
+            return floor
+        return min(floor + betting_lower_bound(self.pessimistic_scores - floor, level), ceiling)
+
+    @property
+    def effective_sample_size(self) -> float:
+        """About how many on-policy episodes the log is worth to this evaluator."""
+        return float(self.diagnostics["effective_sample_size"])
+
+    @property
+    def verdict(self) -> Verdict:
+        """One of "reliable", "caution" and "unsupported"; `reason` says why."""
+        return self._worst_first[0].verdict if self.concerns else "reliable"
+
+    @property
+    def reason(self) -> str:
+        return self._worst_first[0].text if self.concerns else "The log covers this policy."
+
+    @property
+    def warnings(self) -> list[str]:
+        """Every reason for doubt, the worst first."""
+        return [concern.text for concern in self._worst_first]
+
+    def noting(self, *concerns: Concern, **diagnostics: Any) -> Self:
+        """A copy with more concerns and diagnostics."""
+        return replace(
+            self,
+            concerns=tuple(dict.fromkeys((*self.concerns, *concerns))),
+            diagnostics={**self.diagnostics, **diagnostics},
+        )
+
+    def spanning(self, *uncertainties: Uncertainty) -> Self:
+        """A copy whose interval also spans these."""
+        return replace(self, uncertainties=(*self.uncertainties, *uncertainties))
+
+    def __float__(self) -> float:
+        return self.value
+
+    def __repr__(self) -> str:
+        value, low, high = readable(self.value, *self.interval)
+        lines = [
+            f"{self.evaluator}: {value}, 95% interval [{low}, {high}]",
+            f"  policy: {self.policy}",
+            *([f"  method: {self.diagnostics['method']}"] if "method" in self.diagnostics else []),
+            f"  {self.verdict}: {self.reason}",
+            *(f"  also: {warning}" for warning in self.warnings[1:]),
+        ]
+        return "\n".join(lines)
+
+    @property
+    def _worst_first(self) -> list[Concern]:
+        return sorted(self.concerns, key=lambda concern: concern.verdict != "unsupported")
+
+
+def readable(value: float, low: float, high: float) -> list[str]:
+    """A value and its interval, with enough digits to tell them apart."""
+    size, width = max(abs(value), 1e-12), high - low
+    extra = np.log10(size / width) if 0 < width < inf else 0
+    digits = int(np.clip(extra + 3, 4, 9))
+    return [f"{number:.{digits}g}" for number in (value, low, high)]
+
+
+def _check_level(level: float) -> None:
+    if not 0 < level < 1:
+        raise ValueError(f"level={level} is outside (0, 1). Give 0.95 for 95% confidence.")

@@ -1,0 +1,57 @@
+"""The one formula behind every weighted evaluator."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numba import njit
+
+from gym_ope.batches import Array
+
+
+class Control(NamedTuple):
+    """A control variate: q (N,) for the logged actions and v (N,), its mean under the target.
+
+    `cut` (n,) is v after each episode's last logged step: 0 unless the episode is unfinished.
+    """
+
+    q: Array
+    v: Array
+    cut: Array
+
+    def plus(self, other: "Control") -> "Control":
+        return Control(*(mine + theirs for mine, theirs in zip(self, other, strict=True)))
+
+
+@njit(cache=True, nogil=True, fastmath={"reassoc", "contract"})
+def episode_scores(
+    offsets: Array,
+    weights: Array,
+    factors: Array,
+    rewards: Array,
+    control: Control | None,
+    gamma: float,
+) -> tuple[Array, Array]:
+    """Each episode's `v_0 + sum_t factors[t] * w_t * (r_t + gamma * v_{t+1} - q_t)`.
+
+    `factors` (T,) holds the discount and the weights' scale. Also returns, for each step, the
+    sum over episodes of the term without its factor.
+    """
+    scores = np.empty(len(offsets) - 1)
+    step_sums = np.zeros(len(factors))
+    for episode in range(len(scores)):
+        start, stop = offsets[episode], offsets[episode + 1]
+        w, r, last = weights[start:stop], rewards[start:stop], stop - start - 1
+        score, final = 0.0, r[last]
+        if control is not None:
+            q, next_v = control.q[start:stop], control.v[start + 1 : stop]
+            score = control.v[start]
+            final += gamma * control.cut[episode] - q[last]
+        for step in range(last):
+            residual = r[step]
+            if control is not None:
+                residual += gamma * next_v[step] - q[step]
+            step_sums[step] += w[step] * residual
+            score += factors[step] * (w[step] * residual)
+        step_sums[last] += w[last] * final
+        scores[episode] = score + factors[last] * (w[last] * final)
+    return scores, step_sums

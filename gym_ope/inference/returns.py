@@ -1,0 +1,78 @@
+"""The range of returns that the rewards of a log allow."""
+
+from dataclasses import dataclass
+from math import inf
+
+import numpy as np
+
+from gym_ope.batches import Array
+from gym_ope.inference.uncertainty import Pair, shift_towards
+
+
+@dataclass(frozen=True)
+class ReturnRange:
+    """`low[t]` and `high[t]` bound the return from step t on, discounted to step t.
+
+    `possible` bounds a whole return, and is infinite where the log gives no scale for it.
+    `seen` is the range of the logged returns, and `deviation` their standard deviation.
+    """
+
+    low: Array
+    high: Array
+    discounts: Array
+    possible: Pair
+    seen: Pair
+    deviation: float
+
+    def shift(self, value: float, mass_by_step: Array, limits: Pair) -> Pair:
+        """How far down and up `value` moves if `mass_by_step[t]` has gone astray by step t."""
+        whole = shift_towards(limits, value, float(mass_by_step[-1]))
+        if inf in whole:
+            return whole
+        steps = slice(len(mass_by_step))
+        widths = np.maximum(self.high[steps], 0) - np.minimum(self.low[steps], 0)
+        late = float(np.diff(mass_by_step, prepend=0.0) @ (self.discounts[steps] * widths))
+        return min(whole[0], late), min(whole[1], late)
+
+
+def return_range(
+    rewards: Array,
+    last_rows: Array,
+    returns: Array,
+    discounts: Array,
+    declared: Pair | None,
+    always_terminates: bool,
+) -> ReturnRange:
+    """Bound returns by running rewards, then one last reward, with an ending at any step.
+
+    Keeping the two kinds apart bounds a goal worth 50 by 50, and not by 50 a step.
+    """
+    running = np.delete(rewards, last_rows)
+    last = _padded_range(rewards)
+    usual = _padded_range(running) if len(running) else last
+    ends = []
+    for side, outer in enumerate((np.minimum, np.maximum)):
+        before, final = usual[side], outer(usual[side], last[side])
+        if declared is not None:
+            logged = (rewards.min(), rewards.max())[side]
+            within = np.clip([before, final], *declared)
+            before, final = within if np.isclose(logged, declared[side]) else [declared[side]] * 2
+        at_horizon = before * (np.cumsum(discounts) - discounts) + discounts * final
+        ends.append(np.r_[outer(final, at_horizon)[::-1], 0.0])
+    low, high = ends
+    has_scale = declared is not None or (rewards.any() and len(last_rows) > 1)
+    possible = (float(low[0]), float(high[0])) if has_scale else (-inf, inf)
+    seen = (float(returns.min()), float(returns.max())) if len(returns) else possible
+    # Equal returns may hide a rare other one, if the log shows that an episode can differ.
+    if np.isclose(*seen) and (declared is not None or not always_terminates or not has_scale):
+        seen = possible
+    deviation = float(returns.std()) if len(returns) else 0.0
+    return ReturnRange(low, high, discounts, possible, seen, deviation)
+
+
+def _padded_range(values: Array) -> Pair:
+    """An extreme that was seen only once is probably not the true one, so it moves outwards."""
+    low, high = float(values.min()), float(values.max())
+    pad = (high - low) * max(0.1, 3 / len(values))
+    below, above = (pad * (np.count_nonzero(values == end) == 1) for end in (low, high))
+    return low - below, high + above

@@ -1,0 +1,49 @@
+"""How far an estimate may be from the truth, at any confidence level."""
+
+from dataclasses import dataclass
+from math import hypot, inf, sqrt
+from typing import TypeAlias
+
+from scipy.special import ndtri, stdtrit
+
+from gym_ope.batches import Array
+
+Pair: TypeAlias = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Uncertainty:
+    """The interval `centre -+ (hypot(t * standard_error, unseen) + ignorance)`.
+
+    `unseen` and `ignorance` are (below, above) distances. `unseen` stands for rare outcomes that
+    a sample may have missed: it is given at 95% and scales with the level. `ignorance` stands
+    for what the log cannot tell, and is the same at every level.
+    """
+
+    centre: float
+    standard_error: float
+    degrees_of_freedom: float = inf
+    unseen: Pair = (0.0, 0.0)
+    ignorance: Pair = (0.0, 0.0)
+
+    def interval(self, level: float) -> Pair:
+        upper = (1 + level) / 2
+        noise = float(stdtrit(max(self.degrees_of_freedom, 1.0), upper)) * self.standard_error
+        scale = float(ndtri(upper) / ndtri(0.975)) ** 2
+        below, above = (
+            hypot(noise, scale * unseen) + ignorance
+            for unseen, ignorance in zip(self.unseen, self.ignorance, strict=True)
+        )
+        return self.centre - below, self.centre + above
+
+
+def error_of_mean(samples: Array) -> float:
+    """The standard error of the mean of independent samples; infinite for fewer than two."""
+    return float(samples.std(ddof=1)) / sqrt(len(samples)) if len(samples) > 1 else inf
+
+
+def shift_towards(limits: Pair, value: float, mass: float) -> Pair:
+    """How far down and up `value` moves if a share `mass` of episodes ends at a limit."""
+    if mass <= 0:
+        return 0.0, 0.0
+    return mass * max(value - limits[0], 0.0), mass * max(limits[1] - value, 0.0)

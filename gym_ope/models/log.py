@@ -1,0 +1,163 @@
+"""A log as the models see it, with everything that can be shared between target policies."""
+
+from collections.abc import Callable, Hashable
+from functools import cached_property
+from numbers import Real
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from gym_ope.batches import Array, Batch, concatenate, take
+from gym_ope.data import Dataset
+from gym_ope.errors import LogError
+from gym_ope.inference.returns import ReturnRange, return_range
+
+Result = TypeVar("Result")
+FOLDS = 5
+
+
+class Split(NamedTuple):
+    """Model f is trained on the episodes `training[:, f]`; model `scorer[i]` scores episode i."""
+
+    training: Array
+    scorer: Array
+
+
+class Cache:
+    def __init__(self) -> None:
+        self._results: dict[Hashable, Any] = {}
+
+    def shared(self, make: Callable[..., Result], *arguments: Hashable) -> Result:
+        """`make(self, *arguments)`, computed once."""
+        key = (make, *arguments)
+        if key not in self._results:
+            self._results[key] = make(self, *arguments)
+        result: Result = self._results[key]
+        return result
+
+
+class Log(Cache):
+    """A `Dataset`, a discount and a seed.
+
+    A point is a place where a policy decides: the N logged rows, and then the final observation
+    of each episode that did not terminate.
+    """
+
+    def __init__(self, data: Dataset, gamma: float = 1.0, seed: int | None = 0) -> None:
+        super().__init__()
+        if not isinstance(data, Dataset):
+            raise LogError(
+                f"Expected a Dataset, but got {type(data).__name__}. Use `gym_ope.load`, "
+                "`gym_ope.collect`, a recorder's `dataset` or `Dataset.from_dataframe`."
+            )
+        if not isinstance(gamma, Real) or not 0 <= float(gamma) <= 1:
+            raise ValueError(f"gamma={gamma!r} is outside [0, 1]. Give 1 for no discounting.")
+        self.data, self.gamma = data, float(gamma)
+        self.seed = int(np.random.SeedSequence(seed).generate_state(1)[0])
+
+    def rng(self, purpose: str) -> np.random.Generator:
+        """A fresh generator, so that no result depends on what was computed before it."""
+        return np.random.default_rng([self.seed, *purpose.encode()])
+
+    def folds(self, count: int = FOLDS) -> Split:
+        """Cross-fitting: each episode is scored by a model trained on the other folds."""
+        count = min(count, len(self.data))
+        scorer = self.rng("folds").permutation(len(self.data)) % count
+        return Split(scorer[:, None] != np.arange(count), scorer)
+
+    @cached_property
+    def everything(self) -> Split:
+        return Split(np.ones((len(self.data), 1), bool), np.zeros(len(self.data), np.int64))
+
+    @cached_property
+    def discounts(self) -> Array:
+        return np.asarray(self.gamma ** np.arange(self.data.horizon))
+
+    @cached_property
+    def last_rows(self) -> Array:
+        return np.asarray(self.data.offsets[1:] - 1)
+
+    @cached_property
+    def episode_returns(self) -> Array:
+        """The return of each finished episode."""
+        return self.data.returns(self.gamma)
+
+    @cached_property
+    def returns(self) -> ReturnRange:
+        data = self.data
+        return return_range(
+            data.rewards,
+            self.last_rows[data.finished],
+            self.episode_returns,
+            self.discounts,
+            data.reward_range,
+            always_terminates=len(self.open_ends) == 0,
+        )
+
+    @cached_property
+    def open_ends(self) -> Array:
+        """The last rows of the episodes that did not terminate."""
+        return np.asarray(self.last_rows[~self.data.terminated[self.last_rows]])
+
+    @cached_property
+    def points(self) -> Batch:
+        """The observation at every point."""
+        data = self.data
+        return concatenate([data.observations, take(data.next_observations, self.open_ends)])
+
+    @cached_property
+    def successors(self) -> Array:
+        """The point that each row leads to; -1 where it terminates."""
+        successors = np.arange(1, self.data.n_steps + 1)
+        successors[self.last_rows] = -1
+        successors[self.open_ends] = self.data.n_steps + np.arange(len(self.open_ends))
+        return successors
+
+    @cached_property
+    def unfinished(self) -> Array:
+        return np.flatnonzero(~self.data.finished)
+
+    @cached_property
+    def cut_points(self) -> Array:
+        """The point at which each unfinished episode was cut off."""
+        return np.asarray(self.successors[self.last_rows[self.unfinished]])
+
+    def rows_at(self, step: int) -> Array:
+        """The rows at one step of their episodes."""
+        starts, running = self._starts_by_length
+        return np.asarray(starts[: running[step] if step < len(running) else 0] + step)
+
+    @cached_property
+    def pools(self) -> tuple[Array, Array]:
+        """Which rows teach a model about the steps before the horizon's last, and about that one.
+
+        All rows teach both, unless that last step plainly follows rules of its own: episodes
+        terminate there by the clock, or it pays a final reward.
+        """
+        data = self.data
+        every = np.ones(data.n_steps, bool)
+        closing = data.steps == data.horizon - 1
+        if closing.all() or not closing.any():
+            return every, every
+        late = ~closing & (data.steps >= 0.75 * data.horizon - 2)
+        if _differ(data.rewards[closing], data.rewards[late]):
+            return ~closing, closing
+        hazard = (data.terminated[late].sum() + 0.5) / (late.sum() + 1)
+        by_clock = data.terminated[closing].all() and hazard ** closing.sum() < 0.01
+        return (~closing if by_clock else every), every
+
+    @cached_property
+    def _starts_by_length(self) -> tuple[Array, Array]:
+        lengths = self.data.lengths
+        running = len(lengths) - np.cumsum(np.bincount(lengths))
+        return self.data.offsets[np.argsort(-lengths, kind="stable")], running
+
+
+def _differ(last: Array, earlier: Array) -> bool:
+    """Whether rewards differ in mean or size by more than chance and slow drift explain."""
+
+    def stands_out(few: Array, many: Array) -> bool:
+        spread = max(float(many.std()), 1e-9 * float(np.abs(few).max()))
+        return bool(abs(few.mean() - many.mean()) > spread * max(4 / np.sqrt(len(few)), 1.0))
+
+    return stands_out(last, earlier) or stands_out(np.abs(last), np.abs(earlier))
