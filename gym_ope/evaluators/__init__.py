@@ -1,6 +1,26 @@
 """The evaluators. Each works with no arguments and has `evaluate(data, policy, gamma=, seed=)`."""
 
+from gym_ope.evaluators.auto import Auto, evaluate
 from gym_ope.evaluators.base import Evaluator
+from gym_ope.evaluators.comparison import compare
+from gym_ope.evaluators.distribution import return_distribution
+from gym_ope.evaluators.doubly_robust import DR, MRDR
+from gym_ope.evaluators.fqe import FQE
 from gym_ope.evaluators.importance import IS, PDIS
+from gym_ope.evaluators.scope import SCOPE
+from gym_ope.evaluators.sensitivity import sensitivity
 
-__all__ = ["IS", "PDIS", "Evaluator"]
+__all__ = [
+    "DR",
+    "FQE",
+    "IS",
+    "MRDR",
+    "PDIS",
+    "SCOPE",
+    "Auto",
+    "Evaluator",
+    "compare",
+    "evaluate",
+    "return_distribution",
+    "sensitivity",
+]

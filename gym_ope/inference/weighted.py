@@ -28,9 +28,9 @@ class Scorer:
     def discounts(self) -> Array:
         return self.returns.discounts[: len(self.weights.shift)]
 
-    def scores(self, control: Control | None) -> Array:
-        """Each episode's unbiased score."""
-        return self._run(self.weights.scale, control)[0]
+    def scores(self, control: Control | None, *, normalised: bool) -> Array:
+        """Each episode's score, whose mean is the estimate."""
+        return self._run(self.weights.normaliser if normalised else self.weights.scale, control)[0]
 
     def estimate(self, control: Control | None, *, normalised: bool) -> Estimate:
         """The mean score, or its self-normalised form.

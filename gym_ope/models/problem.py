@@ -21,6 +21,10 @@ class Problem(Cache):
         self.policy = as_policy(policy, log.data.action_space)
         self.policy.check_observation_space(log.data.observation_space)
 
+    def restricted(self, episodes: Array) -> "Problem":
+        """The same question, asked of some of the episodes."""
+        return Problem(Log(self.data[episodes], self.gamma, self.log.seed), self.policy)
+
     @property
     def target(self) -> Distribution:
         """The target's action distribution at every logged row."""

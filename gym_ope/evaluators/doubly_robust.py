@@ -1,0 +1,74 @@
+"""Importance sampling with a fitted Q-function as its control variate."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gym_ope.evaluators.weighted import WeightedEvaluator, scorer, weighted_estimate
+from gym_ope.inference import Estimate
+from gym_ope.models.fitting import fit_values, held_out_values
+from gym_ope.models.log import FOLDS
+from gym_ope.models.problem import Problem
+from gym_ope.models.ratios import step_weights
+from gym_ope.models.shaping import Design, LinearControl, default_features, least_variance
+
+
+@dataclass(frozen=True, kw_only=True)
+class DR(WeightedEvaluator[Estimate]):
+    """Doubly robust: the mean of `v_0 + sum_t gamma^t w_t (r_t + gamma v_{t+1} - q_t)`.
+
+    Q is cross-fitted as in `FQE`, with any `regressor`. It is unbiased under the assumptions of
+    `IS`, however poor Q is; a good Q removes most of the variance.
+
+    >>> import gym_ope
+    >>> behaviour = gym_ope.reference_policy("SparseGrid-v0", "safe", epsilon=0.3)
+    >>> data = gym_ope.collect("SparseGrid-v0", behaviour, 500, seed=0)
+    >>> target = gym_ope.reference_policy("SparseGrid-v0", "safe", epsilon=0.1)
+    >>> round(DR().evaluate(data, target, gamma=0.98).value)
+    45
+    """
+
+    regressor: Any = None
+    folds: int = FOLDS
+
+    def estimate(self, problem: Problem) -> Estimate:
+        problem.shared(step_weights)  # Refuse a target without probabilities before any fitting.
+        values = (
+            held_out_values(problem, self.folds)
+            if self.regressor is None
+            else fit_values(problem, problem.log.folds(self.folds), self.regressor)
+        )
+        estimate = weighted_estimate(problem, values.control, normalised=self.weighted)
+        return estimate.noting(method=f"Q from {values.name}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class MRDR(WeightedEvaluator[Estimate]):
+    """More robust doubly robust: `DR` with Q chosen to minimise the variance of the score.
+
+    Q is the fitted Q-function plus a term that is linear in state-action features, found by
+    cross-fitted ridge regression on the episodes' scores. `baseline=False` keeps only that term.
+    The assumptions are those of `IS`.
+
+    >>> import gym_ope
+    >>> behaviour = gym_ope.reference_policy("SparseGrid-v0", "safe", epsilon=0.3)
+    >>> data = gym_ope.collect("SparseGrid-v0", behaviour, 500, seed=0)
+    >>> target = gym_ope.reference_policy("SparseGrid-v0", "safe", epsilon=0.1)
+    >>> round(MRDR().evaluate(data, target, gamma=0.98).value)
+    45
+    """
+
+    baseline: bool = True
+    folds: int = FOLDS
+
+    def estimate(self, problem: Problem) -> Estimate:
+        log, split = problem.log, problem.log.folds(self.folds)
+        weights = problem.shared(step_weights)
+        base = held_out_values(problem, self.folds).control if self.baseline else None
+        scores = scorer(problem).scores(base, normalised=self.weighted)
+        design = Design(log, weights, normalised=self.weighted)
+        linear = LinearControl(design, log.shared(default_features), problem)
+        fits = [least_variance(linear.gains[used], scores[used]) for used in split.training.T]
+        control = linear.control(np.array(fits), split.scorer).plus(base)
+        return weighted_estimate(problem, control, normalised=self.weighted)

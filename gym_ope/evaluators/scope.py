@@ -1,0 +1,194 @@
+"""Shaping control variates for off-policy evaluation."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from gym_ope.batches import Array, Batch, leaves, stack, take
+from gym_ope.errors import LogError
+from gym_ope.evaluators.weighted import WeightedEvaluator, scorer, weighted_estimate
+from gym_ope.inference import Estimate
+from gym_ope.inference.kernel import Control
+from gym_ope.models.features import encode_observations
+from gym_ope.models.fitting import fit_values, full_values, held_out_values
+from gym_ope.models.log import FOLDS, Split
+from gym_ope.models.potentials import GivenShaper, LinearShaper, NeuralShaper, Phi, Shaper
+from gym_ope.models.problem import Problem
+from gym_ope.models.ratios import step_weights
+from gym_ope.models.shaping import Design, StateFeatures, default_features
+
+_SHARES = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8)
+
+
+class Potential:
+    """phi for the whole log. Call it on one observation or a batch; it is fitted on first use."""
+
+    def __init__(self, problem: Problem, fit: Callable[[], Phi], on_state_values: bool) -> None:
+        self._problem, self._fit, self._on_state_values = problem, fit, on_state_values
+
+    @cached_property
+    def _shaping(self) -> Phi:
+        return self._fit()
+
+    def __call__(self, observations: Any, step: int = 0) -> Any:
+        data = self._problem.data
+        batch = observations if isinstance(observations, dict | tuple) else np.asarray(observations)
+        if np.ndim(leaves(batch)[0]) < leaves(data.observations)[0].ndim:
+            return float(self(stack([observations], data.observation_space), step)[0])
+        values = self._shaping(batch)
+        if self._on_state_values and step < data.horizon:
+            values = values + self._problem.shared(full_values).state_values(batch, step)
+        return values * (step < data.horizon)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class SCOPEEstimate(Estimate):
+    """Also the potential and, with `train_share`, the estimate from each split."""
+
+    potential: Potential | None = None
+    split_values: Array = field(default_factory=lambda: np.zeros(0))
+
+    def split_quantile(self, share: float = 0.05) -> float:
+        """The paper's lower bound. The splits share one log, so it is no confidence bound."""
+        if len(self.split_values) == 0:
+            raise ValueError("This estimate was cross-fitted. Set train_share and repeats.")
+        return float(np.quantile(self.split_values, share))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle leaves out the potential, which holds the log and the policy."""
+        return {**vars(self), "potential": None}
+
+
+class _Splits(NamedTuple):
+    share: float
+    values: Array
+    variance: float
+    control: Control
+    held_out: Array
+
+
+@dataclass(frozen=True, kw_only=True)
+class SCOPE(WeightedEvaluator[SCOPEEstimate]):
+    """PDIS on shaped rewards: `phi(s_0) + sum_t gamma^t w_t (r_t + gamma phi(s_t+1) - phi(s_t))`.
+
+    phi is 0 after the last step. Any phi leaves PDIS unbiased; this one is the fitted state value
+    plus `beta . psi(s)`, with beta cross-fitted to minimise the variance of the score.
+
+    Args:
+        features: psi, from a batch of observations to a matrix. The default is one-hot or radial.
+        potential: "linear", "neural", or your own phi: a function of a batch of observations, or
+            an array over Discrete states. Your own is used as it is.
+        baseline: Shrink phi towards the fitted state value, rather than towards 0.
+        doubly_robust: Shape the residuals of `DR`, rather than the rewards.
+        train_share: The paper's Algorithm 1, in place of cross-fitting: fit on this share of the
+            episodes and score the rest, `repeats` times. "search" picks the least variance.
+
+    >>> import gym_ope
+    >>> behaviour = gym_ope.reference_policy("SparseGrid-v0", "safe", epsilon=0.3)
+    >>> data = gym_ope.collect("SparseGrid-v0", behaviour, 500, seed=0)
+    >>> target = gym_ope.reference_policy("SparseGrid-v0", "safe", epsilon=0.1)
+    >>> estimate = SCOPE().evaluate(data, target, gamma=0.98)
+    >>> round(estimate.value), estimate.potential(np.arange(12)).shape
+    (45, (12,))
+    """
+
+    features: Callable[[Batch], Array] | None = None
+    potential: Any = "linear"
+    baseline: bool = True
+    doubly_robust: bool = False
+    folds: int = FOLDS
+    train_share: float | Literal["search"] | None = None
+    repeats: int = 1
+
+    def __post_init__(self) -> None:
+        if isinstance(self.potential, str) and self.potential not in ("linear", "neural"):
+            raise ValueError(
+                f'potential={self.potential!r} is unknown. Give "linear", "neural" or a function.'
+            )
+        share = self.train_share
+        if share not in (None, "search") and not (isinstance(share, float) and 0 < share < 1):
+            raise ValueError(f'train_share={share!r} is not in (0, 1). Give a share, or "search".')
+        if self.repeats < 1:
+            raise ValueError(f"repeats={self.repeats} gives no split. Give at least 1.")
+
+    def estimate(self, problem: Problem) -> SCOPEEstimate:
+        shaper, log = self._shaper(problem), problem.log
+
+        def fit_on_everything() -> Phi:
+            scores = scorer(problem).scores(self._base(problem), normalised=self.weighted)
+            return shaper.fit(scores, log.everything.training[:, 0])
+
+        potential = Potential(problem, fit_on_everything, self._on_state_values)
+        if self.train_share is None:
+            control = self._control(problem, shaper, log.folds(self.folds), self._base(problem))
+            estimate = weighted_estimate(problem, control, normalised=self.weighted)
+            return SCOPEEstimate(**vars(estimate), potential=potential)
+        shares = _SHARES if isinstance(self.train_share, str) else [self.train_share]
+        tried = [self._repeated_splits(problem, shaper, share) for share in shares]
+        best = min(tried, key=lambda splits: splits.variance)
+        estimate = self._on_episodes(problem, best.control, best.held_out).noting(
+            train_share=best.share,
+            variance_by_share={splits.share: splits.variance for splits in tried},
+        )
+        return SCOPEEstimate(**vars(estimate), potential=potential, split_values=best.values)
+
+    @property
+    def _on_state_values(self) -> bool:
+        return self.baseline and isinstance(self.potential, str) and not self.doubly_robust
+
+    def _shaper(self, problem: Problem) -> Shaper:
+        log, given = problem.log, self.potential
+        design = Design(log, problem.shared(step_weights), normalised=self.weighted)
+        if not isinstance(given, str):
+            phi = given if callable(given) else lambda states: take(np.asarray(given), states)
+            return GivenShaper(design, StateFeatures(log, phi))
+        if given == "neural":
+            inputs = self.features or log.shared(encode_observations)
+            return NeuralShaper(design, StateFeatures(log, inputs))
+        if self.features is None:
+            return LinearShaper(design, log.shared(default_features))
+        return LinearShaper(design, StateFeatures(log, self.features))
+
+    def _base(self, problem: Problem, split: Split | None = None) -> Control | None:
+        """The control variate that the shaping is added to."""
+        if not self._on_state_values and not self.doubly_robust:
+            return None
+        values = fit_values(problem, split) if split else held_out_values(problem, self.folds)
+        control = values.control
+        return control if self.doubly_robust else control._replace(q=control.v)
+
+    def _control(
+        self, problem: Problem, shaper: Shaper, split: Split, base: Control | None
+    ) -> Control:
+        scores = scorer(problem).scores(base, normalised=self.weighted)
+        return shaper.control(scores, split).plus(base)
+
+    def _repeated_splits(self, problem: Problem, shaper: Shaper, share: float) -> _Splits:
+        """Each episode's control variate is the mean over the splits that held it out."""
+        data, rng = problem.data, problem.log.rng("splits")
+        size = max(round(share * len(data)), 1)
+        if len(data) - size < 1:
+            raise LogError(f"{len(data)} episodes are too few to split. Leave train_share out.")
+        values, errors, times_held, total = [], [], np.zeros(len(data)), None
+        for _ in range(self.repeats):
+            held = rng.permutation(len(data)) >= size
+            split = Split(~held[:, None], np.zeros(len(data), np.int64))
+            control = self._control(problem, shaper, split, self._base(problem, split))
+            estimate = self._on_episodes(problem, control, held)
+            values.append(estimate.value)
+            errors.append(estimate.standard_error)
+            times_held += held
+            total = control.times(held, data.episodes).plus(total)
+        assert total is not None
+        mean = total.times(1 / np.maximum(times_held, 1), data.episodes)
+        variance = float(np.mean(np.square(errors)))
+        return _Splits(share, np.array(values), variance, mean, times_held > 0)
+
+    def _on_episodes(self, problem: Problem, control: Control, chosen: Array) -> Estimate:
+        rows = chosen[problem.data.episodes]
+        part = Control(control.q[rows], control.v[rows], control.cut[chosen])
+        estimate = weighted_estimate(problem.restricted(chosen), part, normalised=self.weighted)
+        return replace(estimate, influence=None)

@@ -1,0 +1,174 @@
+"""Regressions of a target on states and actions, refitted at each step of fitted Q."""
+
+from abc import ABC, abstractmethod
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gym_ope.batches import Array
+from gym_ope.models.features import ActionBasis, RadialBasis
+from gym_ope.models.log import Log
+from gym_ope.policies import Distribution
+
+_PENALTIES = np.geomspace(1e-4, 1e3, 15)[:, None, None]
+_MOST_COEFFICIENTS = 480
+_DRAWS = 4
+
+
+class Sample(NamedTuple):
+    """Encoded states, logged actions, and (R, F) weights for each kind of step."""
+
+    states: Array
+    actions: Array
+    weights: tuple[Array, Array]
+
+
+class Learner(ABC):
+    """Fits F models at a time, which differ in their targets and their row weights."""
+
+    name: str
+
+    def __init__(self, log: Log, sample: Sample) -> None:
+        self.log, self.sample = log, sample
+        self.action_basis = log.shared(ActionBasis)
+        self.rng = log.rng("learner")
+
+    @abstractmethod
+    def fit(self, targets: Array, pool: int) -> Any:
+        """A model of the (R, F) targets."""
+
+    @abstractmethod
+    def predict(self, model: Any, inputs: Any) -> Array:
+        """(rows, F) values for what `for_actions` or `for_policy` made."""
+
+    def for_actions(self, states: Array, actions: Array) -> Any:
+        return [
+            (np.column_stack([states, self.action_basis(actions)[:, 1:]]), np.ones(len(states)))
+        ]
+
+    def for_policy(self, states: Array, distribution: Distribution) -> Any:
+        actions, weights = distribution.support(self.rng, _DRAWS)
+        return [
+            (self.for_actions(states, actions[:, k])[0][0], weights[:, k])
+            for k in range(weights.shape[1])
+        ]
+
+
+class RegressorLearner(Learner):
+    """Any scikit-learn regressor, on the encoded state and action."""
+
+    def __init__(self, log: Log, sample: Sample, regressor: Any) -> None:
+        super().__init__(log, sample)
+        self.regressor, self.name = regressor, type(regressor).__name__
+        self._inputs = self.for_actions(sample.states, sample.actions)[0][0]
+
+    def fit(self, targets: Array, pool: int) -> list[Any]:
+        from sklearn.base import clone
+
+        models = []
+        for column, weights in zip(targets.T, self.sample.weights[pool].T, strict=True):
+            model, used = clone(self.regressor), weights > 0
+            unseeded = [
+                name
+                for name, value in model.get_params().items()
+                if name.endswith("random_state") and value is None
+            ]
+            model.set_params(**dict.fromkeys(unseeded, self.log.seed))
+            models.append(model.fit(self._inputs[used], column[used]) if used.any() else None)
+        return models
+
+    def predict(self, model: list[Any], inputs: Any) -> Array:
+        values = np.zeros((len(inputs[0][1]), len(model)))
+        for features, weights in inputs:
+            if (used := weights > 0).any():
+                for column, regressor in enumerate(model):
+                    if regressor is not None:
+                        values[used, column] += weights[used] * regressor.predict(features[used])
+        return values
+
+
+class RidgeModel(NamedTuple):
+    coefficients: Array  # (state features, action features * F)
+    means: Array  # (F,)
+    penalties: Array  # (F,)
+
+
+class RidgeLearner(Learner):
+    """Ridge on radial state features crossed with action features.
+
+    Generalised cross-validation picks the penalty at each step. The fit is linear in its targets,
+    so it has an adjoint, which carries the target policy's occupancy forwards.
+    """
+
+    name = "ridge on radial features"
+
+    def __init__(self, log: Log, sample: Sample) -> None:
+        super().__init__(log, sample)
+        room = min(_MOST_COEFFICIENTS, len(sample.states) // 5) // self.action_basis.width
+        self.state_basis = RadialBasis(
+            sample.states[:: len(sample.states) // 3000 + 1], room, self.rng
+        )
+        self._inputs = self.for_actions(sample.states, sample.actions)
+
+    def for_actions(self, states: Array, actions: Array) -> tuple[Array, Array]:
+        return self.state_basis(states), self.action_basis(actions)
+
+    def for_policy(self, states: Array, distribution: Distribution) -> tuple[Array, Array]:
+        return self.state_basis(states), self.action_basis.mean(distribution, self.rng)
+
+    def fit(self, targets: Array, pool: int) -> RidgeModel:
+        weights, (sizes, axes) = self.sample.weights[pool], self._spectra[pool]
+        total = np.maximum(weights.sum(axis=0), 1e-300)
+        means = np.einsum("rf,rf->f", weights, targets) / total
+        centred = targets - means
+        weighted = weights * centred
+        rotated = (self._moments(self._inputs, weighted)[:, None] @ axes)[:, 0]
+        inverse = 1 / (sizes + _PENALTIES)
+        explained = (rotated**2 * inverse * (2 - sizes * inverse)).sum(axis=2)
+        errors = np.maximum(np.einsum("rf,rf->f", weighted, centred) - explained, 0)
+        freedom = np.maximum(1 - 1.5 * (sizes * inverse).sum(axis=2) / total, 1e-3)
+        penalties = _PENALTIES.ravel()[np.argmin(errors / freedom**2, axis=0)]
+        return RidgeModel(self._solve(rotated, pool, penalties), means, penalties)
+
+    def predict(self, model: RidgeModel, inputs: tuple[Array, Array]) -> Array:
+        states, actions = inputs
+        by_action = (states @ model.coefficients).reshape(len(states), actions.shape[1], -1)
+        return np.asarray((actions[:, None] @ by_action)[:, 0] + model.means)
+
+    def pull_back(self, model: RidgeModel, pool: int, inputs: Any, mass: Array) -> Array:
+        """(R, F) ratios w with `sum(row weight * w * target) = sum(mass * prediction(inputs))`."""
+        weights, (_, axes) = self.sample.weights[pool], self._spectra[pool]
+        rotated = (self._moments(inputs, mass)[:, None] @ axes)[:, 0]
+        adjoint = RidgeModel(
+            self._solve(rotated, pool, model.penalties), 0 * model.means, model.penalties
+        )
+        ratios = self.predict(adjoint, self._inputs)
+        shortfall = mass.sum(axis=0) - np.einsum("rf,rf->f", weights, ratios)
+        return np.asarray(ratios + shortfall / np.maximum(weights.sum(axis=0), 1e-300))
+
+    def _moments(self, inputs: tuple[Array, Array], values: Array) -> Array:
+        """(F, K): each feature summed over rows, weighted by each column of `values`."""
+        states, actions = inputs
+        spread = (actions[:, :, None] * values[:, None]).reshape(len(values), -1)
+        return np.asarray((states.T @ spread).reshape(-1, values.shape[1]).T)
+
+    def _solve(self, rotated: Array, pool: int, penalties: Array) -> Array:
+        sizes, axes = self._spectra[pool]
+        coefficients = (axes @ (rotated / (sizes + penalties[:, None]))[:, :, None])[:, :, 0]
+        return np.asarray(coefficients.T.reshape(self.state_basis.width, -1))
+
+    @cached_property
+    def _spectra(self) -> list[tuple[Array, Array]]:
+        """The eigenvalues (F, K) and eigenvectors of each model's Gram matrix, for each pool."""
+        states, actions = self._inputs
+        features = (states[:, :, None] * actions[:, None]).reshape(len(states), -1)
+
+        def spectrum(weights: Array) -> tuple[Array, Array]:
+            parts = (features[column > 0] for column in weights.T)
+            sizes, axes = np.linalg.eigh(np.array([part.T @ part for part in parts]))
+            return np.maximum(sizes, 0), axes
+
+        usual, closing = self.sample.weights
+        first = spectrum(usual)
+        return [first, first if np.array_equal(usual, closing) else spectrum(closing)]
