@@ -87,7 +87,8 @@ def reference_policy(env_or_id: Any, name: str, **options: Any) -> Policy:
     if name not in offered:
         remedy = f"Choose from {', '.join(offered)}." if offered else "It has none: use as_policy."
         raise PolicyError(f"{facts.env_id or core} has no reference policy {name!r}. {remedy}")
-    policy = as_policy(offered[name], facts.action_space, **{"batched": True, **options})
+    known = {"batched": True, "samples_only": False} if callable(offered[name]) else {}
+    policy = as_policy(offered[name], facts.action_space, **{**known, **options})
     policy.check_observation_space(facts.observation_space)
     return policy
 

@@ -48,11 +48,12 @@ class Decision(NamedTuple):
 
 
 class Prediction(NamedTuple):
-    """What `predict` last saw, did and drew from. All three are batches, even of one row."""
+    """What `predict` last saw, did, drew from and remembered. All are batches, even of one row."""
 
     observation: Batch
     action: Array
     distribution: Distribution
+    memory: Batch = None
 
 
 class EpisodeState(NamedTuple):
@@ -139,7 +140,7 @@ class Policy(ABC):
             distribution = point_mass(actions, self.action_space)
         else:
             actions = distribution.sample(self._rng)
-        self.last_prediction = Prediction(batch, actions, distribution)
+        self.last_prediction = Prediction(batch, actions, distribution, memory)
         if self.uses_step or self.uses_memory:
             self._state = EpisodeState(before.steps + 1, memory, actions)
         return actions.copy() if is_batch else actions.copy()[0], self._state

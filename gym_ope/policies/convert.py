@@ -46,7 +46,7 @@ def as_policy(
         deterministic: Take the greedy action, as SB3's `evaluate_policy` does.
         epsilon: Then take a uniform action with this probability.
         noise: The standard deviation of Gaussian noise on Box actions, in the env's units.
-        batched: The function takes and returns batches.
+        batched: The function takes and returns batches. Its own `batched` attribute counts too.
         seed: Seeds the draws of `predict`.
         samples_only: Whether the function samples the actions it returns. None finds out.
         outputs: What a torch module returns: "logits", "probabilities" or "actions".
@@ -130,6 +130,7 @@ def _adapt(
             f"The action space of {kind} is not known. Call as_policy(policy, env.action_space)."
         )
     if kind == "a function":
+        batched = batched or getattr(obj, "batched", False)
         return CallablePolicy(obj, space, batched, options["samples_only"])
     if kind == "a torch module":
         from gym_ope.policies.modules import ModuleFunction

@@ -57,6 +57,8 @@ def _import_object(module: str, name: str) -> Any:
         ) from error
     finally:
         sys.path.remove(folder)
+    if folder not in sys.path:
+        sys.path.append(folder)  # Worker processes import the module again.
     if is_file and Path(home.__file__ or "").parent != Path(folder):
         raise PolicyError(f"Another module named {module!r} is already imported. Rename the file.")
     try:

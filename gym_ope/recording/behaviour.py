@@ -111,8 +111,8 @@ class Behaviour:
             return None
         if not (_saw(prediction, view) or _saw(prediction, other_view)):
             return None
-        if policy.uses_memory and policy._state is not None:
-            self._memory, self._actions = policy._state.memory, actions
+        if policy.uses_memory:
+            self._memory, self._actions = prediction.memory, actions
         self.acts_itself &= _equal(prediction.action, actions)
         rng = None if self.acts_itself else self._rng
         return propensities(prediction.distribution, actions, rng)

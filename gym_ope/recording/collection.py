@@ -1,7 +1,7 @@
 """`collect`: run a policy for a fixed number of whole episodes, many at a time."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
@@ -13,6 +13,7 @@ from gymnasium.vector import VectorEnv
 from joblib import Parallel, delayed, effective_n_jobs
 
 from gym_ope.data import Dataset
+from gym_ope.progress import track
 from gym_ope.recording.behaviour import Behaviour
 from gym_ope.recording.copies import seeded_globals
 from gym_ope.recording.facts import Facts, check_count, is_vec_env
@@ -101,8 +102,8 @@ def play(
         with suppress(_FoundRandomError):
             return [result for results in Parallel(n_jobs)(tasks) for result in results]
     with suppress(_FoundRandomError):
-        return player.run(waves)
-    return player.run(waves)  # the policy now knows that it samples
+        return player.run(track(waves, "Playing"))
+    return player.run(track(waves, "Playing"))  # the policy now knows that it samples
 
 
 class _FoundRandomError(Exception):
@@ -117,7 +118,7 @@ class _Player(Generic[Result]):
     info_keys: tuple[str, ...]
     digest: Callable[[Dataset], Result]
 
-    def run(self, waves: list[tuple[int, np.random.SeedSequence]]) -> list[Result]:
+    def run(self, waves: Iterable[tuple[int, np.random.SeedSequence]]) -> list[Result]:
         made: list[Any] = []
         try:
             return [self.digest(self._wave(size, seeds, made)) for size, seeds in waves]

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
 
-import cloudpickle  # type: ignore[import-untyped, unused-ignore]
+import cloudpickle
 import gymnasium as gym
 import joblib
 import numpy as np

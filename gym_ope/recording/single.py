@@ -156,7 +156,7 @@ class RecordTrajectories(Recorder, gym.Wrapper[Any, Any, Any, Any]):
     def _witness(self, behaviour: Behaviour, action: bytes) -> _Known:
         prediction = behaviour.policy.last_prediction
         if prediction is not behaviour.latest and prediction and behaviour.acts_itself:
-            seen, drawn, distribution = prediction
+            seen, drawn, distribution, _ = prediction
             # The usual case, spared the cost of one-row batches.
             if (
                 type(distribution) is Categorical
