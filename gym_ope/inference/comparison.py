@@ -1,0 +1,160 @@
+"""Several estimates from one log: their order, their differences and who may be best."""
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from gym_ope.inference.estimate import Estimate, readable
+from gym_ope.inference.joint import Difference, Joint, simultaneous_level
+from gym_ope.inference.uncertainty import Pair
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+BEHAVIOUR = "(behaviour)"
+
+
+class Comparison(Mapping[Any, Estimate]):
+    """Each policy's `Estimate` by name, best first.
+
+    The policy that made the log is `behaviour`, and has the name "(behaviour)". It is a row of
+    the printed table and of `to_dataframe`, but no candidate for `best`.
+
+    >>> from gym_ope.inference import Uncertainty
+    >>> def near(value):
+    ...     return Estimate(value=value, uncertainties=(Uncertainty(value, 0.1),))
+    >>> comparison = Comparison({"old": near(1.0), "new": near(2.0)}, behaviour=near(1.5))
+    >>> comparison.ranking, comparison.difference("new", "old").value
+    (['new', 'old'], 1.0)
+    """
+
+    def __init__(self, estimates: Mapping[Any, Estimate], behaviour: Estimate) -> None:
+        self.behaviour = behaviour
+        everyone = {**estimates, BEHAVIOUR: behaviour}
+        self._estimates = dict(sorted(everyone.items(), key=lambda item: -item[1].value))
+        self._places = {name: place for place, name in enumerate(self._estimates)}
+        self._joint = Joint(list(self._estimates.values()))
+
+    def __getitem__(self, name: Hashable) -> Estimate:
+        return self._joint.estimates[self._place(name)]
+
+    def __iter__(self) -> Iterator[Any]:
+        return (name for name in self._estimates if name != BEHAVIOUR)
+
+    def __len__(self) -> int:
+        return len(self._estimates) - 1
+
+    @property
+    def ranking(self) -> list[Any]:
+        """The policies' names, by falling estimate."""
+        return list(self)
+
+    @property
+    def best(self) -> Any:
+        """The name with the highest estimate. `contenders` says whether the log settles it."""
+        return next(iter(self))
+
+    @property
+    def contenders(self) -> list[Any]:
+        """The policies that no other beats at 95%. The truly best one is among them."""
+        return [
+            name
+            for place, name in enumerate(self)
+            if all(self.difference(other, name).interval[0] <= 0 for other in self.ranking[:place])
+        ]
+
+    @cached_property
+    def probability_best(self) -> dict[Any, float]:
+        """Each policy's chance of being the best of them, given the intervals and no prior."""
+        chances = self._joint.chance_of_greatest([self._place(name) for name in self])
+        return dict(zip(self, chances.tolist(), strict=True))
+
+    def difference(
+        self,
+        name: Hashable,
+        other: Hashable = BEHAVIOUR,
+        *,
+        level: float = 0.95,
+        simultaneous: bool = True,
+    ) -> Difference:
+        """The value of `name` less that of `other`, in which their shared error cancels.
+
+        A `simultaneous` interval holds for all pairs at once, so the pair may be picked after
+        seeing the ranking.
+        """
+        n_pairs = len(self) * (len(self) + 1) // 2 if simultaneous else 1
+        level = simultaneous_level(level, n_pairs)
+        return self._joint.difference(self._place(name), self._place(other), level)
+
+    def simultaneous_intervals(self, level: float = 0.95) -> dict[Any, Pair]:
+        """Intervals that hold every policy's value at once with probability `level`."""
+        level = simultaneous_level(level, len(self))
+        return {name: estimate.confidence_interval(level) for name, estimate in self.items()}
+
+    def records(self) -> list[dict[str, Any]]:
+        """The rows of `to_dataframe`, as dicts of plain values."""
+        return [self._record(name, estimate) for name, estimate in self._estimates.items()]
+
+    def to_dataframe(self) -> "pd.DataFrame":
+        """A row for each policy and for the behaviour, best first, indexed by name.
+
+        `gain` is the difference from the behaviour, with its simultaneous 95% interval.
+        """
+        import pandas as pd
+
+        return pd.DataFrame(self.records()).set_index("name")
+
+    def __repr__(self) -> str:
+        header = ("name", "value", "95% interval", "gain on behaviour", "P(best)", "verdict")
+        rows = [(*header, "policy"), *map(self._cells, self._estimates)]
+        return "\n".join([aligned(rows), self._conclusion(), *self._doubts()])
+
+    def _place(self, name: Hashable) -> int:
+        if name not in self._places:
+            raise KeyError(f"No policy is named {name!r}. Choose from {list(self._places)}.")
+        return self._places[name]
+
+    def _record(self, name: Hashable, estimate: Estimate) -> dict[str, Any]:
+        (low, high), gain = estimate.interval, self.difference(name)
+        return {
+            "name": name,
+            "value": estimate.value,
+            "low": low,
+            "high": high,
+            "standard_error": estimate.standard_error,
+            "gain": gain.value,
+            "gain_low": gain.interval[0],
+            "gain_high": gain.interval[1],
+            "probability_best": self.probability_best.get(name),
+            "verdict": estimate.verdict,
+            "reason": estimate.reason,
+            "evaluator": estimate.evaluator,
+            "policy": estimate.policy,
+        }
+
+    def _cells(self, name: Hashable) -> tuple[str, ...]:
+        estimate, gain, chance = self[name], "", ""
+        value, low, high = readable(estimate.value, *estimate.interval)
+        if name != BEHAVIOUR:
+            gain, chance = repr(self.difference(name)), f"{self.probability_best[name]:.0%}"
+        return str(name), value, f"[{low}, {high}]", gain, chance, estimate.verdict, estimate.policy
+
+    def _conclusion(self) -> str:
+        low, high = self.difference(self.best).interval
+        side = "beats" if low > 0 else "is worse than" if high < 0 else "may not differ from"
+        rivals = ", ".join(map(str, self.contenders[1:]))
+        doubt = f" The log does not separate it from {rivals}." if rivals else ""
+        return f"Best: {self.best}, which {side} the behaviour.{doubt}"
+
+    def _doubts(self) -> list[str]:
+        names: dict[str, list[str]] = {}
+        for name, estimate in self._estimates.items():
+            if estimate.concerns:
+                names.setdefault(estimate.reason, []).append(str(name))
+        return [f"  {', '.join(sharing)}: {reason}" for reason, sharing in names.items()]
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> str:
+    """Rows of text as a table. Nothing in them is cut short or read as markup."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

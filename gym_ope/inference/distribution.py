@@ -1,0 +1,138 @@
+"""The distribution of returns, from weighted episodes."""
+
+from dataclasses import dataclass
+from math import log
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.special import betaincinv
+
+from gym_ope.batches import Array
+from gym_ope.inference.estimate import Estimate, Verdict
+from gym_ope.inference.joint import simultaneous_level
+from gym_ope.inference.uncertainty import Pair
+
+
+class _Steps(NamedTuple):
+    """A CDF that rises to `heights[i]` at `points[i]`, and so reaches 1."""
+
+    points: Array
+    heights: Array
+
+    def at(self, values: Any) -> Any:
+        return np.r_[0.0, self.heights][np.searchsorted(self.points, values, side="right")]
+
+    def quantile(self, share: Any) -> Any:
+        return self.points[np.searchsorted(self.heights, _checked(share) * (1 - 1e-12))]
+
+    def cvar(self, share: float) -> float:
+        masses = np.diff(np.minimum(self.heights, _checked(share)), prepend=0.0)
+        return float(masses[masses > 0] @ self.points[masses > 0] / share)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ReturnDistribution:
+    """A policy's distribution of returns. Every interval comes from one band, so all hold at once.
+
+    `weights[0, i]` is the importance weight of the episode with `returns[i]`. The band also spans
+    the other rows of weights, and lets a share `missing` of episodes have any possible return.
+    `estimate` is the mean, whose verdict and warnings apply here too.
+    """
+
+    returns: Array
+    weights: Array
+    missing: float
+    estimate: Estimate
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.estimate.verdict
+
+    def cdf(self, value: Any) -> Any:
+        """P(return <= value), for a number or an array of them."""
+        return self._steps().at(value)
+
+    def cdf_interval(self, value: Any, level: float = 0.95) -> tuple[Any, Any]:
+        """The low and high edges of a band that holds the whole CDF with probability `level`."""
+        worst, best = self._band(level)
+        return best.at(value), worst.at(value)
+
+    def quantile(self, share: Any) -> Any:
+        """The least return that at least this share of episodes do not exceed."""
+        return self._steps().quantile(share)
+
+    def quantile_interval(self, share: Any, level: float = 0.95) -> tuple[Any, Any]:
+        worst, best = self._band(level)
+        return worst.quantile(share), best.quantile(share)
+
+    def cvar(self, share: float) -> float:
+        """The mean return of the worst `share` of episodes."""
+        return self._steps().cvar(share)
+
+    def cvar_interval(self, share: float, level: float = 0.95) -> Pair:
+        worst, best = self._band(level)
+        return worst.cvar(share), best.cvar(share)
+
+    def __repr__(self) -> str:
+        shares = np.array([0.05, 0.25, 0.5, 0.75, 0.95])
+        names = [f"{share:.0%} quantile" for share in shares]
+        rows = [
+            *zip(names, self.quantile(shares), *self.quantile_interval(shares), strict=True),
+            ("mean of worst 10%", self.cvar(0.1), *self.cvar_interval(0.1)),
+        ]
+        lines = [
+            "Returns, with simultaneous 95% intervals",
+            *("  {}: {:.4g} [{:.4g}, {:.4g}]".format(*row) for row in rows),
+            f"  policy: {self.estimate.policy}",
+            f"  {self.verdict}: {self.estimate.reason}",
+        ]
+        return "\n".join(lines)
+
+    def _steps(self) -> _Steps:
+        if not self.weights[0].any():
+            return _Steps(np.array([self.estimate.value]), np.ones(1))
+        points, places = np.unique(self.returns, return_inverse=True)
+        totals = np.bincount(places, self.weights[0]).cumsum()
+        return _Steps(points, totals / totals[-1])
+
+    def _band(self, level: float) -> tuple[_Steps, _Steps]:
+        """The distributions with the lowest and the highest returns that the log allows."""
+        points, places = np.unique(self.returns, return_inverse=True)
+        # Neighbouring points of a CDF err together: n of them act like about log(n)^2 tests.
+        n_tests = min(len(points) + 1, round(2 + log(len(places) + 1) ** 2))
+        upper = (1 + simultaneous_level(level, n_tests)) / 2
+        edges = []
+        for order in (places, len(points) - 1 - places):
+            shares = np.max([_most_below(order, row, upper) for row in self.weights], axis=0)
+            edges.append(np.minimum(shares + self.missing * (1 - shares), 1.0))
+        low, high = self.estimate.limits
+        points = np.r_[points.min(initial=low), points, points.max(initial=high)]
+        return (
+            _Steps(points, np.r_[edges[0], 1.0]),
+            _Steps(points, np.r_[1 - edges[1][::-1], 1.0]),
+        )
+
+
+def _most_below(places: Array, weights: Array, probability: float) -> Array:
+    """For k = 0, 1, ..., an upper bound on the share of weight at places below k.
+
+    The weights below and above are taken as gamma variables with matched moments, and one more
+    of the largest weight goes below. With equal weights, this is Clopper and Pearson's bound.
+    """
+    if not weights.any():
+        return np.ones(places.max(initial=-1) + 2)
+    weights = weights / weights.max()
+    sums = np.stack([np.bincount(places, weights), np.bincount(places, weights**2)])
+    below = 1 + np.pad(sums, ((0, 0), (1, 0))).cumsum(axis=1)
+    above = 1e-100 + np.pad(sums[:, ::-1], ((0, 0), (1, 0))).cumsum(axis=1)[:, ::-1]
+    shapes = [np.maximum(total**2 / squares, 1.0) for total, squares in (below, above)]
+    beta = betaincinv(*shapes, probability)
+    ours, theirs = beta * below[0] / shapes[0], (1 - beta) * above[0] / shapes[1]
+    return np.maximum.accumulate(ours / (ours + theirs))
+
+
+def _checked(share: Any) -> Array:
+    shares = np.asarray(share, float)
+    if not ((shares > 0) & (shares <= 1)).all():
+        raise ValueError(f"share={share} is outside (0, 1]. Give 0.1 for the worst tenth.")
+    return shares
