@@ -6,13 +6,18 @@ from typing import TYPE_CHECKING, Any
 from gym_ope import envs
 
 if TYPE_CHECKING:
+    from gym_ope.callbacks import OffPolicyEvalCallback as OffPolicyEvalCallback
+    from gym_ope.callbacks import RecordTraining as RecordTraining
     from gym_ope.data import Dataset as Dataset
     from gym_ope.data import load as load
     from gym_ope.errors import LogError as LogError
     from gym_ope.errors import PolicyError as PolicyError
     from gym_ope.evaluators import compare as compare
     from gym_ope.evaluators import evaluate as evaluate
+    from gym_ope.evaluators import return_distribution as return_distribution
+    from gym_ope.evaluators import sensitivity as sensitivity
     from gym_ope.inference import Estimate as Estimate
+    from gym_ope.inference.comparison import Comparison as Comparison
     from gym_ope.policies import Policy as Policy
     from gym_ope.policies import as_policy as as_policy
     from gym_ope.policies import check_policy as check_policy
@@ -29,6 +34,9 @@ _HOMES = {
     "PolicyError": "errors",
     "compare": "evaluators",
     "evaluate": "evaluators",
+    "return_distribution": "evaluators",
+    "sensitivity": "evaluators",
+    "Comparison": "inference.comparison",
     "Estimate": "inference",
     "Policy": "policies",
     "as_policy": "policies",
@@ -40,11 +48,14 @@ _HOMES = {
 }
 __all__ = ["envs"]
 __all__ += _HOMES
+# These need the sb3 extra, so `import *` leaves them out.
+_HOMES |= {"OffPolicyEvalCallback": "callbacks", "RecordTraining": "callbacks"}
+_MODULES = ("callbacks", "data", "errors", "evaluators", "policies", "recording")
 
 
 def __getattr__(name: str) -> Any:
-    if name == "evaluators":
-        return import_module("gym_ope.evaluators")
+    if name in _MODULES:
+        return import_module(f"gym_ope.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'gym_ope' has no attribute {name!r}")
     return getattr(import_module(f"gym_ope.{_HOMES[name]}"), name)

@@ -1,0 +1,20 @@
+"""The `gym-ope` command. The library loads inside each command, so that `--help` stays quick."""
+
+import typer
+
+from gym_ope.cli.demo import demo
+from gym_ope.cli.logs import collect, inspect
+from gym_ope.cli.plumbing import command
+from gym_ope.cli.scoring import compare, evaluate
+
+app = typer.Typer(
+    name="gym-ope",
+    help="Estimate what a policy is worth from a log of another policy's episodes.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+for function in (demo, collect, inspect, evaluate, compare):
+    app.command()(command(function))

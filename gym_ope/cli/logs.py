@@ -1,0 +1,96 @@
+"""`collect` and `inspect`."""
+
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated, Any
+
+import gymnasium as gym
+import numpy as np
+import typer
+
+import gym_ope
+from gym_ope.cli.plumbing import Report, json_object
+from gym_ope.cli.policies import Acting, Source
+from gym_ope.cli.scoring import Gamma, Jobs
+from gym_ope.cli.tables import LogPath, Table
+from gym_ope.errors import LogError
+
+
+def collect(
+    env_id: Annotated[str, typer.Argument(metavar="ENV", help="An id, or module:id.")],
+    policy: Source,
+    acting: Acting,
+    path: Annotated[Path, typer.Option("--out", "--path", "-o", help="The log's directory.")],
+    episodes: Annotated[int, typer.Option("--episodes", "-n", min=1, help="How many.")] = 1000,
+    append: Annotated[bool, typer.Option("--append", help="Add to the log there.")] = False,
+    env_kwargs: Annotated[str, typer.Option(metavar="JSON", help="For gymnasium.make.")] = "{}",
+    horizon: Annotated[int | None, typer.Option(min=1, help="A time limit.")] = None,
+    info_key: Annotated[list[str] | None, typer.Option(help="An entry of info to keep.")] = None,
+    seed: Annotated[int | None, typer.Option(min=0, help="Fixes the episodes.")] = None,
+    jobs: Jobs = 1,
+) -> Report:
+    """Run a policy in an env, and store its episodes as a log."""
+    writer = gym_ope.data.LogWriter(path)
+    if not append and any(path.glob("*.parquet")):
+        raise LogError(f"{path} already holds a log. Choose another directory, or add --append.")
+    with closing(gym.make(env_id, **json_object("--env-kwargs", env_kwargs))) as env:
+        behaviour = acting.for_env(policy, env)
+        data = gym_ope.collect(
+            env,
+            behaviour,
+            episodes,
+            seed=seed,
+            n_jobs=jobs,
+            info_keys=info_key or (),
+            horizon=horizon,
+        )
+    (writer.append if append else writer.create)(data)
+    return _describe(data, 1.0, path=str(path), policy=behaviour.description)
+
+
+def inspect(log: LogPath, table: Table, gamma: Gamma = 1.0) -> Report:
+    """Check a log, and say what it holds."""
+    return _describe(table.open(log), gamma, path=str(log))
+
+
+def _describe(data: "gym_ope.Dataset", gamma: float, **known: str) -> Report:
+    from gym_ope.evaluators.comparison import behaviour_estimate
+    from gym_ope.inference.comparison import aligned
+    from gym_ope.models import support
+    from gym_ope.models.log import Log
+
+    log, logged = Log(data, gamma), data.log_propensities
+    logged = np.zeros(0) if logged is None else logged[~np.isnan(logged)]
+    estimate, doubt = behaviour_estimate(log), support.disagreement(log)
+    columns = () if data.layout is None else (*data.layout.observations, *data.layout.actions)
+    facts = {
+        **known,
+        "env_id": data.env_id,
+        "episodes": len(data),
+        "unfinished_episodes": len(log.unfinished),
+        "steps": data.n_steps,
+        "horizon": data.horizon,
+        "episode_lengths": [data.lengths.min(), data.lengths.max()],
+        "observation_space": " ".join(str(data.observation_space).split()),
+        "action_space": " ".join(str(data.action_space).split()),
+        "labels": {column.name: column.labels for column in columns if column.labels},
+        "infos": list(data.infos),
+        "steps_with_propensities": len(logged),
+        "least_propensity": np.exp(logged.min()) if len(logged) else None,
+        "rewards": [data.rewards.min(), data.rewards.max()],
+        "gamma": gamma,
+        "mean_return": estimate.value,
+        "mean_return_interval": list(estimate.interval),
+        "warning": doubt and doubt.text,
+    }
+    rows = [(key.replace("_", " "), _words(value)) for key, value in facts.items()]
+    return Report(aligned([row for row in rows if row[1]]), facts)
+
+
+def _words(value: Any) -> str:
+    if isinstance(value, dict):
+        return "; ".join(f"{key}: {_words(item)}" for key, item in value.items())
+    if isinstance(value, list | tuple):
+        is_range = isinstance(value, list) and not any(isinstance(item, str) for item in value)
+        return (" to " if is_range else ", ").join(map(_words, value))
+    return f"{value:.6g}" if isinstance(value, float) else "" if value is None else str(value)

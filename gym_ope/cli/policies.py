@@ -1,0 +1,77 @@
+"""Make the policies that a command names."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, TypeAlias
+
+import gymnasium as gym
+import typer
+
+import gym_ope
+from gym_ope.errors import PolicyError
+
+FORMS = "An SB3 zip (loading runs its code), a .npy table, module:function, or the env's own @name."
+Source: TypeAlias = Annotated[str, typer.Argument(metavar="POLICY", help=FORMS)]
+
+
+def _option(text: str, *flags: str) -> Any:
+    return typer.Option(*flags, help=f"Policy: {text[0].lower()}{text[1:]}")
+
+
+@dataclass(frozen=True)
+class Acting:
+    """The options of `as_policy`."""
+
+    deterministic: Annotated[bool, _option("Take the greedy action.", "--deterministic")] = False
+    epsilon: Annotated[float, _option("Then mix in this share of uniform actions.")] = 0.0
+    noise: Annotated[float, _option("Then add Gaussian noise to Box actions.")] = 0.0
+    batched: Annotated[bool, _option("The function takes batches.", "--batched")] = False
+    vec_normalize: Annotated[
+        list[Path] | None, _option("Saved VecNormalize statistics: one, or one for each policy.")
+    ] = None
+    frame_stack: Annotated[int | None, _option("How many frames the model reads.")] = None
+
+    def for_env(self, source: str, env: gym.Env[Any, Any]) -> "gym_ope.Policy":
+        if source.startswith("@"):
+            return gym_ope.reference_policy(env, source[1:], **self._options(1)[0])
+        return gym_ope.as_policy(source, env.action_space, **self._options(1)[0])
+
+    def for_log(
+        self, sources: list[str], data: "gym_ope.Dataset", rules: bool
+    ) -> list["gym_ope.Policy"]:
+        from gym_ope.evaluators.comparison import blaming
+        from gym_ope.progress import track
+
+        policies = []
+        for source, options in zip(
+            track(sources, "Loading"), self._options(len(sources)), strict=True
+        ):
+            with blaming(source):
+                policies.append(_for_log(source, data, rules, options))
+        return policies
+
+    def _options(self, count: int) -> list[dict[str, Any]]:
+        statistics: list[Any] = self.vec_normalize or [None]
+        if len(statistics) not in (1, count):
+            raise PolicyError(
+                f"--vec-normalize was given {len(statistics)} times for {count} policies. "
+                "Give it once for all of them, or once for each, in their order."
+            )
+        given = {key: value for key, value in vars(self).items() if value}
+        return [given | {"vec_normalize": path} for path in statistics] * (count // len(statistics))
+
+
+def _for_log(
+    source: str, data: "gym_ope.Dataset", rules: bool, options: dict[str, Any]
+) -> "gym_ope.Policy":
+    from gym_ope.policies.loading import load_object
+
+    if source.startswith("@"):
+        # Only a registered id: `gym.make` would import whatever module the log named.
+        if data.env_id not in gym.registry:
+            raise PolicyError("The log names no registered env. Give a file or module:function.")
+        return gym_ope.reference_policy(gym.spec(data.env_id), source[1:], **options)
+    loaded = load_object(source)
+    if rules and callable(loaded):
+        loaded = data.policy_from_rows(loaded)
+    return gym_ope.as_policy(loaded, data.action_space, **options)

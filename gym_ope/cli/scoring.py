@@ -1,0 +1,108 @@
+"""`evaluate` and `compare`."""
+
+from dataclasses import dataclass
+from inspect import isabstract, signature
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
+
+import typer
+
+import gym_ope
+from gym_ope.cli.plumbing import Report
+from gym_ope.cli.policies import FORMS, Acting, Source
+from gym_ope.cli.tables import LogPath, Table
+from gym_ope.errors import PolicyError
+
+if TYPE_CHECKING:
+    from gym_ope.evaluators import Evaluator
+
+Gamma: TypeAlias = Annotated[float, typer.Option(help="The discount, from 0 to 1.")]
+Seed: TypeAlias = Annotated[int, typer.Option(min=0, help="The same seed gives the same result.")]
+Jobs: TypeAlias = Annotated[
+    int, typer.Option("--jobs", "--n-jobs", "-j", help="Worker processes; -1 for every core.")
+]
+Rules: TypeAlias = Annotated[
+    bool,
+    typer.Option(
+        "--rule", help="The function takes a DataFrame in the table's own names and labels."
+    ),
+]
+
+
+@dataclass(frozen=True)
+class Method:
+    evaluator: Annotated[str, typer.Option(help="Such as PDIS, DR, SCOPE or FQE.")] = "Auto"
+    weighted: Annotated[bool, typer.Option("--weighted", help="Its self-normalised form.")] = False
+
+    def build(self) -> "Evaluator[Any]":
+        kinds = {kind.__name__.lower(): kind for kind in evaluator_classes()}
+        if (kind := kinds.get(self.evaluator.lower())) is None:
+            names = ", ".join(kind.__name__ for kind in kinds.values())
+            raise ValueError(f"There is no evaluator {self.evaluator!r}. Choose from {names}.")
+        options = {"weighted": True} if self.weighted else {}
+        if not options.keys() <= signature(kind).parameters.keys():
+            raise ValueError(f"{kind.__name__} has no weighted form. Leave out --weighted.")
+        return kind(**options)
+
+
+def evaluate(
+    log: LogPath,
+    policy: Source,
+    method: Method,
+    acting: Acting,
+    table: Table,
+    gamma: Gamma = 1.0,
+    seed: Seed = 0,
+    rules: Rules = False,
+) -> Report:
+    """Estimate one policy's value, with an interval."""
+    evaluator, data = method.build(), table.open(log)
+    (target,) = acting.for_log([policy], data, rules)
+    estimate = evaluator.evaluate(data, target, gamma=gamma, seed=seed)
+    facts = {**facts_of(estimate), "gamma": gamma, "diagnostics": estimate.diagnostics}
+    return Report(str(estimate), facts)
+
+
+def compare(
+    log: LogPath,
+    policies: Annotated[list[str], typer.Argument(metavar="POLICY...", help=FORMS)],
+    method: Method,
+    acting: Acting,
+    table: Table,
+    gamma: Gamma = 1.0,
+    seed: Seed = 0,
+    jobs: Jobs = 1,
+    rules: Rules = False,
+) -> Report:
+    """Rank several policies, and the one that made the log."""
+    if len(set(policies)) < len(policies):
+        raise PolicyError("A policy is listed twice. Give each one once.")
+    evaluator, data = method.build(), table.open(log)
+    targets = dict(zip(policies, acting.for_log(policies, data, rules), strict=True))
+    result = gym_ope.compare(
+        data, targets, gamma=gamma, seed=seed, evaluator=evaluator, n_jobs=jobs
+    )
+    facts = {
+        "best": result.best,
+        "ranking": result.ranking,
+        "contenders": result.contenders,
+        "gamma": gamma,
+        "rows": result.records(),
+    }
+    return Report(str(result), facts)
+
+
+def evaluator_classes() -> list[type["Evaluator[Any]"]]:
+    from gym_ope import evaluators
+
+    exported = (getattr(evaluators, name) for name in evaluators.__all__)
+    return [
+        kind
+        for kind in exported
+        if isinstance(kind, type) and issubclass(kind, evaluators.Evaluator)
+        if not isabstract(kind)
+    ]
+
+
+def facts_of(estimate: "gym_ope.Estimate") -> dict[str, Any]:
+    names = "evaluator", "policy", "value", "interval", "standard_error", "verdict", "reason"
+    return {name: getattr(estimate, name) for name in (*names, "warnings")}
