@@ -1,0 +1,115 @@
+"""Features for ridge regression. Each set starts with a constant, the actions and the states."""
+
+from collections.abc import Callable
+from itertools import combinations_with_replacement
+from math import comb
+
+import numba
+import numpy as np
+
+from gym_ope.batches import Array
+from gym_ope.models.dynamics.ridge import Basis
+from gym_ope.models.dynamics.transitions import Examples, Inputs
+
+MOST_FEATURES = 220
+_LINEAR_PENALTY = 1e-3
+_MARGIN = 0.25  # curved features stop changing this share of the logged range beyond it
+
+
+def count_terms(examples: Examples, degree: int) -> int:
+    return comb(_variables(examples, examples.inputs).shape[1] + degree, degree)
+
+
+def linear(examples: Examples) -> Basis:
+    return _extended(examples, lambda variables, out: None, np.zeros(0))
+
+
+def polynomial(examples: Examples, degree: int) -> Basis:
+    """Every product of up to `degree` variables."""
+    width = _variables(examples, examples.inputs).shape[1]
+    terms = [
+        term
+        for power in range(1, degree + 1)
+        for term in combinations_with_replacement(range(width), power)
+    ]
+    places = {term: place for place, term in enumerate(terms)}
+    factors = np.array([(places[term[:-1]], term[-1]) for term in terms[width:]])
+    penalties = np.array([4.0 ** (len(term) - 2) for term in terms[width:]])
+    return _extended(examples, lambda x, out: _products(x, factors, out), penalties)
+
+
+def radial(examples: Examples, width: float) -> Basis:
+    """Gaussian bumps centred across the examples; `width` is in units of their overall spread."""
+    from sklearn.cluster import kmeans_plusplus
+
+    sample = _variables(examples, examples.inputs)[:: len(examples.groups) // 2000 + 1]
+    count = min(MOST_FEATURES - 40, (len(sample) + 1) // 2)
+    centres = kmeans_plusplus(sample, count, random_state=0, n_local_trials=1)[0]
+    sharpness = 0.5 / (width**2 * max(sample.var(axis=0).sum(), 1e-9))
+    slopes = sharpness * np.vstack([2 * centres.T, -(centres**2).sum(axis=1), -np.ones(count)])
+
+    def bumps(x: Array, out: Array) -> None:
+        lifted = np.column_stack([x, np.ones(len(x)), (x**2).sum(axis=1)])
+        np.exp(np.maximum(lifted @ slopes, -50), out=out)
+
+    return _extended(examples, bumps, np.full(count, 1e-2))
+
+
+def additive(examples: Examples) -> Basis:
+    """A curve for each variable alone: a parabola plus a broken line."""
+    sample = _variables(examples, examples.inputs)
+    count = max(min(MOST_FEATURES // sample.shape[1] - 2, 24), 1)
+    shares = (1 - np.cos(np.linspace(0, np.pi, count + 2)[1:-1])) / 2  # closer near the ends
+    knots = sample.min(axis=0)[:, None] + np.ptp(sample, axis=0)[:, None] * shares
+
+    def curves(x: Array, out: Array) -> None:
+        out[:, : x.shape[1]] = x**2
+        out[:, x.shape[1] :] = np.abs(x[:, :, None] - knots).reshape(len(x), -1)
+
+    return _extended(examples, curves, np.ones(knots.size + len(knots)))
+
+
+def exponential(examples: Examples, scales: Array) -> Basis:
+    """For states that are logarithms: e^x and 10^x, with x in units of `scales`."""
+    states = examples.inputs.states[:, : len(scales)]
+    rates = np.outer(scales, [1.0, np.log(10.0)])
+    rates *= rates * np.ptp(states, axis=0)[:, None] < 50
+    tops = states.max(axis=0)[:, None]
+
+    def powers(x: Array, out: Array) -> None:
+        out[:] = np.exp(rates * (x[:, : len(scales), None] - tops)).reshape(len(x), -1)
+
+    return _extended(examples, powers, np.full(rates.size, _LINEAR_PENALTY))
+
+
+def _variables(examples: Examples, inputs: Inputs) -> Array:
+    """Listed actions are left out, since each has a fit of its own."""
+    return inputs.states if examples.n_cells > 1 else inputs.joined()
+
+
+def _extended(examples: Examples, fill: Callable[[Array, Array], None], penalties: Array) -> Basis:
+    sample = _variables(examples, examples.inputs)
+    margin = _MARGIN * np.ptp(sample, axis=0)
+    low, high = sample.min(axis=0) - margin, sample.max(axis=0) + margin
+    first_state = 1 + examples.inputs.actions.shape[1]
+    n_plain = first_state + examples.inputs.states.shape[1]
+
+    def features(inputs: Inputs) -> Array:
+        out = np.empty((len(inputs.cells), n_plain + len(penalties)))
+        out[:, 0], out[:, 1:first_state], out[:, first_state:n_plain] = 1, *inputs[1::-1]
+        fill(np.minimum(np.maximum(_variables(examples, inputs), low), high), out[:, n_plain:])
+        return out
+
+    return Basis(features, np.r_[0.0, np.full(n_plain - 1, _LINEAR_PENALTY), penalties])
+
+
+@numba.njit(cache=True)
+def _products(variables: Array, factors: Array, out: Array) -> None:
+    """Each term is an earlier term times one variable."""
+    width = variables.shape[1]
+    terms = np.empty(width + len(factors))
+    for row in range(len(variables)):
+        terms[:width] = variables[row]
+        for term in range(len(factors)):
+            value = terms[factors[term, 0]] * terms[factors[term, 1]]
+            terms[width + term] = out[row, term] = value

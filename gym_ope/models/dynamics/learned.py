@@ -1,0 +1,73 @@
+"""A regression for the next state, joined to learned rules for reward and termination."""
+
+from functools import cached_property
+
+import numpy as np
+
+from gym_ope.batches import Array, Batch
+from gym_ope.models.dynamics.base import Dynamics, Outcome, Query
+from gym_ope.models.dynamics.motion import Motion
+from gym_ope.models.dynamics.noise import Noise, random_share
+from gym_ope.models.dynamics.payoff import Payoff
+from gym_ope.models.dynamics.transitions import Inputs, Transitions
+
+
+class Rules:
+    """Reward and termination at any step. The horizon's last step may have rules of its own."""
+
+    def __init__(self, transitions: Transitions) -> None:
+        self._transitions = transitions
+
+    @cached_property
+    def usual(self) -> Payoff:
+        return Payoff(self._transitions, self._transitions.log.pools[0])
+
+    @cached_property
+    def _closing(self) -> Payoff:
+        teachers = self._transitions.log.pools[1]
+        return self.usual if teachers.all() else Payoff(self._transitions, teachers)
+
+    def __call__(
+        self, query: Query, inputs: Inputs, after: Array, rng: np.random.Generator | None
+    ) -> tuple[Array, Array]:
+        rewards, ended = self.usual(inputs, after, query.fits, rng)
+        last = np.flatnonzero(query.steps == self._transitions.log.data.horizon - 1)
+        if len(last) and self._closing is not self.usual:
+            closing = self._closing(inputs.take(last), after[last], query.fits[last], rng)
+            rewards[last], ended[last] = closing
+        return rewards, ended
+
+    def given(
+        self, query: Query, after: Batch, rng: np.random.Generator | None
+    ) -> tuple[Array, Array]:
+        """The same, from observations."""
+        encode = self._transitions.coordinates.encode
+        inputs = self._transitions.inputs(encode(query.observations), query.actions)
+        return self(query, inputs, encode(after), rng)
+
+
+class LearnedDynamics(Dynamics):
+    def __init__(self, motion: Motion, rules: Rules) -> None:
+        super().__init__(motion.changes.transitions)
+        self.name, self.motion, self.rules = motion.name, motion, rules
+
+    def predict(self, query: Query) -> Outcome:
+        return self._outcome(query, None)
+
+    def sample(self, query: Query, rng: np.random.Generator) -> Outcome:
+        return self._outcome(query, rng)
+
+    @cached_property
+    def noise(self) -> Noise:
+        examples, residuals = self.motion.changes.examples, self.motion.residuals
+        share = random_share(examples, residuals) * self.coordinates.numeric
+        return Noise(examples.inputs, share * residuals)
+
+    def _outcome(self, query: Query, rng: np.random.Generator | None) -> Outcome:
+        coordinates = self.coordinates
+        inputs = self.transitions.inputs(coordinates.encode(query.observations), query.actions)
+        after = self.motion(inputs, query.fits, 0.0 if rng is None else self.noise(inputs, rng))
+        observations = coordinates.decode(after, rng)
+        if not coordinates.is_reduced:
+            after = coordinates.encode(observations)
+        return Outcome(observations, *self.rules(query, inputs, after, rng))

@@ -1,0 +1,93 @@
+"""The change of state in one step, learned by regression and held near the logged range."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+
+from gym_ope.batches import Array
+from gym_ope.errors import LogError
+from gym_ope.models.dynamics.neighbours import Predictor
+from gym_ope.models.dynamics.transitions import MOST_ROWS, Examples, Inputs, Transitions
+
+Learner = Callable[[Examples], Predictor]
+_MOST_CIRCLE_COLUMNS = 64
+
+
+class Changes:
+    """The logged changes of state, scaled to deviation 1, and the region where states stay."""
+
+    def __init__(self, transitions: Transitions) -> None:
+        self.transitions = transitions
+        self.rows = transitions.some(transitions.has_successor, MOST_ROWS)
+        if not len(self.rows):  # Every episode ends at once, so no next state matters.
+            if transitions.log.data.lengths.max() > 1:
+                raise LogError("These episodes show no next observation. Fit on longer ones.")
+            self.rows = transitions.rows
+        inputs, self.after = transitions.before(self.rows), transitions.after(self.rows)
+        changes = self.after - inputs.states
+        deviation = changes.std(axis=0)
+        self.scale = np.where(deviation > 1e-9, deviation, 1e-9)
+        self.centre = changes.mean(axis=0)
+        self.examples = transitions.examples(
+            self.rows, inputs, (changes - self.centre) / self.scale
+        )
+        self._state_limits = _padded(np.vstack([inputs.states, self.after]), 3.0)
+        self._change_limits = _padded(self.examples.targets, 1.0)
+        self._circles = _circles(self.after, transitions)
+
+    def apply(self, states: Array, scaled_changes: Array) -> Array:
+        """The next states. A pair of columns that the log keeps on a circle stays on it."""
+        changes = self.centre + self.scale * _clip(scaled_changes, *self._change_limits)
+        after = _clip(states + changes, *self._state_limits)
+        for pair, origin, radii in self._circles:
+            unit = (after[:, pair] - origin) / radii
+            length = np.maximum(np.hypot(*unit.T), 1e-12)
+            after[:, pair] = origin + radii * unit / length[:, None]
+        return after
+
+
+class Motion:
+    """One family's fit to the changes."""
+
+    def __init__(self, changes: Changes, name: str, predictor: Predictor) -> None:
+        self.changes, self.name, self.predictor = changes, name, predictor
+
+    def __call__(self, inputs: Inputs, members: Array, noise: Array | float = 0.0) -> Array:
+        return self.changes.apply(inputs.states, self.predictor(inputs, members) + noise)
+
+    @cached_property
+    def residuals(self) -> Array:
+        """Held-out errors of the scaled changes, at each example."""
+        examples = self.changes.examples
+        return np.asarray(examples.targets - held_out(self.predictor, examples))
+
+
+def held_out(predictor: Predictor, examples: Examples, rows: Array | None = None) -> Array:
+    """Predictions by the members that have not seen these examples."""
+    rows = np.arange(len(examples.groups)) if rows is None else rows
+    members = examples.held_out_members
+    parts = np.array_split(rows, len(rows) // 2048 + 1)
+    return np.concatenate([predictor(examples.inputs.take(part), members[part]) for part in parts])
+
+
+def _clip(values: Array, low: Array, high: Array) -> Array:
+    return np.asarray(np.minimum(np.maximum(values, low), high))
+
+
+def _padded(values: Array, share: float) -> tuple[Array, Array]:
+    margin = share * np.ptp(values, axis=0)
+    return values.min(axis=0) - margin, values.max(axis=0) + margin
+
+
+def _circles(states: Array, transitions: Transitions) -> list[tuple[list[int], Array, Array]]:
+    """The cosine and sine of one angle: their columns, and the circle's centre and radii."""
+    coordinates = transitions.coordinates
+    if coordinates.is_reduced or coordinates.width > _MOST_CIRCLE_COLUMNS:
+        return []
+    squares = (states[:: len(states) // 200 + 1] * coordinates.scale + coordinates.mean) ** 2
+    on_circle = np.abs(squares[:, :, None] + squares[:, None] - 1).max(axis=0) < 1e-5
+    free = coordinates.numeric & np.array([len(set(column)) > 2 for column in squares.T])
+    pairs = np.argwhere(np.triu(on_circle & free & free[:, None], 1)).tolist()
+    origin, radii = -coordinates.mean / coordinates.scale, 1 / coordinates.scale
+    return [(pair, origin[pair], radii[pair]) for pair in pairs]

@@ -1,0 +1,119 @@
+"""Searches among logged rows."""
+
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import TypeAlias
+
+import numpy as np
+from scipy.spatial import KDTree
+
+from gym_ope.batches import Array, Batch, leaves, take
+from gym_ope.models.dynamics.coordinates import Coordinates
+from gym_ope.models.dynamics.transitions import MOST_ROWS, Examples, Inputs
+from gym_ope.models.features import some_rows
+from gym_ope.models.log import Log
+
+# (inputs, the member for each row) -> (N, targets)
+Predictor: TypeAlias = Callable[[Inputs, Array], Array]
+_TREE_DIMENSIONS = 16  # beyond this a k-d tree is slower than comparing every pair
+
+
+def by_value(keys: Array) -> Iterator[tuple[int, Array]]:
+    """Each distinct key, with the places that hold it."""
+    return ((int(key), np.flatnonzero(keys == key)) for key in np.flatnonzero(np.bincount(keys)))
+
+
+def searcher(points: Array) -> Callable[[Array, int], tuple[Array, Array]]:
+    """`search(queries, k)` gives the distances to the k nearest points, and their places."""
+    if points.shape[1] <= _TREE_DIMENSIONS:
+        tree = KDTree(points, balanced_tree=False)
+        return lambda queries, k: tree.query(queries, np.arange(1, k + 1))
+    from sklearn.neighbors import NearestNeighbors
+
+    return NearestNeighbors(algorithm="brute").fit(points).kneighbors  # type: ignore[no-any-return]
+
+
+class Neighbours:
+    """The examples nearest to a state that took its action, or any action if none did."""
+
+    def __init__(self, examples: Examples) -> None:
+        self._examples, self._index = examples, cache(self._build)
+        self._points = self.points(examples.inputs)
+
+    def points(self, inputs: Inputs) -> Array:
+        return inputs.states if self._examples.n_cells > 1 else inputs.joined()
+
+    def __call__(self, inputs: Inputs, members: Array, k: int = 1) -> tuple[Array, Array]:
+        """(N, k) distances and rows. Where there are fewer than k, the furthest repeats."""
+        points, n_cells = self.points(inputs), self._examples.n_cells
+        distances, rows = np.empty((len(points), k)), np.empty((len(points), k), np.int64)
+        for key, places in by_value(members * n_cells + inputs.cells):
+            own, search = self._index(*divmod(key, n_cells))
+            gaps, found = search(points[places], min(k, len(own)))
+            columns = np.minimum(np.arange(k), len(own) - 1)
+            distances[places], rows[places] = gaps[:, columns], own[found[:, columns]]
+        return distances, rows
+
+    def _build(
+        self, member: int, cell: int
+    ) -> tuple[Array, Callable[[Array, int], tuple[Array, Array]]]:
+        rows = self._examples.rows_of(member)
+        alike = rows[self._examples.inputs.cells[rows] == cell]
+        rows = alike if len(alike) else rows
+        return rows, searcher(self._points[rows])
+
+
+def local_linear(examples: Examples) -> Predictor:
+    """A ridge regression around each query, on its nearest examples, weighted by nearness."""
+    neighbours = Neighbours(examples)
+    points = neighbours.points(examples.inputs)
+    width = points.shape[1]
+    k = min(4 * width + 8, 96)
+
+    def predict(inputs: Inputs, members: Array) -> Array:
+        distances, rows = neighbours(inputs, members, k)
+        reach = distances[:, -1:] + 1e-9
+        weights = np.exp(-2 * (distances / reach) ** 2)
+        weights = (weights / weights.sum(axis=1, keepdims=True))[:, None]
+        offsets = (points[rows] - neighbours.points(inputs)[:, None]) / reach[:, :, None]
+        centre, targets = weights @ offsets, examples.targets[rows]
+        centred = offsets - centre
+        weighted = centred.transpose(0, 2, 1) * weights
+        # The further the query is from its neighbours, the less their slopes are trusted.
+        penalty = 1e-6 + 1e-3 * (centre**2).sum(axis=2, keepdims=True)
+        lever = np.linalg.solve(weighted @ centred + penalty * np.eye(width), -centre.mT)
+        return np.asarray((weights + lever.mT @ weighted) @ targets)[:, 0]
+
+    return predict
+
+
+class LoggedStates:
+    """Finds the logged row with the same observation, or else with the nearest."""
+
+    def __init__(self, log: Log) -> None:
+        self._coordinates, observations = log.shared(Coordinates), log.data.observations
+        self._keys, self.first_rows, self.codes = np.unique(
+            _keys(observations), return_index=True, return_inverse=True
+        )
+        self._some = some_rows(len(self._keys), MOST_ROWS, log.rng("logged states"))
+        states = self._coordinates.encode(take(observations, self.first_rows[self._some]))
+        self._search = searcher(states)
+
+    def __call__(self, observations: Batch) -> tuple[Array, Array]:
+        """Each observation's state number, and whether the match is exact."""
+        keys = _keys(observations)
+        codes = np.searchsorted(self._keys, keys).clip(max=len(self._keys) - 1)
+        exact = self._keys[codes] == keys
+        if not exact.all():
+            states = self._coordinates.encode(take(observations, ~exact))
+            codes[~exact] = self._some[self._search(states, 1)[1][:, 0]]
+        return codes, exact
+
+
+def _keys(observations: Batch) -> Array:
+    """One sortable value for each row."""
+    columns = [leaf.reshape(len(leaf), -1) for leaf in leaves(observations)]
+    matrix = np.concatenate(columns, axis=1, dtype=np.float64) + 0.0
+    if matrix.shape[1] == 1:
+        return matrix[:, 0]
+    return np.ascontiguousarray(matrix).view(f"V{matrix[0].nbytes}")[:, 0]

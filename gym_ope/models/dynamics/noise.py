@@ -1,0 +1,54 @@
+"""Noise for a regression, drawn from its own held-out residuals."""
+
+import numpy as np
+
+from gym_ope.batches import Array
+from gym_ope.models.dynamics.learners import grow_tree
+from gym_ope.models.dynamics.neighbours import Neighbours
+from gym_ope.models.dynamics.transitions import Examples, Inputs
+
+_PROBES = 2000
+_TREE_ROWS = 5000
+_NEGLIGIBLE = 1e-3  # of a target's deviation
+
+
+def random_share(examples: Examples, residuals: Array) -> Array:
+    """For each target, 1 if its residuals are noise, 0 if they are the model's fault, or between.
+
+    A model errs alike at neighbouring examples of different episodes, and noise does not.
+    """
+    sizeable = residuals.std(axis=0) > _NEGLIGIBLE
+    if not sizeable.any():
+        return np.zeros(residuals.shape[1])
+    rows = np.arange(0, len(residuals), len(residuals) // _PROBES + 1)
+    nearest = Neighbours(examples)(examples.inputs.take(rows), examples.held_out_members[rows])
+    own, other = residuals[rows], residuals[nearest[1][:, 0]]
+    unshared = ((own - other) ** 2).sum(axis=0) / np.maximum((own**2 + other**2).sum(axis=0), 1e-30)
+    return np.asarray(sizeable * np.clip((unshared - 0.3) / 0.4, 0, 1))
+
+
+class Noise:
+    """Draws a logged residual from a region of like noise, which a tree finds. Its mean is 0."""
+
+    def __init__(self, inputs: Inputs, residuals: Array) -> None:
+        self.is_silent = not residuals.any()
+        if self.is_silent:
+            return
+        joined = inputs.joined().astype(np.float32)
+        sizes = np.sqrt(np.abs(residuals[:, :16]) / (np.abs(residuals[:, :16]).mean(0) + 1e-30))
+        some = slice(None, None, len(joined) // _TREE_ROWS + 1)
+        self._tree = grow_tree(joined[some], sizes[some], None, min_samples_leaf=40, max_depth=10)
+        regions = self._tree.apply(joined)
+        self._counts = np.bincount(regions)
+        self._firsts = np.cumsum(self._counts) - self._counts
+        sums = np.column_stack([np.bincount(regions, column) for column in residuals.T])
+        centred = residuals - sums[regions] / self._counts[regions, None]
+        self._residuals = centred[np.argsort(regions, kind="stable")]
+
+    def __call__(self, inputs: Inputs, rng: np.random.Generator | None) -> Array | float:
+        if rng is None or self.is_silent:
+            return 0.0
+        regions = self._tree.apply(inputs.joined().astype(np.float32))
+        return np.asarray(
+            self._residuals[self._firsts[regions] + rng.integers(self._counts[regions])]
+        )

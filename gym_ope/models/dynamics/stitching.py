@@ -1,0 +1,147 @@
+"""Models that answer with logged transitions, just as they happened."""
+
+from abc import abstractmethod
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from gym_ope.batches import Array, take
+from gym_ope.errors import LogError
+from gym_ope.models.dynamics.base import Dynamics, Outcome, Query
+from gym_ope.models.dynamics.neighbours import LoggedStates, Neighbours, by_value
+from gym_ope.models.dynamics.transitions import MOST_ROWS, Transitions
+from gym_ope.models.states import count_actions, number_actions, number_rows
+
+
+class Buckets(NamedTuple):
+    """Logged rows by key. `typical` is a row with a bucket's commonest next observation."""
+
+    keys: Array
+    offsets: Array
+    rows: Array
+    typical: Array
+    rewards: Array
+    terminated: Array
+
+    def find(self, keys: Array) -> tuple[Array, Array]:
+        places = np.searchsorted(self.keys, keys).clip(max=len(self.keys) - 1)
+        return places, self.keys[places] == keys
+
+
+class Stitching(Dynamics):
+    """Picks a bucket of logged rows for each query; a sample is one of its rows."""
+
+    def predict(self, query: Query) -> Outcome:
+        rows = np.empty(len(query.steps), np.int64)
+        rewards, chances = np.empty((2, len(rows)))
+        for places, buckets, found in self._choices(query):
+            rows[places] = buckets.typical[found]
+            rewards[places], chances[places] = buckets.rewards[found], buckets.terminated[found]
+        return Outcome(take(self.transitions.log.data.next_observations, rows), rewards, chances)
+
+    def sample(self, query: Query, rng: np.random.Generator) -> Outcome:
+        data, rows = self.transitions.log.data, np.empty(len(query.steps), np.int64)
+        for places, buckets, found in self._choices(query):
+            drawn = rng.integers(buckets.offsets[found], buckets.offsets[found + 1])
+            rows[places] = buckets.rows[drawn]
+        return Outcome(*take((data.next_observations, data.rewards, data.terminated), rows))
+
+    @abstractmethod
+    def _choose(self, query: Query, member: int, pool: int) -> tuple[Buckets, Array]:
+        """The buckets of one member and pool, and the one that answers each row."""
+
+    def _choices(self, query: Query) -> list[tuple[Array, Buckets, Array]]:
+        closing = query.steps == self.transitions.log.data.horizon - 1
+        return [
+            (places, *self._choose(query.take(places), *divmod(key, 2)))
+            for key, places in by_value(2 * query.fits + closing)
+        ]
+
+    def _teachers(self, member: int, pool: int) -> Array:
+        """Flags for the rows to draw on, with each restriction dropped if it leaves none."""
+        transitions = self.transitions
+        flags = transitions.usable
+        for only in (transitions.log.pools[pool], transitions.training[member, transitions.groups]):
+            flags = flags & only if (flags & only).any() else flags
+        return flags
+
+    def _buckets(self, rows: Array, keys: Array) -> Buckets:
+        data = self.transitions.log.data
+        distinct, codes, counts = np.unique(keys, return_inverse=True, return_counts=True)
+        offsets = np.r_[0, np.cumsum(counts)]
+        popularity = np.zeros(len(rows))
+        if counts.max() > 1:
+            successors = self.coordinates.encode(take(data.next_observations, rows)).sum(axis=1)
+            outcomes = number_rows((codes, successors)).codes
+            popularity = np.bincount(outcomes)[outcomes]
+        ordered = rows[np.lexsort((-popularity, codes))]
+        means = (np.bincount(codes, x[rows]) / counts for x in (data.rewards, data.terminated))
+        return Buckets(distinct, offsets, ordered, ordered[offsets[:-1]], *means)
+
+
+class Nearest(Stitching):
+    """The nearest logged transition with the same action; any of them, where several tie."""
+
+    name = "the nearest logged transition"
+
+    def __init__(self, transitions: Transitions) -> None:
+        super().__init__(transitions)
+        self._index = cache(self._build)
+
+    def _choose(self, query: Query, member: int, pool: int) -> tuple[Buckets, Array]:
+        buckets, neighbours = self._index(member, pool)
+        states = self.coordinates.encode(query.observations)
+        inputs = self.transitions.inputs(states, query.actions)
+        return buckets, neighbours(inputs, np.zeros(len(states), np.int64))[1][:, 0]
+
+    def _build(self, member: int, pool: int) -> tuple[Buckets, Neighbours]:
+        rows = self.transitions.some(self._teachers(member, pool), 5 * MOST_ROWS)
+        inputs = self.transitions.before(rows)
+        first, codes = number_rows(inputs.joined())
+        examples = self.transitions.examples(rows[first], inputs.take(first), first)
+        return self._buckets(rows, codes), Neighbours(examples)
+
+
+class Tabular(Stitching):
+    """A logged transition from the same state and action.
+
+    For a pair that was never logged, any from that state; failing that, any at all.
+    """
+
+    name = "a table of logged transitions"
+
+    def __init__(self, transitions: Transitions) -> None:
+        super().__init__(transitions)
+        log = transitions.log
+        if (count := count_actions(log.data.action_space)) is None:
+            raise LogError(
+                f"A tabular model needs actions that can be listed, not {log.data.action_space}. "
+                'Use model="auto".'
+            )
+        self._stride, self._states = count + 1, log.shared(LoggedStates)
+        self._index = cache(self._build)
+
+    def is_logged(self, query: Query) -> Array:
+        """Whether the log holds each row's state and action."""
+        codes, exact = self._states(query.observations)
+        return np.asarray(exact & self._index(0, 0).find(self._keys(codes, query.actions)[0])[1])
+
+    def _choose(self, query: Query, member: int, pool: int) -> tuple[Buckets, Array]:
+        buckets = self._index(member, pool)
+        codes, exact = self._states(query.observations)
+        chosen = np.zeros(len(codes), np.int64)
+        for keys in self._keys(codes, query.actions)[::-1]:
+            places, found = buckets.find(keys)
+            chosen = np.where(found & (exact | self.coordinates.numeric.any()), places, chosen)
+        return buckets, chosen
+
+    def _keys(self, codes: Array, actions: Array) -> list[Array]:
+        """The pair's key and the state's. The key -1, which sorts first, holds every row."""
+        numbers = number_actions(actions, self.transitions.log.data.action_space)
+        return [codes * self._stride + 1 + numbers, codes * self._stride]
+
+    def _build(self, member: int, pool: int) -> Buckets:
+        rows = np.flatnonzero(self._teachers(member, pool))
+        keys = self._keys(self._states.codes[rows], self.transitions.log.data.actions[rows])
+        return self._buckets(np.tile(rows, 3), np.r_[*keys, np.full(len(rows), -1)])
