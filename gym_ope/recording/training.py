@@ -77,7 +77,9 @@ class RecordTraining(Recorder, BaseCallback):
             self._feed = VecFeed(env, self._lanes)
             self._feed.hear_reset(_unprepared(self.model._last_obs, env), self._fresh_lanes(env))
         listen = self._listening.enter_context
-        listen(overhearing(env, "step_async", self._hear_actions))
+        # A VecNormalize passes actions on unchanged, and must stay picklable for checkpoints.
+        acting = env.venv if isinstance(env, VecNormalize) else env
+        listen(overhearing(acting, "step_async", self._hear_actions))
         listen(overhearing(raw, "step_wait", self._feed.hear_step))
         listen(overhearing(raw, "reset", self._hear_reset))
 
