@@ -1,6 +1,7 @@
 """Stable-Baselines3 callbacks: log a training run, or score one against a log."""
 
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -99,7 +100,8 @@ class OffPolicyEvalCallback(EventCallback):
     def _on_training_end(self) -> None:
         if self.estimates and self.best_estimate is None:
             reason = self.estimates[-1].reason
-            self.logger.warn(f"The log supported no checkpoint, so none is the best. {reason}")
+            text = f"The log supported no checkpoint, so none is the best. {reason}"
+            warnings.warn(text, stacklevel=2)
 
     def update_child_locals(self, locals_: dict[str, Any]) -> None:
         for child in (self.callback, self.callback_on_new_best):

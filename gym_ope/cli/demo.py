@@ -26,7 +26,7 @@ def demo(
     exact = gym_ope.true_value(_ENV, target, gamma=_GAMMA).value
     problem = Problem(Log(data, _GAMMA, seed), target)
     estimates = [kind().solve(problem) for kind in track(evaluator_classes(), "Evaluators")]
-    estimates.sort(key=lambda estimate: estimate.interval[0] - estimate.interval[1])
+    estimates.sort(key=lambda estimate: estimate.interval[0] - estimate.interval[1])  # widest first
     rows = [("evaluator", "estimate", "exact", "error", "95% interval", "verdict")]
     for estimate in estimates:
         numbers = f"{estimate.value:.3f}", f"{exact:.3f}", f"{estimate.value - exact:+.3f}"

@@ -31,8 +31,11 @@ def collect(
 ) -> Report:
     """Run a policy in an env, and store its episodes as a log."""
     writer = gym_ope.data.LogWriter(path)
-    if not append and any(path.glob("*.parquet")):
+    n_parts = len(list(path.glob("*.parquet")))
+    if n_parts and not append:
         raise LogError(f"{path} already holds a log. Choose another directory, or add --append.")
+    if n_parts and seed is not None:  # The same episodes again would narrow every interval.
+        seed = int(np.random.SeedSequence([seed, n_parts]).generate_state(1)[0])
     with closing(gym.make(env_id, **json_object("--env-kwargs", env_kwargs))) as env:
         behaviour = acting.for_env(policy, env)
         data = gym_ope.collect(

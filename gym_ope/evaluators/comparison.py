@@ -12,8 +12,8 @@ from joblib import Parallel, delayed, effective_n_jobs
 
 from gym_ope.data import Dataset
 from gym_ope.errors import PolicyError
+from gym_ope.evaluators.auto import Auto
 from gym_ope.evaluators.base import Evaluator
-from gym_ope.evaluators.importance import PDIS as Auto
 from gym_ope.inference import Estimate
 from gym_ope.inference.comparison import BEHAVIOUR, Comparison
 from gym_ope.inference.weighted import Scorer

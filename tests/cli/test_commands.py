@@ -1,0 +1,221 @@
+import json
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from stable_baselines3 import A2C
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecNormalize
+from typer.testing import CliRunner
+
+import gym_ope
+from gym_ope.cli import app
+from gym_ope.evaluators import PDIS
+from tests.data.clinic import CSV
+from tests.decisions.support import GAMMA, GRID, grid_log, safe
+
+RULES = """
+import numpy as np
+
+def chatty(state):
+    print("thinking")
+    return [0.25] * 4
+
+def broken(state):
+    return 1 / 0
+
+def by_ward(rows):
+    return np.where(rows["ward"] == "icu", "saline", "insulin")
+"""
+CLINIC = "--episode patient_id --step visit --observations ward,heart_rate --action drug"
+
+
+@pytest.fixture(autouse=True)
+def _folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    grid_log().save("log")
+    np.save("uniform.npy", np.full((12, 4), 0.25))
+    Path("my_rules.py").write_text(RULES)
+    Path("clinic.csv").write_text(CSV)
+    yield
+    sys.modules.pop("my_rules", None)
+
+
+def run(line, *more):
+    return CliRunner().invoke(app, [*line.split(), *more], catch_exceptions=False)
+
+
+def facts(line, *more):
+    result = run(line, *more, "--json")
+    assert result.exit_code == 0, result.output
+    return json.loads(result.stdout, parse_constant=pytest.fail)
+
+
+def test_the_demo_puts_every_evaluator_beside_the_exact_value():
+    result = facts("demo")
+    assert result["exact"] == gym_ope.true_value(GRID, safe(0.1), gamma=GAMMA)
+    values = {row["evaluator"]: row["value"] for row in result["estimates"]}
+    assert {"IS", "PDIS", "DR", "MRDR", "SCOPE", "FQE", "Auto"} <= values.keys()
+    assert values["Auto"] == pytest.approx(result["exact"], abs=0.2)
+    assert list(values.values()) == pytest.approx([result["exact"]] * len(values), abs=5)
+
+
+def test_collect_stores_what_the_library_collects():
+    result = facts(f"collect {GRID} @safe --epsilon 0.4 -n 500 --seed 0 --out new")
+    assert (result["episodes"], result["policy"]) == (500, safe(0.4).description)
+    assert gym_ope.load("new").to_dataframe().equals(grid_log().to_dataframe())
+
+
+def test_collect_adds_to_a_log_only_when_told():
+    line = f"collect {GRID} uniform.npy -n 10 --out log"
+    assert "--append" in run(line).stderr
+    assert run(line, "--append").exit_code == 0
+    assert len(gym_ope.load("log")) == 510
+
+
+def test_appending_with_the_same_seed_gives_new_episodes():
+    for _ in range(2):
+        run(f"collect {GRID} @uniform -n 10 --seed 0 --out twice --append")
+    first, second = gym_ope.load("twice").lengths.reshape(2, 10).tolist()
+    assert first != second
+
+
+def test_collect_passes_on_the_envs_options():
+    line = "collect FrozenLake-v1 my_rules:chatty -n 5 --horizon 3 --info-key prob --out lake"
+    result = facts(line, "--env-kwargs", '{"map_name": "8x8"}')
+    assert (result["observation_space"], result["horizon"]) == ("Discrete(64)", 3)
+    assert result["infos"] == ["prob"]
+
+
+def test_inspect_describes_a_log():
+    result = facts("inspect log --gamma 0.98")
+    assert (result["env_id"], result["steps"]) == (GRID, grid_log().n_steps)
+    assert result["mean_return"] == pytest.approx(grid_log().returns(GAMMA).mean())
+    assert result["least_propensity"] == pytest.approx(0.1)
+    assert "Discrete(12)" in run("inspect log").stdout
+
+
+@pytest.mark.parametrize(
+    ("flags", "evaluate"),
+    [("", gym_ope.evaluate), ("--evaluator pdis --weighted", PDIS(weighted=True).evaluate)],
+)
+def test_evaluate_agrees_with_the_library(flags, evaluate):
+    line = f"evaluate log @safe --epsilon 0.2 --gamma 0.98 {flags}"
+    result, expected = facts(line), evaluate(grid_log(), safe(0.2), gamma=GAMMA)
+    assert (result["value"], tuple(result["interval"])) == (expected.value, expected.interval)
+    assert run(line).stdout == f"{expected}\n"
+
+
+def test_what_a_policy_prints_stays_out_of_the_result():
+    assert facts("evaluate log my_rules:chatty")["value"] == pytest.approx(
+        facts("evaluate log uniform.npy")["value"]
+    )
+
+
+def test_an_infinite_interval_is_null():
+    Path("one.csv").write_text("episode,step,observation,action,reward\n1,0,0,1,1\n")
+    np.save("coin.npy", [[0.5, 0.5]])
+    assert facts("evaluate one.csv coin.npy")["interval"] == [None, None]
+    assert facts("compare one.csv coin.npy")["rows"][0]["low"] is None
+
+
+def test_a_table_is_read_by_its_own_names():
+    result = facts(
+        f"inspect clinic.csv {CLINIC} --reward outcome --action-labels none,saline,insulin"
+    )
+    assert result["labels"] == {"ward": ["general", "icu"], "drug": ["none", "saline", "insulin"]}
+    assert (result["episodes"], result["steps_with_propensities"]) == (3, 0)
+    result = facts(f"evaluate clinic.csv my_rules:by_ward --rule {CLINIC} --reward outcome")
+    assert (result["policy"], result["verdict"]) == (
+        "function by_ward, deterministic",
+        "unsupported",
+    )
+
+
+def test_a_table_keeps_the_columns_that_no_option_names():
+    frame = grid_log().to_dataframe()
+    frame.to_parquet("grid.parquet")
+    frame.to_csv("grid.csv", index=False)
+    line = "evaluate {} uniform.npy --evaluator PDIS --gamma 0.9"
+    expected = facts(line.format("log"))["value"]
+    for table in ("grid.parquet", f"grid.csv --env {GRID}"):
+        assert facts(line.format(table))["value"] == pytest.approx(expected)
+
+
+def test_table_options_reach_the_reader():
+    Path("t.csv").write_text("episode;observation;action;reward;propensity\n" + "a;x;1;0,5;1\n" * 3)
+    line = "inspect t.csv --terminated false --horizon 9 --reward-range -1 1 --decimal ,"
+    result = facts(
+        line, "--step", "", "--propensity", "", "--categories", '{"observation": ["y", "x"]}'
+    )
+    assert (result["unfinished_episodes"], result["horizon"]) == (1, 9)
+    assert (result["steps_with_propensities"], result["rewards"]) == (0, [0.5, 0.5])
+    assert result["labels"] == {"observation": ["y", "x"]}
+
+
+def test_compare_gives_each_checkpoint_its_own_statistics():
+    data = gym_ope.collect("CartPole-v1", lambda state: [0.5, 0.5], 50, seed=0)
+    data.save("poles")
+    expected = {}
+    for seed, name in enumerate("ab"):
+        model = A2C("MlpPolicy", VecNormalize(make_vec_env("CartPole-v1")), seed=seed).learn(20)
+        model.save(name)
+        model.get_vec_normalize_env().save(f"{name}.pkl")
+        expected[f"{name}.zip"] = PDIS().evaluate(data, model).value
+    line = "compare poles a.zip b.zip --evaluator PDIS --vec-normalize a.pkl --vec-normalize b.pkl"
+    result = facts(line)
+    values = {row["name"]: row["value"] for row in result["rows"]}
+    assert values == pytest.approx({**expected, "(behaviour)": data.returns().mean()})
+    assert result["best"] == result["ranking"][0] == max(expected, key=expected.get)
+
+
+def test_names_are_not_markup():
+    name = "[bold]:smile:[red].npy"
+    Path("uniform.npy").rename(name)
+    assert name in run("compare log @safe", name).stdout
+    assert "[/red].zip" in run("evaluate log [/red].zip").stderr
+
+
+def test_a_logs_env_id_imports_nothing():
+    replace(grid_log(), env_id=f"my_rules:{GRID}").save("named")
+    assert "no registered env" in run("evaluate named @safe").stderr
+    assert "my_rules" not in sys.modules
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("inspect absent", "There is no log at absent"),
+        ("inspect clinic.csv", "episode"),
+        ("inspect log --reward outcome", "--reward is for tables"),
+        ("inspect clinic.csv --categories [1]", "not a JSON object"),
+        ("evaluate log absent.zip", "no saved policy"),
+        (
+            "evaluate log my_rules:broken",
+            "ZeroDivisionError: division by zero (my_rules.py, line 9)",
+        ),
+        ("evaluate log @safe --gamma 2", "outside [0, 1]"),
+        ("evaluate log @safe --evaluator best", "Choose from"),
+        ("evaluate log @safe --evaluator FQE --weighted", "no weighted form"),
+        ("evaluate log @safe --vec-normalize a --vec-normalize b", "2 times"),
+        ("compare log @safe @unsafe", "@unsafe: "),
+        ("compare log @safe @safe", "twice"),
+        ("collect Absent-v0 @safe --out new", "Absent"),
+        (f"collect {GRID} @safe --out clinic.csv", "is a file"),
+        (f"collect {GRID} @safe --out new --env-kwargs slip=1", "not a JSON object"),
+    ],
+)
+def test_an_error_is_one_plain_message(line, words):
+    result = run(line, "--json")
+    assert (result.exit_code, result.stdout) == (1, "")
+    assert result.stderr.startswith("Error: ")
+    assert words in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def test_debug_lets_the_error_through():
+    with pytest.raises(ZeroDivisionError):
+        run("evaluate log my_rules:broken --debug")
