@@ -7,6 +7,7 @@ from gym_ope.evaluators.distribution import return_distribution
 from gym_ope.evaluators.doubly_robust import DR, MRDR
 from gym_ope.evaluators.fqe import FQE
 from gym_ope.evaluators.importance import IS, PDIS
+from gym_ope.evaluators.mixture import GreedyMoE, MCTSMoE
 from gym_ope.evaluators.rollout import ModelRollout
 from gym_ope.evaluators.scope import SCOPE
 from gym_ope.evaluators.sensitivity import sensitivity
@@ -19,7 +20,10 @@ __all__ = [
     "PDIS",
     "SCOPE",
     "Auto",
-    "Evaluator", "ModelRollout",
+    "Evaluator",
+    "GreedyMoE",
+    "MCTSMoE",
+    "ModelRollout",
     "compare",
     "evaluate",
     "return_distribution",
