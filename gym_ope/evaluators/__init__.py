@@ -7,6 +7,8 @@ from gym_ope.evaluators.distribution import return_distribution
 from gym_ope.evaluators.doubly_robust import DR, MRDR
 from gym_ope.evaluators.fqe import FQE
 from gym_ope.evaluators.importance import IS, PDIS
+from gym_ope.evaluators.magic import MAGIC
+from gym_ope.evaluators.marginal import DoubleRL, DualDICE
 from gym_ope.evaluators.mixture import GreedyMoE, MCTSMoE
 from gym_ope.evaluators.rollout import ModelRollout
 from gym_ope.evaluators.scope import SCOPE
@@ -16,10 +18,13 @@ __all__ = [
     "DR",
     "FQE",
     "IS",
+    "MAGIC",
     "MRDR",
     "PDIS",
     "SCOPE",
     "Auto",
+    "DoubleRL",
+    "DualDICE",
     "Evaluator",
     "GreedyMoE",
     "MCTSMoE",

@@ -1,64 +1,16 @@
 """Intervals for values that come from a model rather than from weights."""
 
 from dataclasses import replace
-from math import hypot, inf, sqrt
+from math import inf
 
-import numpy as np
-
-from gym_ope.batches import Array
 from gym_ope.evaluators.weighted import weighted_estimate
 from gym_ope.inference import Concern, Estimate, Uncertainty
-from gym_ope.inference.diagnostics import outside_concerns, size_concerns
-from gym_ope.inference.uncertainty import error_of_mean, shift_towards
-from gym_ope.models.fitting import full_values, held_out_values
+from gym_ope.models.fitting import held_out_values
 from gym_ope.models.markov import history_evidence
 from gym_ope.models.problem import Problem
 from gym_ope.models.ratios import any_ratios
-from gym_ope.models.support import untried_mass
-from gym_ope.models.tabular import TabularValues
 
-_UNSEEN_VISITS = 1.0
 _HISTORY_MATTERS = 3.5  # in standard errors
-
-
-def tabular_estimate(problem: Problem) -> Estimate:
-    """The empirical MDP's value. Its error is, to first order, the weighted Bellman residuals."""
-    values, data, returns = problem.shared(full_values), problem.data, problem.log.returns
-    assert isinstance(values, TabularValues)
-    flow, starts = values.flow, values.control.v[data.offsets[:-1]]
-    ratio, residuals = flow.occupancy.ratio, flow.occupancy.residuals(data.rewards)
-    value, lost = float(starts.mean()), float(flow.lost[0])
-    influence = starts - value + np.add.reduceat(residuals, data.offsets[:-1])
-    extra = _scarce_variance(values.table.row_pairs, ratio, residuals) / len(data) ** 2
-    size = len(data) * min(ratio.sum() / max(ratio @ ratio, 1e-300), 1.0)
-    usual = 2 * returns.deviation
-    tails = (returns.seen[0] + usual, returns.seen[1] - usual)
-    rare = shift_towards(tails, value, min(_UNSEEN_VISITS / max(size, 1e-300), 1))
-    unseen = (hypot(rare[0], flow.below[0]), hypot(rare[1], flow.above[0]))
-    error = hypot(error_of_mean(influence), sqrt(extra + flow.policy_variance[0]), 1e-10 * value)
-    return Estimate(
-        value=value,
-        uncertainties=(Uncertainty(value, error, max(size - 1, 4), unseen=unseen),),
-        influence=influence,
-        concerns=(*outside_concerns(lost), *size_concerns(size, len(data))),
-        diagnostics={
-            "method": values.name,
-            "effective_sample_size": float(size),
-            "mass_outside_data": lost,
-            "untried_action_mass": min(lost, problem.shared(untried_mass)) if lost else 0.0,
-        },
-    )
-
-
-def _scarce_variance(pairs: Array, ratio: Array, residuals: Array) -> float:
-    """A pair seen k times shows only (k - 1) / k of its variance. Add a typical visit's worth."""
-    visits, relied = np.bincount(pairs), np.bincount(pairs, ratio)
-    seen = relied > 0
-    squares = np.bincount(pairs, residuals**2)[seen]
-    visits, each = visits[seen], relied[seen] / visits[seen]
-    freedom = float(each @ (visits - 1))
-    typical = float((squares / each).sum()) / freedom if freedom > 0 else inf
-    return typical * float(each @ each) if seen.any() else 0.0
 
 
 def weighted_check(problem: Problem) -> Estimate | None:

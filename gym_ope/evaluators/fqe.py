@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from gym_ope.evaluators.base import Evaluator
-from gym_ope.evaluators.direct import checked, tabular_estimate, vouched_for
+from gym_ope.evaluators.direct import checked, vouched_for
+from gym_ope.evaluators.table import tabular_estimate
 from gym_ope.inference import Estimate
 from gym_ope.models.fitting import fit_values, full_values
 from gym_ope.models.problem import Problem

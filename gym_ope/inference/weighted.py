@@ -23,10 +23,29 @@ class Scorer:
     rewards: Array
     gamma: float
     returns: ReturnRange
+    steps: int | None = None  # Weights count for this many steps, and the control variate after.
 
     @property
     def discounts(self) -> Array:
-        return self.returns.discounts[: len(self.weights.shift)]
+        discounts = self.returns.discounts[: len(self.weights.shift)].copy()
+        if self.steps is not None:
+            discounts[self.steps :] = 0
+        return discounts
+
+    def normalised(self, control: Control | None) -> tuple[float, Array]:
+        """The self-normalised value, and each episode's influence on it.
+
+        The influence is `v_0 + sum_t gamma^t w_t (term_t - mean term_t)`, less its mean.
+        """
+        weights = self.weights
+        scores, step_sums = self._run(weights.normaliser, control)
+        by_step = self.discounts * step_sums * weights.normaliser / len(weights)
+        ones = np.ones(len(self.rewards))
+        running, _ = episode_scores(
+            weights.offsets, weights.scaled, by_step * weights.normaliser, ones, None, 1.0
+        )
+        influence = scores - running - weights.carried_sums(by_step)
+        return float(scores.mean()), influence - influence.mean()
 
     def scores(self, control: Control | None, *, normalised: bool) -> Array:
         """Each episode's score, whose mean is the estimate."""
@@ -38,11 +57,11 @@ class Scorer:
         A sample that missed the large weights has a small variance and a mean weight below 1.
         The plain form cannot see that, so its interval also spans the self-normalised one.
         """
-        scores, step_sums = self._run(self.weights.scale, control)
-        value, influence = self._normalised(control, step_sums)
+        value, influence = self.normalised(control)
         missing = self._missing_mass()
         uncertainties = [self._uncertainty(value, influence, missing)]
         if not normalised:
+            scores = self.scores(control, normalised=False)
             value = float(scores.mean())
             influence = scores - value
             uncertainties.insert(0, Uncertainty(value, error_of_mean(scores), len(scores) - 1))
@@ -52,7 +71,7 @@ class Scorer:
             uncertainties=tuple(uncertainties),
             influence=influence,
             diagnostics=diagnostics,
-            concerns=overlap_concerns(diagnostics, len(scores)),
+            concerns=overlap_concerns(diagnostics, len(influence)),
             limits=self.returns.possible,
         )
 
@@ -61,18 +80,6 @@ class Scorer:
         return episode_scores(
             weights.offsets, weights.scaled, factors, self.rewards, control, self.gamma
         )
-
-    def _normalised(self, control: Control | None, step_sums: Array) -> tuple[float, Array]:
-        """The value, and the influence `v_0 + sum_t gamma^t w_t (term_t - mean term_t)`."""
-        weights = self.weights
-        scores, _ = self._run(weights.normaliser, control)
-        by_step = self.discounts * step_sums * weights.normaliser / len(weights)
-        ones = np.ones(len(self.rewards))
-        running, _ = episode_scores(
-            weights.offsets, weights.scaled, by_step * weights.normaliser, ones, None, 1.0
-        )
-        influence = scores - running - weights.carried_sums(by_step)
-        return float(scores.mean()), influence - influence.mean()
 
     def _missing_mass(self) -> Array:
         """By each step, the share of the target's episodes that the log plainly lacks."""

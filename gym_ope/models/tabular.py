@@ -1,7 +1,7 @@
 """Exact values of the empirical MDP, by backward induction over the distinct transitions."""
 
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +9,7 @@ from scipy import sparse
 
 from gym_ope.batches import Array, Batch, concatenate, count_rows, distinct_rows, take
 from gym_ope.models.log import Log, Split
+from gym_ope.models.pooling import Pooling
 from gym_ope.models.problem import Problem
 from gym_ope.models.states import count_actions, number_actions, number_rows, number_states
 from gym_ope.models.values import Occupancy, Values, empty_control
@@ -85,42 +86,34 @@ def policy_draws(problem: Problem) -> int:
 class _Pool:
     """Counts (R, F) of the transitions that teach one kind of step, and what follows from them."""
 
-    def __init__(self, table: Transitions, counts: Array, rewards: Array, member: Array) -> None:
-        n_states, n_models = len(table.examples), counts.shape[1]
-        self.by_pair = _summing(table.pairs, n_states * table.n_actions)
-        self.counts = counts * member[:, None]
-        self.member = member
-        self.visits = self.by_pair @ self.counts
-        self.inverse = np.divide(1, self.visits, np.zeros_like(self.visits), where=self.visits > 0)
+    def __init__(
+        self, table: Transitions, counts: Array, rewards: Array, member: Array, policy: Array
+    ) -> None:
+        self.by_pair = _summing(table.pairs, policy.size)
+        self.counts, self.member = counts * member[:, None], member
+        visits = self.by_pair @ self.counts
+        self.inverse = np.divide(1, visits, np.zeros_like(visits), where=visits > 0)
         self.shares = self.counts * self.inverse[table.pairs]
         self.rewards = self.by_pair @ (rewards * member[:, None]) * self.inverse
-        by_state = self.visits.reshape(n_states, -1, n_models)
-        state_visits = by_state.sum(axis=1)
-        self.unseen = by_state == 0
-        self.action_shares = by_state / np.maximum(state_visits, 1)[:, None]
-        self.unseen_states = state_visits == 0
-        rarity = np.where(self.unseen_states, 0, 1 / np.maximum(state_visits, 1))
-        self.rarity = rarity / np.maximum(rarity.sum(axis=0), 1e-300)
+        self.pooling = Pooling(visits.reshape(*policy.shape, -1), policy)
 
     def action_values(self, next_values: Array) -> Array:
-        """(S, A, F). An unseen action is worth its state's mean; an unseen state, rare states'."""
-        q = (self.rewards + self.by_pair @ (self.shares * next_values)).reshape(self.unseen.shape)
-        usual = (self.action_shares * q).sum(axis=1)
-        usual = np.where(self.unseen_states, (self.rarity * usual).sum(axis=0), usual)
-        return np.where(self.unseen, usual[:, None], q)
+        """(S, A, F)."""
+        q = self.rewards + self.by_pair @ (self.shares * next_values)
+        return self.pooling.fill(q.reshape(self.pooling.unseen.shape))
 
 
 class Flow(NamedTuple):
     """Where the target goes in each model.
 
-    `lost` (F,) is the chance of meeting an unseen pair, and `below` and `above` are how far the
-    value would move if each such pair were worth the least or the most possible.
+    `lost` (F,) is the chance of meeting an unseen pair. `shifts` (2, 2, F) is how far the value
+    would move down and up if each such pair were worth the extremes of the fitted values, and if
+    it were worth the extremes of the possible ones.
     """
 
     occupancy: Occupancy
     lost: Array
-    below: Array
-    above: Array
+    shifts: Array
     policy_variance: Array
 
 
@@ -137,7 +130,11 @@ class TabularValues(Values):
             sparse.csr_array((values, table.row_codes, data.offsets), shape).T @ split.training
             for values in (np.ones(data.n_steps), data.rewards)
         )
-        self._pools = [_Pool(table, counts, rewards, member) for member in table.pools]
+        usual, closing = (
+            partial(_Pool, table, counts, rewards, member, self._policy(0))
+            for member in table.pools
+        )
+        self._pools = [usual()] * 2 if np.array_equal(*table.pools) else [usual(), closing()]
         self._values = np.zeros((data.horizon + 1, len(table.examples) + 1, counts.shape[1]))
         self.control = empty_control(problem.log)
         self._solve()
@@ -146,7 +143,7 @@ class TabularValues(Values):
         known = take(self.problem.log.points, self.table.examples)
         first, codes = number_rows(concatenate([known, observations]))
         n_states, values = count_rows(known), self._values[step, :-1, 0]
-        values = np.r_[values, self._pool(step).rarity[:, 0] @ values]
+        values = np.r_[values, self._pool(step).pooling.rarity[0] @ values]
         return np.asarray(values[np.minimum(first[codes[n_states:]], n_states)])
 
     @property
@@ -161,16 +158,17 @@ class TabularValues(Values):
         mass = starts @ training.astype(float) / np.maximum(training.sum(axis=0), 1)
         arrivals = _summing(table.next_states, n_states + 1)
         sums = np.zeros((4, len(table.pairs), training.shape[1]))
-        lost, below, above = np.zeros((3, training.shape[1]))
+        lost, shifts = np.zeros(training.shape[1]), np.zeros((2, 2, training.shape[1]))
         sensitivity = np.zeros((n_states, table.n_actions, training.shape[1]))
         for step, discount in enumerate(problem.log.discounts):
             pool, policy = self._pool(step), self._policy(step)[:, :, None]
             q, v = self._action_values(step), self._values[step, :-1]
             taken = mass[:, None] * policy
-            astray = taken * pool.unseen
-            lost += astray.sum(axis=(0, 1)) * (discount > 0.01)
-            below += discount * (astray * np.maximum(q - returns.low[step], 0)).sum(axis=(0, 1))
-            above += discount * (astray * np.maximum(returns.high[step] - q, 0)).sum(axis=(0, 1))
+            astray = taken * pool.pooling.unseen
+            share, worth = astray.sum(axis=(0, 1)), (astray * q).sum(axis=(0, 1))
+            lost += share * (discount > 0.01)
+            limits = np.array([[q.min(), q.max()], [returns.low[step], returns.high[step]]])
+            shifts += discount * np.maximum([[-1], [1]] * (limits[:, :, None] * share - worth), 0)
             sensitivity += discount * mass[:, None] * np.sqrt(policy) * (q - v[:, None])
             ratio = (taken.reshape(pool.inverse.shape) * pool.inverse)[table.pairs]
             mass = (arrivals @ (ratio * pool.counts))[:-1]
@@ -185,7 +183,7 @@ class TabularValues(Values):
         cells = table.row_codes * training.shape[1] + self._models
         occupancy = Occupancy(*(part.ravel()[cells] for part in sums))
         variance = (sensitivity**2).sum(axis=(0, 1)) / policy_draws(problem)
-        return Flow(occupancy, lost, below, above, variance * problem.policy.samples_only)
+        return Flow(occupancy, lost, shifts, variance * problem.policy.samples_only)
 
     def _solve(self) -> None:
         log, table, (q, v, cut) = self.problem.log, self.table, self.control
