@@ -100,6 +100,7 @@ def test_the_best_checkpoint_keeps_its_own_statistics(tmp_path):
     assert "normalised" in callback.best_estimate.policy
 
 
+@pytest.mark.filterwarnings("ignore:The log supported no checkpoint")
 @pytest.mark.parametrize(
     ("algorithm", "env_id", "options"),
     [

@@ -1,10 +1,11 @@
 """What every command shares: groups of options, the two forms of output, and plain errors."""
 
 import json
+import os
 import sys
 import traceback
-from collections.abc import Callable, Mapping
-from contextlib import redirect_stdout
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass, is_dataclass
 from inspect import Parameter, Signature, signature
 from math import isfinite
@@ -14,6 +15,8 @@ from typing import Annotated, Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 import typer
+
+from gym_ope.errors import LogError, PolicyError
 
 
 class Report(NamedTuple):
@@ -44,8 +47,7 @@ def command(function: Callable[..., Report]) -> Callable[..., None]:
         output = _gather(Output, values)
         gathered = {name: _gather(group, values) for name, group in groups.items()}
         try:
-            # What a policy or an env prints must not get into the result.
-            with redirect_stdout(sys.stderr):
+            with _printing_aside():
                 report = function(**values, **gathered)
         except Exception as error:
             if output.debug:
@@ -74,6 +76,19 @@ def json_object(option: str, text: str) -> dict[str, Any]:
     return value
 
 
+@contextmanager
+def _printing_aside() -> Iterator[None]:
+    """What a policy or an env prints goes to stderr, from workers and compiled code too."""
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)
+
+
 def _gather(group: Any, values: dict[str, Any]) -> Any:
     return group(**{name: values.pop(name) for name in signature(group).parameters})
 
@@ -82,7 +97,8 @@ def _explain(error: Exception) -> str:
     """Our own errors say what to do. Any other may come from the user's code, so say where."""
     place = traceback.extract_tb(error.__traceback__)[-1]
     is_ours = Path(__file__).parents[1] in Path(place.filename).parents
-    if isinstance(error, OSError | gym.error.Error) or (is_ours and isinstance(error, ValueError)):
+    is_plain = isinstance(error, LogError | PolicyError | OSError | gym.error.Error)
+    if is_plain or (is_ours and isinstance(error, ValueError)):
         return str(error)
     return (
         f"{type(error).__name__}: {error} ({Path(place.filename).name}, line {place.lineno}). "

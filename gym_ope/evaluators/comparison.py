@@ -21,6 +21,7 @@ from gym_ope.models.log import Log
 from gym_ope.models.problem import Problem
 from gym_ope.models.ratios import weights_from
 from gym_ope.policies import Policy
+from gym_ope.policies.randomness import seeded_globals
 from gym_ope.progress import track
 
 
@@ -91,7 +92,7 @@ def _score(
 ) -> dict[Hashable, Estimate]:
     estimates = {}
     for name, policy in targets:
-        with blaming(name):
+        with blaming(name), seeded_globals(log.seed):
             estimates[name] = evaluator.solve(Problem(log, policy))
     return estimates
 
@@ -124,5 +125,6 @@ def blaming(name: Hashable) -> Iterator[None]:
     try:
         yield
     except PolicyError as error:
-        error.args = (f"{name}: {error}",)
+        if not str(error).startswith(f"{name} is "):
+            error.args = (f"{name}: {error}",)
         raise

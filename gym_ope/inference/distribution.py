@@ -12,6 +12,8 @@ from gym_ope.inference.estimate import Estimate, Verdict
 from gym_ope.inference.joint import simultaneous_level
 from gym_ope.inference.uncertainty import Pair
 
+_MOST_BOUNDS = 20_000  # with more distinct returns, neighbours share the widest of their bounds
+
 
 class _Steps(NamedTuple):
     """A CDF that rises to `heights[i]` at `points[i]`, and so reaches 1."""
@@ -99,7 +101,7 @@ class ReturnDistribution:
         """The distributions with the lowest and the highest returns that the log allows."""
         points, places = np.unique(self.returns, return_inverse=True)
         # Neighbouring points of a CDF err together: n of them act like about log(n)^2 tests.
-        n_tests = min(len(points) + 1, round(2 + log(len(places) + 1) ** 2))
+        n_tests = min(len(points) + 1, round(2 + 1.2 * log(len(places) + 1) ** 2))
         upper = (1 + simultaneous_level(level, n_tests)) / 2
         edges = []
         for order in (places, len(points) - 1 - places):
@@ -125,10 +127,13 @@ def _most_below(places: Array, weights: Array, probability: float) -> Array:
     sums = np.stack([np.bincount(places, weights), np.bincount(places, weights**2)])
     below = 1 + np.pad(sums, ((0, 0), (1, 0))).cumsum(axis=1)
     above = 1e-100 + np.pad(sums[:, ::-1], ((0, 0), (1, 0))).cumsum(axis=1)[:, ::-1]
+    count = below.shape[1]
+    marks = np.unique(np.linspace(0, count - 1, min(count, _MOST_BOUNDS)).round().astype(int))
+    below, above = below[:, marks], above[:, marks]
     shapes = [np.maximum(total**2 / squares, 1.0) for total, squares in (below, above)]
     beta = betaincinv(*shapes, probability)
     ours, theirs = beta * below[0] / shapes[0], (1 - beta) * above[0] / shapes[1]
-    return np.maximum.accumulate(ours / (ours + theirs))
+    return np.maximum.accumulate(ours / (ours + theirs)).repeat(np.diff(marks, prepend=-1))
 
 
 def _checked(share: Any) -> Array:

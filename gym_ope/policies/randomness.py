@@ -1,7 +1,9 @@
-"""Find out whether a function that returns actions samples them, by asking it again."""
+"""Functions that sample their own actions: find them by asking again, and seed them."""
 
+import random
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -50,6 +52,19 @@ class RandomnessProbe:
         granted = min(wanted, ENOUGH_REPEATS - self._repeats_of[key])
         self._repeats_of[key] += granted
         return granted
+
+
+@contextmanager
+def seeded_globals(seed: int) -> Iterator[None]:
+    """Seed the global generators that many envs and callables draw from, then restore them."""
+    states = random.getstate(), np.random.get_state()  # noqa: NPY002
+    random.seed(seed)
+    np.random.seed(seed)  # noqa: NPY002
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])  # noqa: NPY002
 
 
 def _keys(inputs: Batch) -> list[bytes]:

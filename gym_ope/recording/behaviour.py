@@ -18,7 +18,7 @@ from gym_ope.policies import (
     as_policy,
     decide,
 )
-from gym_ope.recording.copies import seeded_globals
+from gym_ope.policies.randomness import seeded_globals
 
 # A seed that no loop is likely to share, since reference draws must not echo the loop's own.
 _REFERENCE_SEED = 0x7265666572656E6365

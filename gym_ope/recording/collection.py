@@ -13,9 +13,9 @@ from gymnasium.vector import VectorEnv
 from joblib import Parallel, delayed, effective_n_jobs
 
 from gym_ope.data import Dataset
+from gym_ope.policies.randomness import seeded_globals
 from gym_ope.progress import track
 from gym_ope.recording.behaviour import Behaviour
-from gym_ope.recording.copies import seeded_globals
 from gym_ope.recording.facts import Facts, check_count, is_vec_env
 from gym_ope.recording.lanes import Lanes
 from gym_ope.recording.steps import chosen_keys

@@ -2,9 +2,7 @@
 
 import copy
 import pickle
-import random
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
@@ -17,6 +15,7 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.utils import EzPickle
 from gymnasium.vector import VectorEnv
 
+from gym_ope.policies.randomness import seeded_globals
 from gym_ope.recording.facts import layers
 from gym_ope.recording.masks import mask_reader
 
@@ -79,19 +78,6 @@ def blueprint(env: Env) -> Blueprint | None:
     except Exception:  # open files, locks and sockets fail in many ways; the env itself is run
         return None
     return plan if is_faithful else None
-
-
-@contextmanager
-def seeded_globals(seed: int) -> Iterator[None]:
-    """Seed the global generators that many envs and callables draw from, then restore them."""
-    states = random.getstate(), np.random.get_state()  # noqa: NPY002
-    random.seed(seed)
-    np.random.seed(seed)  # noqa: NPY002
-    try:
-        yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])  # noqa: NPY002
 
 
 def _same_settings(first: Env, second: Env) -> bool:

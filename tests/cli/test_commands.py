@@ -1,4 +1,5 @@
 import json
+import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -170,6 +171,12 @@ def test_compare_gives_each_checkpoint_its_own_statistics():
     values = {row["name"]: row["value"] for row in result["rows"]}
     assert values == pytest.approx({**expected, "(behaviour)": data.returns().mean()})
     assert result["best"] == result["ranking"][0] == max(expected, key=expected.get)
+
+
+def test_workers_find_a_policy_in_the_working_directory():
+    line = "compare log my_rules:chatty @safe --evaluator PDIS"
+    command = [Path(sys.executable).with_name("gym-ope"), *line.split(), "--json", "--jobs", "2"]
+    assert json.loads(subprocess.run(command, capture_output=True).stdout) == facts(line)
 
 
 def test_names_are_not_markup():

@@ -1,3 +1,4 @@
+import random
 from dataclasses import dataclass, field
 from itertools import combinations
 from math import inf
@@ -102,6 +103,12 @@ def test_workers_change_nothing():
     one, two = (
         compare(grid_log(), policies, gamma=GAMMA, evaluator=DR(), n_jobs=n) for n in (1, 2)
     )
+    assert one.records() == two.records()
+
+
+def test_workers_do_not_change_a_functions_own_draws():
+    policies = {"any": lambda state: random.randrange(4), "most": lambda state: random.randrange(3)}
+    one, two = (compare(grid_log(), policies, gamma=GAMMA, n_jobs=n) for n in (1, 2))
     assert one.records() == two.records()
 
 

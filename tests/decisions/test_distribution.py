@@ -80,6 +80,14 @@ def test_on_policy_results_are_the_samples_own(rewards, share):
     assert low <= result.quantile(share) <= high
 
 
+def test_many_distinct_returns_keep_a_narrow_band():
+    result = return_distribution(noisy_bandit(0, 50_000, gap=0.0), picking_one(0.7))
+    points = np.linspace(-4, 4, 1001)
+    low, high = result.cdf_interval(points, level=0.999)
+    assert ((low <= stats.norm.cdf(points)) & (stats.norm.cdf(points) <= high)).all()
+    assert (high - low).max() < 0.025
+
+
 def test_equal_weights_give_clopper_and_pearsons_interval():
     data = bandit_log(np.arange(100) % 2, np.arange(100) >= 30)
     exact = stats.binomtest(30, 100).proportion_ci(0.95 ** (1 / 3))
