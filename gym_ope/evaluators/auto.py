@@ -1,23 +1,127 @@
-"""The evaluator that chooses among the others."""
+"""The evaluator that weighs a model against importance weights, on the log's own evidence."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
+from math import inf
 from typing import Any
+
+import numpy as np
 
 from gym_ope.data import Dataset
 from gym_ope.evaluators.base import Evaluator
-from gym_ope.evaluators.fqe import FQE
-from gym_ope.inference import Estimate
+from gym_ope.evaluators.direct import HISTORY_MATTERS, NOT_MARKOV, vouched_for, weighted_check
+from gym_ope.evaluators.rollout import ModelRollout
+from gym_ope.evaluators.table import tabular_estimate
+from gym_ope.evaluators.weighted import weighted_estimate
+from gym_ope.inference import Concern, Estimate
+from gym_ope.inference.diagnostics import TOO_FEW_EPISODES
+from gym_ope.models.markov import history_evidence
 from gym_ope.models.problem import Problem
+from gym_ope.models.ratios import any_ratios
+from gym_ope.models.tabular import is_tabular
+
+_CONTRADICTION_LEVEL = 0.99
+_CONTRADICTED = Concern(
+    "caution",
+    "Importance weights contradict the fitted model, so the interval rests on them. "
+    "The observations may hide something that matters; log it if you can.",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Auto(Evaluator[Estimate]):
-    """Chooses an evaluator from the log's evidence."""
+    """A model's value, unless the log gives a reason to prefer importance weights.
+
+    The model is a table where states recur, and otherwise the dynamics with the least held-out
+    multi-step error. Weighted `DR` takes over where it contradicts the model, where the past
+    predicts the table's residuals, or where its interval is the narrower one.
+    `diagnostics["method"]` says what was chosen and why.
+
+    >>> import gym_ope
+    >>> uniform = gym_ope.reference_policy("SparseGrid-v0", "uniform")
+    >>> data = gym_ope.collect("SparseGrid-v0", uniform, 500, seed=0)
+    >>> target = gym_ope.reference_policy("SparseGrid-v0", "safe", epsilon=0.1)
+    >>> estimate = Auto().evaluate(data, target, gamma=0.98)
+    >>> round(estimate.value), estimate.verdict
+    (45, 'reliable')
+    """
 
     def estimate(self, problem: Problem) -> Estimate:
-        return FQE().estimate(problem)
+        return _from_table(problem) if is_tabular(problem) else _from_dynamics(problem)
 
 
 def evaluate(data: Dataset, policy: Any, *, gamma: float = 1.0, seed: int | None = 0) -> Estimate:
-    """`Auto` on one policy."""
+    """Estimate what `policy` is worth from the log `data`, with the `Auto` evaluator."""
     return Auto().evaluate(data, policy, gamma=gamma, seed=seed)
+
+
+def _from_table(problem: Problem) -> Estimate:
+    """A sound table is efficient, so weights can only add noise to it."""
+    evidence = problem.shared(history_evidence)
+    table = problem.shared(tabular_estimate).noting(history_evidence=evidence)
+    if evidence >= HISTORY_MATTERS:
+        return _overruled(problem, table, NOT_MARKOV).noting(history_evidence=evidence)
+    known = problem.data.log_propensities is not None
+    if known and _contradicts(problem, _usable_check(problem), table):
+        return _overruled(problem, table, _CONTRADICTED)
+    return table.noting(method=f"{table.diagnostics['method']}; states recur and look Markov")
+
+
+def _from_dynamics(problem: Problem) -> Estimate:
+    rollouts = ModelRollout().estimate(problem)
+    model = Estimate(**{field.name: getattr(rollouts, field.name) for field in fields(Estimate)})
+    model, check = replace(model, limits=problem.log.returns.possible), _usable_check(problem)
+    method = model.diagnostics["method"]
+    if check is None:
+        return model.noting(method=f"{method}; too few episodes keep any importance weight")
+    if _contradicts(problem, check, model):
+        return _overruled(problem, model, _CONTRADICTED)
+    model_width, check_width = _width(model), _width(check)
+    if check_width == inf or model_width == 0:
+        return model
+    # The two share their sampling noise, so the wider one earns less than its inverse variance.
+    share = 1 / (1 + min(check_width / model_width, 1e9) ** 4)
+    leader = check if share > 0.5 else model
+    value = share * check.value + (1 - share) * model.value
+    method = f"{1 - share:.0%} {method}; {share:.0%} weighted DR, by their intervals' widths"
+    return _moved(leader, value).noting(method=method)
+
+
+def _usable_check(problem: Problem) -> Estimate | None:
+    """Weighted DR, unless the weights alone show that fitting it would be wasted."""
+    if (ratios := problem.shared(any_ratios)) is None or ratios.false:
+        return None
+    bare = weighted_estimate(problem, None, normalised=True, ratios=ratios)
+    return (
+        problem.shared(weighted_check) if bare.effective_sample_size >= TOO_FEW_EPISODES else None
+    )
+
+
+def _contradicts(problem: Problem, check: Estimate | None, model: Estimate) -> bool:
+    if check is None or check.diagnostics["untried_action_mass"] * len(problem.data) > 1:
+        return False
+    low, high = check.confidence_interval(_CONTRADICTION_LEVEL)
+    model_low, model_high = model.confidence_interval(0.8)
+    return model_high < low or high < model_low
+
+
+def _overruled(problem: Problem, model: Estimate, why: Concern) -> Estimate:
+    """Weighted DR, drawn towards the model by as much of their gap as its own noise explains."""
+    backed = vouched_for(problem, model.value)
+    if (check := _usable_check(problem)) is None:
+        method = f"{model.diagnostics['method']}, for want of usable weights"
+        return backed.noting(why, method=method)
+    gap, noise = model.value - check.value, max(check.standard_error, _width(check) / 5)
+    trust = min(1.0, (noise / abs(gap)) ** 2) if abs(gap) > noise else 1.0
+    method = f"{1 - trust:.0%} weighted DR and {trust:.0%} {model.diagnostics['method']}"
+    estimate = replace(check, value=check.value + trust * gap, concerns=(why, *check.concerns))
+    return estimate.noting(method=f"{method}, which the log casts doubt on")
+
+
+def _moved(estimate: Estimate, value: float) -> Estimate:
+    shift = value - estimate.value
+    parts = tuple(replace(part, centre=part.centre + shift) for part in estimate.uncertainties)
+    return replace(estimate, value=value, uncertainties=parts)
+
+
+def _width(estimate: Estimate) -> float:
+    return float(np.diff(estimate.interval)[0])

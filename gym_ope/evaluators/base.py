@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 from gym_ope.data import Dataset
 from gym_ope.inference import Concern, Estimate
-from gym_ope.inference.uncertainty import shift_towards
+from gym_ope.inference.uncertainty import shift_across
 from gym_ope.models import support
 from gym_ope.models.log import Log
 from gym_ope.models.problem import Problem
@@ -77,7 +77,7 @@ def _allow_for_untried_actions(problem: Problem, estimate: Result) -> Result:
     unexplored = log.shared(support.never_logged) is not None or log.shared(number_states)
     if matters and unexplored and data.reward_range is None:
         limits = (-inf, inf)
-    shift = shift_towards(limits, estimate.value, mass)
+    shift = shift_across(limits, mass)
     widened = tuple(
         replace(
             part, ignorance=(max(part.ignorance[0], shift[0]), max(part.ignorance[1], shift[1]))

@@ -10,7 +10,12 @@ from gym_ope.models.markov import history_evidence
 from gym_ope.models.problem import Problem
 from gym_ope.models.ratios import any_ratios
 
-_HISTORY_MATTERS = 3.5  # in standard errors
+HISTORY_MATTERS = 3.5  # in standard errors
+NOT_MARKOV = Concern(
+    "caution",
+    "Outcomes depend on the episode's past or its clock, and not only on the observation, so the "
+    "interval rests on importance weights. Log the hidden variables if you can.",
+)
 
 
 def weighted_check(problem: Problem) -> Estimate | None:
@@ -25,16 +30,10 @@ def checked(problem: Problem, estimate: Estimate) -> Estimate:
     """Where the past predicts a model's residuals, its own interval cannot be trusted."""
     evidence = problem.shared(history_evidence)
     estimate = estimate.noting(history_evidence=evidence)
-    if evidence < _HISTORY_MATTERS:
+    if evidence < HISTORY_MATTERS:
         return estimate
-    text = (
-        "Outcomes depend on the episode's past or its clock, and not only on the observation, so "
-        "the interval also spans weighted DR's. Log the hidden variables if you can."
-    )
     backing = vouched_for(problem, estimate.value)
-    return estimate.spanning(*backing.uncertainties).noting(
-        Concern("caution", text), *backing.concerns
-    )
+    return estimate.spanning(*backing.uncertainties).noting(NOT_MARKOV, *backing.concerns)
 
 
 def vouched_for(problem: Problem, value: float) -> Estimate:

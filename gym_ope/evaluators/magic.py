@@ -47,7 +47,7 @@ class MAGIC(Evaluator[Estimate]):
 
 def least_error_mix(errors: Array) -> Array:
     """The x >= 0 with sum 1 that minimises `|errors @ x|`."""
-    reduced = np.linalg.qr(errors, mode="r")
+    reduced = np.asarray(np.linalg.qr(errors, mode="r"))
     system = np.vstack([reduced / max(np.abs(reduced).max(), 1e-300), np.ones(errors.shape[1])])
     mix, _ = nnls(system, np.r_[np.zeros(len(reduced)), 1.0], maxiter=1000)
     return np.asarray(mix / mix.sum())

@@ -11,6 +11,9 @@ from gym_ope.inference import Estimate, Uncertainty
 from gym_ope.inference.uncertainty import error_of_mean
 from gym_ope.models.fitting import held_out_values
 from gym_ope.models.problem import Problem
+from gym_ope.models.tabular import is_tabular
+
+_MODEL_ERROR = 0.05  # what a regression may be expected to miss, as a share of the range of returns
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,9 +67,22 @@ def _marginal_estimate(problem: Problem, terms: Array, *, from_start_values: boo
     starts = problem.data.offsets[:-1]
     scores = np.add.reduceat(terms, starts)
     if from_start_values:
-        scores += held_out_values(problem).control.v[starts]
-    value, model = float(scores.mean()), FQE().estimate(problem)
+        scores = _trust(problem, scores) * scores + held_out_values(problem).control.v[starts]
+    value = float(np.clip(scores.mean(), *problem.log.returns.possible))
+    model = FQE().estimate(problem)
     own = Uncertainty(value, error_of_mean(scores), len(scores) - 1)
     return replace(
-        model, value=value, uncertainties=(own, *model.uncertainties), influence=scores - value
+        model,
+        value=value,
+        uncertainties=(own, *model.uncertainties),
+        influence=scores - scores.mean(),
     )
+
+
+def _trust(problem: Problem, corrections: Array) -> float:
+    """Ratios from features can be noisier than the error they correct; then they count for less."""
+    returns = problem.log.returns
+    expected = _MODEL_ERROR * float(returns.high[0] - returns.low[0])
+    if is_tabular(problem) or expected == 0:
+        return 1.0
+    return 1 / (1 + (error_of_mean(corrections) / expected) ** 2)

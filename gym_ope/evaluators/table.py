@@ -81,4 +81,4 @@ def _unseen_pairs(values: TabularValues, value: float) -> Array:
     if np.ptp(values.control.q) == 0:
         like_seen = np.array(shift_towards(returns.seen, value, lost))
     doubt = np.clip((lost - 0.3) / 0.6, 0, 1) ** 2
-    return np.maximum(like_seen, doubt * any_possible)
+    return np.asarray(np.maximum(like_seen, doubt * any_possible))

@@ -6,7 +6,7 @@ from math import inf
 import numpy as np
 
 from gym_ope.batches import Array
-from gym_ope.inference.uncertainty import Pair, shift_towards
+from gym_ope.inference.uncertainty import Pair
 
 
 @dataclass(frozen=True)
@@ -24,9 +24,8 @@ class ReturnRange:
     seen: Pair
     deviation: float
 
-    def shift(self, value: float, mass_by_step: Array, limits: Pair) -> Pair:
-        """How far down and up `value` moves if `mass_by_step[t]` has gone astray by step t."""
-        whole = shift_towards(limits, value, float(mass_by_step[-1]))
+    def discounted(self, whole: Pair, mass_by_step: Array) -> Pair:
+        """Shifts of a value, limited by what is left to earn when the mass goes astray."""
         if inf in whole:
             return whole
         steps = slice(len(mass_by_step))
@@ -57,7 +56,9 @@ def return_range(
             logged = (rewards.min(), rewards.max())[side]
             within = np.clip([before, final], *declared)
             before, final = within if np.isclose(logged, declared[side]) else [declared[side]] * 2
-        at_horizon = before * (np.cumsum(discounts) - discounts) + discounts * final
+        earlier = before * (np.cumsum(discounts) - discounts)
+        rounding = 1e-12 * np.abs(earlier) * (earlier % 1 != 0)
+        at_horizon = earlier + discounts * final + (rounding if side else -rounding)
         ends.append(np.r_[outer(final, at_horizon)[::-1], 0.0])
     low, high = ends
     has_scale = declared is not None or (rewards.any() and len(last_rows) > 1)

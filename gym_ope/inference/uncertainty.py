@@ -47,3 +47,9 @@ def shift_towards(limits: Pair, value: float, mass: float) -> Pair:
     if mass <= 0:
         return 0.0, 0.0
     return mass * max(value - limits[0], 0.0), mass * max(limits[1] - value, 0.0)
+
+
+def shift_across(limits: Pair, mass: float) -> Pair:
+    """The same, where that share was counted at some unknown worth between the limits."""
+    shift = float(mass * (limits[1] - limits[0])) if mass > 0 else 0.0
+    return shift, shift

@@ -9,7 +9,7 @@ from gym_ope.inference.diagnostics import overlap_concerns, weight_diagnostics
 from gym_ope.inference.estimate import Estimate
 from gym_ope.inference.kernel import Control, episode_scores
 from gym_ope.inference.returns import ReturnRange
-from gym_ope.inference.uncertainty import Uncertainty, error_of_mean
+from gym_ope.inference.uncertainty import Uncertainty, error_of_mean, shift_across, shift_towards
 from gym_ope.inference.weights import Weights
 
 _UNSEEN_EPISODES = 3.5  # an outcome this many episodes' worth of mass can be absent from a sample
@@ -104,6 +104,6 @@ class Scorer:
             value,
             error_of_mean(influence),
             float(sizes.min()) - 1 if sizes.min() > 5 else 4.0,
-            unseen=returns.shift(value, rare, tails),
-            ignorance=returns.shift(value, missing, returns.possible),
+            unseen=returns.discounted(shift_towards(tails, value, rare[-1]), rare),
+            ignorance=returns.discounted(shift_across(returns.possible, missing[-1]), missing),
         )

@@ -51,7 +51,7 @@ def _held_out(log: Log, predict: Callable[[Array, Array], Array]) -> Array:
         parts.append(predict(training, np.flatnonzero(fold == held)))
     predictions = np.empty_like(stacked := np.concatenate(parts))
     predictions[np.argsort(fold, kind="stable")] = stacked
-    return predictions
+    return np.asarray(predictions)
 
 
 def _probabilities(log: Log, inputs: Array) -> dict[str, Array]:

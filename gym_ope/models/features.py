@@ -97,7 +97,8 @@ class RadialBasis:
     """A constant, the inputs, and Gaussian bumps that sum to 1, centred across the sample."""
 
     def __init__(self, sample: Array, n_bumps: int, rng: np.random.Generator) -> None:
-        centres, distances = [], np.ones(len(sample))
+        centres: list[Array] = []
+        distances = np.ones(len(sample))
         while len(centres) < max(n_bumps, 1) and distances.sum() > 0:
             centre = sample[rng.choice(len(sample), p=distances / distances.sum())]
             to_centre = ((sample - centre) ** 2).sum(axis=1)
@@ -113,7 +114,7 @@ class RadialBasis:
     def __call__(self, inputs: Array) -> Array:
         inputs = np.clip(inputs, self._low, self._high)
         logits = self._sharpness * (2 * inputs @ self._centres.T - (self._centres**2).sum(axis=1))
-        bumps = np.exp(np.maximum(logits - logits.max(axis=1, keepdims=True), -30))
+        bumps = np.exp(np.maximum(logits - logits.max(axis=1, keepdims=True), -20))
         bumps /= bumps.sum(axis=1, keepdims=True)
         return np.column_stack([np.ones(len(inputs)), 0.2 * inputs, bumps])
 

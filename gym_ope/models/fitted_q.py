@@ -54,7 +54,9 @@ class FittedQ(Values):
         size = int(np.clip(_ROW_STEPS // data.horizon, _FEWEST_ROWS, _MOST_ROWS))
         self._rows = rows = some_rows(data.n_steps, size, log.rng("fitted q"))
         training = split.training[data.episodes[rows]]
-        usual, closing = (training * pool[rows, None] * 1.0 for pool in log.pools)
+        usual, closing = (
+            np.asfortranarray(training * pool[rows, None], float) for pool in log.pools
+        )
         sample = Sample(self._encode(rows), data.actions[rows], (usual, closing))
         self._learner = make_learner(log, sample)
         self.name = self._learner.name
@@ -86,18 +88,20 @@ class FittedQ(Values):
         mass = training / np.maximum(training.sum(axis=0), 1)
         logged = learner.for_actions(learner.sample.states, learner.sample.actions)
         here = self._policy_inputs(self._rows)
-        sums = np.zeros((4, len(self._rows), mass.shape[1]))
+        sums = np.zeros((4, mass.shape[1], len(self._rows))).transpose(0, 2, 1)
         for step, discount in enumerate(log.discounts):
             model, pool = self._kept[step], int(step == data.horizon - 1)
             ratio = learner.pull_back(model, pool, inputs, mass) * log.pools[pool][self._rows, None]
-            mass = ratio * learner.sample.weights[pool] * self._continues
-            # A linear model's signed ratios can grow without end; true ones total at most 1.
-            mass /= np.maximum(np.abs(mass).sum(axis=0) / 4, np.maximum(mass.sum(axis=0), 1))
+            # Signed ratios can grow without end over many steps, so only positive mass flows on.
+            taken = np.maximum(ratio, 0) * learner.sample.weights[pool]
+            mass = (
+                taken * self._continues * mass.sum(axis=0) / np.maximum(taken.sum(axis=0), 1e-300)
+            )
             ratio *= discount
             sums[0] += ratio
             sums[1] += ratio * self._predict(model, logged, step)
             sums[2] += ratio * self._predict(model, here(step), step)
-            if pool or discount * np.abs(mass).sum() < _SETTLED:
+            if pool or discount * mass.sum() < _SETTLED:
                 break
             inputs = self._next_inputs(step + 1)
             following = self._predict(self._kept[step + 1], inputs, step + 1)
@@ -111,7 +115,7 @@ class FittedQ(Values):
     def _solve(self) -> None:
         log, data = self.problem.log, self.problem.data
         rewards = data.rewards[self._rows, None]
-        following = np.zeros((len(rewards), self.split.training.shape[1]))
+        following = np.zeros((len(rewards), self.split.training.shape[1]), order="F")
         model, settled = None, False
         for step in track(range(data.horizon - 1, -1, -1), "Fitting Q"):
             if not settled:

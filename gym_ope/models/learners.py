@@ -13,6 +13,7 @@ from gym_ope.policies import Distribution
 
 _PENALTIES = np.geomspace(1e-4, 1e3, 15)[:, None, None]
 _MOST_COEFFICIENTS = 480
+_LEAST_RATIO_PENALTY = 0.1
 _DRAWS = 4
 
 
@@ -112,10 +113,10 @@ class RidgeLearner(Learner):
         self._inputs = self.for_actions(sample.states, sample.actions)
 
     def for_actions(self, states: Array, actions: Array) -> tuple[Array, Array]:
-        return self.state_basis(states), self.action_basis(actions)
+        return _single(self.state_basis(states), self.action_basis(actions))
 
     def for_policy(self, states: Array, distribution: Distribution) -> tuple[Array, Array]:
-        return self.state_basis(states), self.action_basis.mean(distribution, self.rng)
+        return _single(self.state_basis(states), self.action_basis.mean(distribution, self.rng))
 
     def fit(self, targets: Array, pool: int) -> RidgeModel:
         weights, (sizes, axes) = self.sample.weights[pool], self._spectra[pool]
@@ -133,35 +134,39 @@ class RidgeLearner(Learner):
 
     def predict(self, model: RidgeModel, inputs: tuple[Array, Array]) -> Array:
         states, actions = inputs
-        by_action = (states @ model.coefficients).reshape(len(states), actions.shape[1], -1)
-        return np.asarray((actions[:, None] @ by_action)[:, 0] + model.means)
+        by_action = (model.coefficients.T @ states).reshape(len(actions), len(model.means), -1)
+        return np.asarray(((actions[:, None] * by_action).sum(axis=0) + model.means[:, None]).T)
 
     def pull_back(self, model: RidgeModel, pool: int, inputs: Any, mass: Array) -> Array:
-        """(R, F) ratios w with `sum(row weight * w * target) = sum(mass * prediction(inputs))`."""
+        """(R, F) ratios w with `sum(row weight * w * target) = sum(mass * prediction(inputs))`.
+
+        A held-out row's ratio is kept within the range of the training rows'.
+        """
         weights, (_, axes) = self.sample.weights[pool], self._spectra[pool]
         rotated = (self._moments(inputs, mass)[:, None] @ axes)[:, 0]
-        adjoint = RidgeModel(
-            self._solve(rotated, pool, model.penalties), 0 * model.means, model.penalties
-        )
-        ratios = self.predict(adjoint, self._inputs)
-        shortfall = mass.sum(axis=0) - np.einsum("rf,rf->f", weights, ratios)
-        return np.asarray(ratios + shortfall / np.maximum(weights.sum(axis=0), 1e-300))
+        penalties = np.maximum(model.penalties, _LEAST_RATIO_PENALTY)
+        coefficients = self._solve(rotated, pool, penalties)
+        ratios = self.predict(RidgeModel(coefficients, 0 * model.means, penalties), self._inputs)
+        trained = ratios * weights
+        shortfall = (mass.sum(axis=0) - trained.sum(axis=0)) / np.maximum(weights.sum(axis=0), 1)
+        return np.asarray(np.clip(ratios, trained.min(axis=0), trained.max(axis=0)) + shortfall)
 
     def _moments(self, inputs: tuple[Array, Array], values: Array) -> Array:
         """(F, K): each feature summed over rows, weighted by each column of `values`."""
         states, actions = inputs
-        spread = (actions[:, :, None] * values[:, None]).reshape(len(values), -1)
-        return np.asarray((states.T @ spread).reshape(-1, values.shape[1]).T)
+        columns = np.ascontiguousarray(values.T, np.float32)
+        spread = (actions[:, None] * columns).reshape(-1, len(values))
+        return np.asarray((states @ spread.T).reshape(-1, values.shape[1]).T, float)
 
     def _solve(self, rotated: Array, pool: int, penalties: Array) -> Array:
         sizes, axes = self._spectra[pool]
         coefficients = (axes @ (rotated / (sizes + penalties[:, None]))[:, :, None])[:, :, 0]
-        return np.asarray(coefficients.T.reshape(self.state_basis.width, -1))
+        return np.asarray(coefficients.T.reshape(self.state_basis.width, -1), np.float32)
 
     @cached_property
     def _spectra(self) -> list[tuple[Array, Array]]:
         """The eigenvalues (F, K) and eigenvectors of each model's Gram matrix, for each pool."""
-        states, actions = self._inputs
+        states, actions = (part.T.astype(float) for part in self._inputs)
         features = (states[:, :, None] * actions[:, None]).reshape(len(states), -1)
 
         def spectrum(weights: Array) -> tuple[Array, Array]:
@@ -172,3 +177,8 @@ class RidgeLearner(Learner):
         usual, closing = self.sample.weights
         first = spectrum(usual)
         return [first, first if np.array_equal(usual, closing) else spectrum(closing)]
+
+
+def _single(states: Array, actions: Array) -> tuple[Array, Array]:
+    """Features by row, in single precision: each step of fitted Q reads all of them twice."""
+    return np.ascontiguousarray(states.T, np.float32), np.ascontiguousarray(actions.T, np.float32)

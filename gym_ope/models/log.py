@@ -14,6 +14,7 @@ from gym_ope.inference.returns import ReturnRange, return_range
 
 Result = TypeVar("Result")
 FOLDS = 5
+_FEWEST_CLOSING_ROWS = 4
 
 
 class Split(NamedTuple):
@@ -52,8 +53,9 @@ class Log(Cache):
             )
         if not isinstance(gamma, Real) or not 0 <= float(gamma) <= 1:
             raise ValueError(f"gamma={gamma!r} is outside [0, 1]. Give 1 for no discounting.")
-        self.data, self.gamma = data, float(gamma)
-        self.seed = int(np.random.SeedSequence(seed).generate_state(1)[0])
+        self.data: Dataset = data
+        self.gamma: float = float(gamma)
+        self.seed: int = int(np.random.SeedSequence(seed).generate_state(1)[0])
 
     def rng(self, purpose: str) -> np.random.Generator:
         """A fresh generator, so that no result depends on what was computed before it."""
@@ -139,7 +141,7 @@ class Log(Cache):
         data = self.data
         every = np.ones(data.n_steps, bool)
         closing = data.steps == data.horizon - 1
-        if closing.all() or not closing.any():
+        if closing.all() or closing.sum() < _FEWEST_CLOSING_ROWS:
             return every, every
         late = ~closing & (data.steps >= 0.75 * data.horizon - 2)
         if _differ(data.rewards[closing], data.rewards[late]):

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from gym_ope.batches import Array, concatenate, take
+from gym_ope.data import Dataset
 from gym_ope.models.log import Cache, Log
 from gym_ope.models.states import number_states
-from gym_ope.policies import Context, Distribution, Replay, as_policy, decide, replay
+from gym_ope.policies import Context, Distribution, Policy, Replay, as_policy, decide, replay
 from gym_ope.policies.distributions import join
 
 
@@ -17,8 +18,10 @@ class Problem(Cache):
 
     def __init__(self, log: Log, policy: Any) -> None:
         super().__init__()
-        self.log, self.data, self.gamma = log, log.data, log.gamma
-        self.policy = as_policy(policy, log.data.action_space)
+        self.log: Log = log
+        self.data: Dataset = log.data
+        self.gamma: float = log.gamma
+        self.policy: Policy = as_policy(policy, log.data.action_space)
         self.policy.check_observation_space(log.data.observation_space)
 
     def restricted(self, episodes: Array) -> "Problem":

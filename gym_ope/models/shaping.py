@@ -141,7 +141,7 @@ def least_variance(gains: Array, scores: Array) -> Array:
     Leave-one-out error picks the penalty: the largest, infinity included, whose error is within
     one standard error of the least.
     """
-    size = np.abs(gains).max()
+    size = np.abs(gains).max(initial=0)
     if len(scores) < _FEWEST_EPISODES or size < 1e-9:
         return np.zeros(gains.shape[1])
     centred, targets = (gains - gains.mean(axis=0)) / size, (scores - scores.mean()) / size
