@@ -13,6 +13,7 @@ from gym_ope.models.log import Log
 from gym_ope.models.problem import Problem
 from gym_ope.models.safety import pessimistic_scores
 from gym_ope.models.states import number_states
+from gym_ope.policies.randomness import seeded_globals
 
 Result = TypeVar("Result", bound=Estimate)
 
@@ -35,8 +36,10 @@ class Evaluator(ABC, Generic[Result]):
 
     def solve(self, problem: Problem) -> Result:
         """`evaluate` on a problem, which keeps what has been fitted for other evaluators."""
+        with seeded_globals(problem.log.seed):  # for functions that draw from them
+            estimate = self.estimate(problem)
         estimate = replace(
-            self.estimate(problem),
+            estimate,
             evaluator=self.name,
             policy=problem.policy.description,
             limits=self.limits(problem),
@@ -45,6 +48,13 @@ class Evaluator(ABC, Generic[Result]):
         estimate = _allow_for_untried_actions(problem, estimate)
         if (doubt := problem.log.shared(support.disagreement)) is not None:
             estimate = estimate.noting(doubt)
+        low, high = estimate.limits
+        if max(low - estimate.value, estimate.value - high) > 1e-6 * (high - low + abs(high)):
+            text = (
+                "The value is not a possible return: the weights' noise is too large for an "
+                "unbiased mean. Pass weighted=True, or use `gym_ope.evaluate`."
+            )
+            estimate = estimate.noting(Concern("caution", text))
         if inf in map(abs, estimate.interval):
             text = (
                 "Nothing in the log bounds the rewards that the target may meet. "

@@ -21,7 +21,6 @@ from gym_ope.models.log import Log
 from gym_ope.models.problem import Problem
 from gym_ope.models.ratios import weights_from
 from gym_ope.policies import Policy
-from gym_ope.policies.randomness import seeded_globals
 from gym_ope.progress import track
 
 
@@ -92,7 +91,7 @@ def _score(
 ) -> dict[Hashable, Estimate]:
     estimates = {}
     for name, policy in targets:
-        with blaming(name), seeded_globals(log.seed):
+        with blaming(name):
             estimates[name] = evaluator.solve(Problem(log, policy))
     return estimates
 

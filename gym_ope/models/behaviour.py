@@ -15,10 +15,11 @@ from gym_ope.policies import ClippedGaussian
 
 _MOST_ROWS = 50_000
 _FOLDS = 3
+_PLAUSIBLE_GAP = 0.02  # in log-likelihood a step
 
 
 class Behaviour(NamedTuple):
-    """Held-out log-propensities from the best model, and from the runner-up."""
+    """Held-out log-propensities from the best model, and from its mix with the runner-up."""
 
     name: str
     log_propensities: Array
@@ -34,7 +35,10 @@ def fit_behaviour(log: Log) -> Behaviour:
     else:
         fits = _probabilities(log, inputs)
     best, second = sorted(fits, key=lambda name: -fits[name].sum())[:2]
-    return Behaviour(best, fits[best], fits[second])
+    gap = max(float(np.mean(fits[best] - fits[second])), 1e-12)
+    share = float(np.clip(_PLAUSIBLE_GAP / gap, 0.02, 0.99))
+    rival = np.logaddexp(np.log1p(-share) + fits[best], np.log(share) + fits[second])
+    return Behaviour(best, fits[best], rival)
 
 
 def _clock(log: Log) -> Array:
