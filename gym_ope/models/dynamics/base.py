@@ -47,8 +47,8 @@ class Dynamics(ABC):
     name: str
     # False for a user's own function, which has no refits and owes nothing to the log.
     is_fitted: bool = True
-    # Other models that explain the log nearly as well.
-    rivals: tuple["Dynamics", ...] = ()
+    # True where a prediction costs enough that fewer rollouts should be run.
+    is_slow: bool = False
 
     def __init__(self, transitions: Transitions) -> None:
         self.transitions, self.coordinates = transitions, transitions.coordinates

@@ -17,16 +17,16 @@ _MARGIN = 0.25  # curved features stop changing this share of the logged range b
 
 
 def count_terms(examples: Examples, degree: int) -> int:
-    return comb(_variables(examples, examples.inputs).shape[1] + degree, degree)
+    return comb(examples.variables(examples.inputs).shape[1] + degree, degree)
 
 
 def linear(examples: Examples) -> Basis:
     return _extended(examples, lambda variables, out: None, np.zeros(0))
 
 
-def polynomial(examples: Examples, degree: int) -> Basis:
+def polynomial(examples: Examples, degree: int, margin: float = _MARGIN) -> Basis:
     """Every product of up to `degree` variables."""
-    width = _variables(examples, examples.inputs).shape[1]
+    width = examples.variables(examples.inputs).shape[1]
     terms = [
         term
         for power in range(1, degree + 1)
@@ -35,14 +35,14 @@ def polynomial(examples: Examples, degree: int) -> Basis:
     places = {term: place for place, term in enumerate(terms)}
     factors = np.array([(places[term[:-1]], term[-1]) for term in terms[width:]])
     penalties = np.array([4.0 ** (len(term) - 2) for term in terms[width:]])
-    return _extended(examples, lambda x, out: _products(x, factors, out), penalties)
+    return _extended(examples, lambda x, out: _products(x, factors, out), penalties, margin)
 
 
 def radial(examples: Examples, width: float) -> Basis:
     """Gaussian bumps centred across the examples; `width` is in units of their overall spread."""
     from sklearn.cluster import kmeans_plusplus
 
-    sample = _variables(examples, examples.inputs)[:: len(examples.groups) // 2000 + 1]
+    sample = examples.variables(examples.inputs)[:: len(examples.groups) // 2000 + 1]
     count = min(MOST_FEATURES - 40, (len(sample) + 1) // 2)
     centres = kmeans_plusplus(sample, count, random_state=0, n_local_trials=1)[0]
     sharpness = 0.5 / (width**2 * max(sample.var(axis=0).sum(), 1e-9))
@@ -57,7 +57,7 @@ def radial(examples: Examples, width: float) -> Basis:
 
 def additive(examples: Examples) -> Basis:
     """A curve for each variable alone: a parabola plus a broken line."""
-    sample = _variables(examples, examples.inputs)
+    sample = examples.variables(examples.inputs)
     count = max(min(MOST_FEATURES // sample.shape[1] - 2, 24), 1)
     shares = (1 - np.cos(np.linspace(0, np.pi, count + 2)[1:-1])) / 2  # closer near the ends
     knots = sample.min(axis=0)[:, None] + np.ptp(sample, axis=0)[:, None] * shares
@@ -82,22 +82,22 @@ def exponential(examples: Examples, scales: Array) -> Basis:
     return _extended(examples, powers, np.full(rates.size, _LINEAR_PENALTY))
 
 
-def _variables(examples: Examples, inputs: Inputs) -> Array:
-    """Listed actions are left out, since each has a fit of its own."""
-    return inputs.states if examples.n_cells > 1 else inputs.joined()
-
-
-def _extended(examples: Examples, fill: Callable[[Array, Array], None], penalties: Array) -> Basis:
-    sample = _variables(examples, examples.inputs)
-    margin = _MARGIN * np.ptp(sample, axis=0)
-    low, high = sample.min(axis=0) - margin, sample.max(axis=0) + margin
+def _extended(
+    examples: Examples,
+    fill: Callable[[Array, Array], None],
+    penalties: Array,
+    margin: float = _MARGIN,
+) -> Basis:
+    sample = examples.variables(examples.inputs)
+    room = margin * np.ptp(sample, axis=0)
+    low, high = sample.min(axis=0) - room, sample.max(axis=0) + room
     first_state = 1 + examples.inputs.actions.shape[1]
     n_plain = first_state + examples.inputs.states.shape[1]
 
     def features(inputs: Inputs) -> Array:
         out = np.empty((len(inputs.cells), n_plain + len(penalties)))
         out[:, 0], out[:, 1:first_state], out[:, first_state:n_plain] = 1, *inputs[1::-1]
-        fill(np.minimum(np.maximum(_variables(examples, inputs), low), high), out[:, n_plain:])
+        fill(np.minimum(np.maximum(examples.variables(inputs), low), high), out[:, n_plain:])
         return out
 
     return Basis(features, np.r_[0.0, np.full(n_plain - 1, _LINEAR_PENALTY), penalties])

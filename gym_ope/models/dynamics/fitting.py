@@ -1,23 +1,24 @@
 """From what a user names as the model to a fitted `Dynamics`."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from gym_ope.models.dynamics import bases, selection
 from gym_ope.models.dynamics.base import Dynamics
 from gym_ope.models.dynamics.functions import FunctionDynamics
 from gym_ope.models.dynamics.learned import LearnedDynamics, Rules
 from gym_ope.models.dynamics.learners import scikit
-from gym_ope.models.dynamics.motion import Changes, Motion
-from gym_ope.models.dynamics.neighbours import local_linear
-from gym_ope.models.dynamics.ridge import ridge
+from gym_ope.models.dynamics.motion import Changes, Family, Motion
+from gym_ope.models.dynamics.selection import LINEAR, LOCAL_LINEAR, NEURAL, Ranked, rank
 from gym_ope.models.dynamics.stitching import Nearest, Tabular
 from gym_ope.models.dynamics.transitions import Transitions
 from gym_ope.models.log import Log
 from gym_ope.models.states import count_actions, number_states
 
-NAMES = ("auto", "linear", "nearest", "local_linear", "tabular")
+_FAMILIES = {"linear": LINEAR, "local_linear": LOCAL_LINEAR, "neural": NEURAL}
+_STITCHING: dict[str, Callable[[Transitions], Dynamics]] = {"nearest": Nearest, "tabular": Tabular}
+NAMES = ("auto", *_FAMILIES, *_STITCHING)
 Episodes = tuple[int, ...] | None
 
 
@@ -53,30 +54,38 @@ def fit_dynamics(log: Log, model: Any = "auto", episodes: Iterable[int] | None =
     return log.shared(_own, _ByIdentity(model), picked)
 
 
+def ranked_models(log: Log, episodes: Episodes = None) -> list[Ranked]:
+    """The families that "auto" tries where states do not recur, the best first."""
+    return log.shared(_ranked, episodes)
+
+
+def _ranked(log: Log, episodes: Episodes) -> list[Ranked]:
+    return rank(log.shared(_changes, episodes), log.shared(_rules, episodes))
+
+
 def _named(log: Log, name: str, episodes: Episodes) -> Dynamics:
-    transitions = log.shared(Transitions, episodes)
-    if name == "nearest":
-        return Nearest(transitions)
-    if name == "tabular" or (name == "auto" and _is_finite(log)):
-        return Tabular(transitions)
-    changes, rules = log.shared(_changes, episodes), log.shared(_rules, episodes)
-    examples = changes.examples
-    if name == "linear":
-        return LearnedDynamics(
-            Motion(changes, name, ridge(examples, bases.linear(examples))), rules
+    if name == "auto":
+        return (
+            log.shared(_named, "tabular", episodes)
+            if is_finite(log)
+            else ranked_models(log, episodes)[0].model
         )
-    if name == "local_linear":
-        return LearnedDynamics(Motion(changes, "local linear", local_linear(examples)), rules)
-    return LearnedDynamics(selection.rank(changes)[0].motion, rules)
+    if name in _STITCHING:
+        return _STITCHING[name](log.shared(Transitions, episodes))
+    return _learned(log, _FAMILIES[name], episodes)
 
 
 def _own(log: Log, key: _ByIdentity, episodes: Episodes) -> Dynamics:
+    if _is_regressor(key.model):
+        learner = partial(scikit, regressor=key.model, seed=log.seed)
+        return _learned(log, Family(type(key.model).__name__, learner, is_slow=True), episodes)
     rules = log.shared(_rules, episodes)
-    if not _is_regressor(key.model):
-        return FunctionDynamics(log.shared(Transitions, episodes), key.model, rules.given)
-    changes = log.shared(_changes, episodes)
-    predictor = scikit(changes.examples, key.model, log.seed)
-    return LearnedDynamics(Motion(changes, type(key.model).__name__, predictor), rules)
+    return FunctionDynamics(log.shared(Transitions, episodes), key.model, rules.given)
+
+
+def _learned(log: Log, family: Family, episodes: Episodes) -> Dynamics:
+    motion = Motion(log.shared(_changes, episodes), family)
+    return LearnedDynamics(motion, log.shared(_rules, episodes))
 
 
 def _changes(log: Log, episodes: Episodes) -> Changes:
@@ -87,7 +96,7 @@ def _rules(log: Log, episodes: Episodes) -> Rules:
     return Rules(log.shared(Transitions, episodes))
 
 
-def _is_finite(log: Log) -> bool:
+def is_finite(log: Log) -> bool:
     listed = count_actions(log.data.action_space) is not None
     return listed and log.shared(number_states) is not None
 

@@ -49,7 +49,8 @@ class Rules:
 class LearnedDynamics(Dynamics):
     def __init__(self, motion: Motion, rules: Rules) -> None:
         super().__init__(motion.changes.transitions)
-        self.name, self.motion, self.rules = motion.name, motion, rules
+        self.motion, self.rules = motion, rules
+        self.name, self.is_slow = motion.family.name, motion.family.is_slow
 
     def predict(self, query: Query) -> Outcome:
         return self._outcome(query, None)
@@ -59,9 +60,12 @@ class LearnedDynamics(Dynamics):
 
     @cached_property
     def noise(self) -> Noise:
-        examples, residuals = self.motion.changes.examples, self.motion.residuals
-        share = random_share(examples, residuals) * self.coordinates.numeric
-        return Noise(examples.inputs, share * residuals)
+        motion = self.motion
+        examples = motion.changes.examples.take(motion.checked)
+        if motion.family.interpolates:
+            return Noise(examples.inputs, np.zeros((1, 1)))
+        share = random_share(examples, motion.residuals) * self.coordinates.numeric
+        return Noise(examples.inputs, share * motion.residuals)
 
     def _outcome(self, query: Query, rng: np.random.Generator | None) -> Outcome:
         coordinates = self.coordinates

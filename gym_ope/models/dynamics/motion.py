@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,6 +13,16 @@ from gym_ope.models.dynamics.transitions import MOST_ROWS, Examples, Inputs, Tra
 
 Learner = Callable[[Examples], Predictor]
 _MOST_CIRCLE_COLUMNS = 64
+_MOST_RESIDUALS = 8000
+
+
+class Family(NamedTuple):
+    """`is_slow` marks a costly prediction. One that `interpolates` repeats the log's own noise."""
+
+    name: str
+    learner: Learner
+    is_slow: bool = False
+    interpolates: bool = False
 
 
 class Changes:
@@ -50,17 +61,21 @@ class Changes:
 class Motion:
     """One family's fit to the changes."""
 
-    def __init__(self, changes: Changes, name: str, predictor: Predictor) -> None:
-        self.changes, self.name, self.predictor = changes, name, predictor
+    def __init__(self, changes: Changes, family: Family) -> None:
+        self.changes, self.family = changes, family
+        self.predictor = family.learner(changes.examples)
+        step = len(changes.rows) // _MOST_RESIDUALS + 1
+        self.checked = np.arange(0, len(changes.rows), step)
 
     def __call__(self, inputs: Inputs, members: Array, noise: Array | float = 0.0) -> Array:
         return self.changes.apply(inputs.states, self.predictor(inputs, members) + noise)
 
     @cached_property
     def residuals(self) -> Array:
-        """Held-out errors of the scaled changes, at each example."""
+        """Held-out errors of the scaled changes, at the `checked` examples."""
         examples = self.changes.examples
-        return np.asarray(examples.targets - held_out(self.predictor, examples))
+        guesses = held_out(self.predictor, examples, self.checked)
+        return np.asarray(examples.targets[self.checked] - guesses)
 
 
 def held_out(predictor: Predictor, examples: Examples, rows: Array | None = None) -> Array:

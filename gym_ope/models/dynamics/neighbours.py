@@ -12,10 +12,11 @@ from gym_ope.models.dynamics.coordinates import Coordinates
 from gym_ope.models.dynamics.transitions import MOST_ROWS, Examples, Inputs
 from gym_ope.models.features import some_rows
 from gym_ope.models.log import Log
+from gym_ope.models.states import number_rows
 
 # (inputs, the member for each row) -> (N, targets)
 Predictor: TypeAlias = Callable[[Inputs, Array], Array]
-_TREE_DIMENSIONS = 16  # beyond this a k-d tree is slower than comparing every pair
+TREE_DIMENSIONS = 16  # beyond this a k-d tree is slower than comparing every pair
 
 
 def by_value(keys: Array) -> Iterator[tuple[int, Array]]:
@@ -25,7 +26,7 @@ def by_value(keys: Array) -> Iterator[tuple[int, Array]]:
 
 def searcher(points: Array) -> Callable[[Array, int], tuple[Array, Array]]:
     """`search(queries, k)` gives the distances to the k nearest points, and their places."""
-    if points.shape[1] <= _TREE_DIMENSIONS:
+    if points.shape[1] <= TREE_DIMENSIONS:
         tree = KDTree(points, balanced_tree=False)
         return lambda queries, k: tree.query(queries, np.arange(1, k + 1))
     from sklearn.neighbors import NearestNeighbors
@@ -34,14 +35,21 @@ def searcher(points: Array) -> Callable[[Array, int], tuple[Array, Array]]:
 
 
 class Neighbours:
-    """The examples nearest to a state that took its action, or any action if none did."""
+    """The examples nearest to a state that took its action, or any action if none did.
 
-    def __init__(self, examples: Examples) -> None:
-        self._examples, self._index = examples, cache(self._build)
-        self._points = self.points(examples.inputs)
+    Distances are taken after multiplying by `metric`. With `distinct`, equal examples count once.
+    """
+
+    def __init__(
+        self, examples: Examples, metric: Array | None = None, *, distinct: bool = False
+    ) -> None:
+        self._examples, self._metric, self._index = examples, metric, cache(self._build)
+        self.known = self.points(examples.inputs)
+        self._codes = number_rows(self.known).codes if distinct else np.arange(len(self.known))
 
     def points(self, inputs: Inputs) -> Array:
-        return inputs.states if self._examples.n_cells > 1 else inputs.joined()
+        variables = self._examples.variables(inputs)
+        return variables if self._metric is None else variables @ self._metric
 
     def __call__(self, inputs: Inputs, members: Array, k: int = 1) -> tuple[Array, Array]:
         """(N, k) distances and rows. Where there are fewer than k, the furthest repeats."""
@@ -60,31 +68,8 @@ class Neighbours:
         rows = self._examples.rows_of(member)
         alike = rows[self._examples.inputs.cells[rows] == cell]
         rows = alike if len(alike) else rows
-        return rows, searcher(self._points[rows])
-
-
-def local_linear(examples: Examples) -> Predictor:
-    """A ridge regression around each query, on its nearest examples, weighted by nearness."""
-    neighbours = Neighbours(examples)
-    points = neighbours.points(examples.inputs)
-    width = points.shape[1]
-    k = min(4 * width + 8, 96)
-
-    def predict(inputs: Inputs, members: Array) -> Array:
-        distances, rows = neighbours(inputs, members, k)
-        reach = distances[:, -1:] + 1e-9
-        weights = np.exp(-2 * (distances / reach) ** 2)
-        weights = (weights / weights.sum(axis=1, keepdims=True))[:, None]
-        offsets = (points[rows] - neighbours.points(inputs)[:, None]) / reach[:, :, None]
-        centre, targets = weights @ offsets, examples.targets[rows]
-        centred = offsets - centre
-        weighted = centred.transpose(0, 2, 1) * weights
-        # The further the query is from its neighbours, the less their slopes are trusted.
-        penalty = 1e-6 + 1e-3 * (centre**2).sum(axis=2, keepdims=True)
-        lever = np.linalg.solve(weighted @ centred + penalty * np.eye(width), -centre.mT)
-        return np.asarray((weights + lever.mT @ weighted) @ targets)[:, 0]
-
-    return predict
+        rows = rows[np.unique(self._codes[rows], return_index=True)[1]]
+        return rows, searcher(self.known[rows])
 
 
 class LoggedStates:

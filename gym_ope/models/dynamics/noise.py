@@ -27,12 +27,22 @@ def random_share(examples: Examples, residuals: Array) -> Array:
     return np.asarray(sizeable * np.clip((unshared - 0.3) / 0.4, 0, 1))
 
 
+def precisions(inputs: Inputs, residuals: Array, at: Inputs) -> Array:
+    """Weights with mean 1 for each target: the inverse of its local noise variance, softened."""
+    joined, queries, columns = inputs.joined(), at.joined().astype(np.float32), []
+    for sizes in np.abs(residuals).T:
+        roots = grow_tree(joined, np.sqrt(sizes), None, min_samples_leaf=60, max_depth=5)
+        variances = roots.predict(queries).ravel() ** 4
+        columns.append(1 / (variances + 0.02 * variances.mean() + 1e-30))
+    return np.asarray(np.transpose(columns) / np.mean(columns, axis=1))
+
+
 class Noise:
     """Draws a logged residual from a region of like noise, which a tree finds. Its mean is 0."""
 
     def __init__(self, inputs: Inputs, residuals: Array) -> None:
-        self.is_silent = not residuals.any()
-        if self.is_silent:
+        self.size = float(np.abs(residuals).mean(axis=0).max())
+        if not self.size:
             return
         joined = inputs.joined().astype(np.float32)
         sizes = np.sqrt(np.abs(residuals[:, :16]) / (np.abs(residuals[:, :16]).mean(0) + 1e-30))
@@ -46,7 +56,7 @@ class Noise:
         self._residuals = centred[np.argsort(regions, kind="stable")]
 
     def __call__(self, inputs: Inputs, rng: np.random.Generator | None) -> Array | float:
-        if rng is None or self.is_silent:
+        if rng is None or not self.size:
             return 0.0
         regions = self._tree.apply(inputs.joined().astype(np.float32))
         return np.asarray(

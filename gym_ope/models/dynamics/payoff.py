@@ -13,12 +13,12 @@ from gym_ope.models.dynamics.motion import Learner, held_out
 from gym_ope.models.dynamics.neighbours import Predictor
 from gym_ope.models.dynamics.noise import Noise, random_share
 from gym_ope.models.dynamics.ridge import Basis, ridge
-from gym_ope.models.dynamics.transitions import MOST_ROWS, Examples, Inputs, Transitions
+from gym_ope.models.dynamics.transitions import Examples, Inputs, Transitions
 
 _RARE_ROWS = 1000
-_USUAL_ROWS = 4000
+_USUAL_ROWS = 8000
+_ENDING_ROWS = 2000
 _EXACT = 1e-9  # a share of the variance that no further family is tried for
-_SIMPLER = 1.05  # a later family must beat an earlier one by this factor
 
 
 class Candidate(NamedTuple):
@@ -48,7 +48,7 @@ class Payoff:
         if transitions.has_successor.all():
             both = {"both states": np.arange(2 * width)}
             self._views = {"the next state": width + np.arange(width), **self._views, **both}
-        teachers = teachers if (teachers & transitions.usable).any() else transitions.usable
+        teachers = transitions.usable & (teachers | ~(teachers & transitions.usable).any())
         self.ending = self._fit_ending(teachers)
         self.reward = self._fit_reward(teachers)
 
@@ -70,30 +70,33 @@ class Payoff:
     def _paid(self, scaled: Array) -> Array:
         return np.asarray((self._centre + self._scale * scaled).clip(*self._limits))
 
-    def _examples(self, teachers: Array, rare: list[Array], usual: int, values: Array) -> Examples:
-        """A sample that keeps the rare kinds of row, weighted to stand for all of them."""
-        transitions, samples, weights = self._transitions, [], []
-        left = teachers & transitions.usable
+    def _sample(self, teachers: Array, rare: list[Array], usual: int) -> tuple[Array, Array]:
+        """Rows that favour the rare kinds, and how many rows each one stands for."""
+        samples, weights, left = [], [], teachers
         for kind, most in [*((kind, _RARE_ROWS) for kind in rare), (left, usual)]:
-            rows = transitions.some(left & kind, most)
+            rows = self._transitions.some(left & kind, most)
             samples.append(rows)
             weights.append(np.full(len(rows), (left & kind).sum() / max(len(rows), 1)))
             left = left & ~kind
-        rows, weight = np.concatenate(samples), np.concatenate(weights)
+        return np.concatenate(samples), np.concatenate(weights)
+
+    def _examples(self, rows: Array, weights: Array, values: Array) -> Examples:
+        transitions = self._transitions
         ended = transitions.log.data.terminated[rows]
         inputs = _widened(transitions.before(rows), transitions.after(rows), ended)
         examples = transitions.examples(rows, inputs, values[rows, None].astype(float))
-        return examples._replace(weights=weight / weight.mean())
+        return examples._replace(weights=weights / weights.mean())
 
     def _fit_ending(self, teachers: Array) -> Chosen:
         ended = self._transitions.log.data.terminated
         close_calls = np.roll(ended, -1) | np.roll(ended, -2) | np.roll(ended, -3)
-        examples = self._examples(teachers, [ended, close_calls], _RARE_ROWS, ended)
-        return _best(examples, self._ending_families(examples), good_enough=0.02)
+        self.ending_sample = self._sample(teachers, [ended, close_calls], _ENDING_ROWS)
+        examples = self._examples(*self.ending_sample, ended)
+        return _best(examples, self._ending_families(examples), good_enough=0.04)
 
     def _fit_reward(self, teachers: Array) -> Chosen:
         data = self._transitions.log.data
-        rewards = data.rewards[teachers & self._transitions.usable]
+        rewards = data.rewards[teachers]
         self._centre, self._scale = float(np.median(rewards)), float(rewards.std()) or 1.0
         scaled = (data.rewards - self._centre) / self._scale
         # A reward that keeps returning to its extreme is taken to be bounded there.
@@ -101,8 +104,8 @@ class Payoff:
         recurs = (rewards[:, None] == ends).mean(axis=0) > max(0.05, 1 / len(rewards))
         padded = ends + np.ptp(ends) * np.array([-3, 3]) * ~recurs
         self._limits = padded.clip(*(data.reward_range or (-np.inf, np.inf)))
-        usual = min(MOST_ROWS // 2, _USUAL_ROWS * 2)
-        examples = self._examples(teachers, [data.terminated, np.abs(scaled) > 3], usual, scaled)
+        rare = [data.terminated, np.abs(scaled) > 3]
+        examples = self._examples(*self._sample(teachers, rare, _USUAL_ROWS), scaled)
         chosen = _best(examples, self._reward_families(examples), _EXACT)
         share = random_share(_viewed(examples, chosen.columns), chosen.residuals)
         self._noise = Noise(examples.inputs, share * chosen.residuals)
@@ -159,14 +162,17 @@ def _logistic(basis: Callable[[Examples], Basis], penalty: float, examples: Exam
 
 
 def _best(examples: Examples, candidates: Iterable[Candidate], good_enough: float) -> Chosen:
-    """The first candidate is the constant, whose loss the others are measured against."""
+    """The first candidate is the constant, whose loss the others are measured against.
+
+    Candidates come simplest first, and a later one must win by more than chance.
+    """
     fits: list[tuple[float, Chosen]] = []
     for name, columns, learner in candidates:
         viewed = _viewed(examples, columns)
         predictor = learner(viewed)
         residuals = viewed.targets - held_out(predictor, viewed)
         loss = float(np.average(residuals[:, 0] ** 2, weights=examples.weights))
-        if not fits or loss * (1 + 2 / len(residuals) ** 0.5 / 4) < fits[-1][0]:
+        if not fits or loss * (1 + 0.5 / len(residuals) ** 0.5) < fits[-1][0]:
             fits.append((loss, Chosen(name, columns, predictor, residuals)))
         if loss <= good_enough * fits[0][0]:
             break

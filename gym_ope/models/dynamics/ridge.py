@@ -22,23 +22,32 @@ class Basis(NamedTuple):
     penalties: Array
 
 
-def ridge(examples: Examples, basis: Basis) -> Predictor:
+def ridge(examples: Examples, basis: Basis, precisions: Array | None = None) -> Predictor:
     """One fit for all actions, and one for each action that is shrunk towards it.
 
-    Each target takes the two penalties that do best on held-out folds.
+    Each target takes the two penalties that do best on held-out folds. `precisions` (N, targets)
+    weights the rows differently for each target.
     """
+    parts = [examples]
+    if precisions is not None:
+        pairs = zip(examples.targets.T, precisions.T, strict=True)
+        parts = [examples._replace(targets=y[:, None], weights=w) for y, w in pairs]
+    weights = np.concatenate([_fit(part, basis).swapaxes(2, 3) for part in parts], axis=2).copy()
+    return lambda inputs, members: _apply(basis.features(inputs), weights, members, inputs.cells)
+
+
+def _fit(examples: Examples, basis: Basis) -> Array:
     grams, moments = _sums(examples, basis)
     training = examples.training.astype(float)
     training[training @ grams[:, :, 0, 0].sum(axis=1) == 0] = 1
     grams, moments = np.tensordot(training, grams, 1), np.tensordot(training, moments, 1)
     penalties = basis.penalties * len(examples.groups)
     pooled = grams.sum(axis=1, keepdims=True), moments.sum(axis=1, keepdims=True)
-    weights = _tuned(*pooled, penalties)
+    weights = _tuned(*pooled, penalties, np.zeros_like(pooled[1]))
     if examples.n_cells > 1:
         towards = np.maximum(penalties, 1e-3 * len(examples.groups))
-        weights = weights + _tuned(grams, moments - grams @ weights, towards)
-    by_target = np.ascontiguousarray(weights.swapaxes(2, 3))
-    return lambda inputs, members: _apply(basis.features(inputs), by_target, members, inputs.cells)
+        weights = _tuned(grams, moments, towards, weights)
+    return weights
 
 
 def _sums(examples: Examples, basis: Basis) -> tuple[Array, Array]:
@@ -55,20 +64,20 @@ def _sums(examples: Examples, basis: Basis) -> tuple[Array, Array]:
     return grams, moments
 
 
-def _tuned(grams: Array, moments: Array, penalties: Array) -> Array:
-    """(members, cells, P, targets) weights. Member 0 less a fold's member is that fold."""
+def _tuned(grams: Array, moments: Array, penalties: Array, prior: Array) -> Array:
+    """(members, cells, P, targets) weights, shrunk to `prior`. Member 0 less a fold's member is that fold."""
     folds = slice(1, 1 + FOLDS)
     held_grams, held_moments = grams[0] - grams[folds], moments[0] - moments[folds]
-    losses = []
+    moments, losses = moments - grams @ prior, []
     for strength in _STRENGTHS:
-        weights = _solve(grams[folds], moments[folds], strength * penalties)
+        weights = prior[folds] + _solve(grams[folds], moments[folds], strength * penalties)
         losses.append((weights * (held_grams @ weights - 2 * held_moments)).sum(axis=(0, 1, 2)))
         if len(losses) > 3 and (np.argmin(losses, axis=0) < len(losses) - 2).all():
             break
     weights = np.empty_like(moments)
     for best, targets in by_value(np.argmin(losses, axis=0)):
         weights[..., targets] = _solve(grams, moments[..., targets], _STRENGTHS[best] * penalties)
-    return weights
+    return np.asarray(prior + weights)
 
 
 def _solve(grams: Array, moments: Array, penalties: Array) -> Array:

@@ -1,6 +1,6 @@
 """Simulated episodes that advance together, so that policy and model are called in batches."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -8,12 +8,17 @@ import numpy as np
 
 from gym_ope.batches import Array, Batch, concatenate, take
 from gym_ope.data import Dataset
-from gym_ope.models.dynamics.base import Outcome, Query
+from gym_ope.models.dynamics.base import Dynamics, Outcome, Query
 from gym_ope.models.dynamics.neighbours import LoggedStates
 from gym_ope.models.problem import Problem
 from gym_ope.policies import Context, decide
 from gym_ope.progress import track
 
+MOST_ROLLOUTS = 20_000
+_FEWEST_STARTS = 16
+_REPEATED = 32  # starts that run twice, to show whether rollouts are random
+_MOST_REPEATS = 40
+_MOST_VALUES = 2**26  # of stored observations
 _NEGLIGIBLE_DISCOUNT = 1e-12
 
 
@@ -37,6 +42,22 @@ class Rollouts(NamedTuple):
     starts: Array
     returns: Array
 
+    def by_start(self) -> tuple[Array, Array]:
+        """The distinct starts, and the mean return from each."""
+        starts, codes, counts = np.unique(self.starts, return_inverse=True, return_counts=True)
+        return starts, np.bincount(codes, self.returns) / counts
+
+    def noise(self) -> float:
+        """The variance of a return given its start; of any return, if no start is repeated."""
+        starts, means = self.by_start()
+        if len(starts) == len(self.starts):
+            return float(self.returns.var())
+        gaps = self.returns - means[np.searchsorted(starts, self.starts)]
+        return float(gaps @ gaps) / (len(gaps) - len(starts))
+
+
+Step = Callable[[Move], Outcome]
+
 
 def act(problem: Problem, context: Context, rng: np.random.Generator) -> tuple[Array, Batch]:
     """The target's actions and memory. With no masks given, the nearest logged state's are used."""
@@ -48,29 +69,73 @@ def act(problem: Problem, context: Context, rng: np.random.Generator) -> tuple[A
     return distribution.sample(rng), memory
 
 
-def simulate(
-    problem: Problem, step: Callable[[Move], Outcome], starts: Array, rng: np.random.Generator
-) -> Rollouts:
+def simulate(problem: Problem, step: Step, starts: Array, rng: np.random.Generator) -> Rollouts:
     """Run the target to the horizon, once from the start of each logged episode in `starts`."""
+    records = [
+        (move.rollouts, move.query.observations, move.query.actions, *outcome, move.notes)
+        for move, outcome in _moves(problem, step, starts, rng)
+    ]
+    trajectories = _as_dataset(problem.data, concatenate(records))
+    discounted = problem.log.discounts[trajectories.steps] * trajectories.rewards
+    return Rollouts(trajectories, starts, np.bincount(trajectories.episodes, discounted))
+
+
+def simulated_returns(
+    problem: Problem, step: Step, starts: Array, rng: np.random.Generator
+) -> Array:
+    """The returns of `simulate`, without keeping the trajectories."""
+    returns = np.zeros(len(starts))
+    for move, outcome in _moves(problem, step, starts, rng):
+        returns[move.rollouts] += problem.log.discounts[move.query.steps] * outcome.rewards
+    return returns
+
+
+def roll_out(problem: Problem, model: Dynamics, count: int | None = None) -> Rollouts:
+    """`count` rollouts. By default one for each start, or more where that reduces the noise."""
+    data, rng = problem.data, problem.log.rng("rollouts")
+    order = problem.log.rng("starts").permutation(len(data))
+
+    def run(starts: Array) -> Rollouts:
+        return simulate(problem, lambda move: model.sample(move.query, rng), starts, rng)
+
+    if count is not None:
+        return run(np.sort(np.resize(order, count)))
+    storable = max(_MOST_VALUES // model.coordinates.size, _FEWEST_STARTS * data.horizon)
+    budget = min(step_budget(model), storable)
+    most = max(min(4 * budget, storable) // data.horizon, _FEWEST_STARTS)
+    starts = np.sort(order[: min(most, MOST_ROLLOUTS)])
+    first = run(np.r_[starts, starts[:_REPEATED]])
+    once, again = np.split(first.returns, [len(starts)])
+    if np.mean((again - once[: len(again)]) ** 2) <= 2e-3 * once.var() + 1e-18 * once[0] ** 2:
+        return first
+    affordable = min(budget / first.trajectories.lengths.mean(), MOST_ROLLOUTS)
+    repeats = min(int(affordable / len(starts)), max(_MOST_REPEATS, 2000 // len(starts)))
+    return run(starts.repeat(repeats)) if repeats > 1 else first
+
+
+def step_budget(model: Dynamics) -> int:
+    """How many simulated steps are spent on reducing rollout noise."""
+    return 100_000 if model.is_slow else 500_000
+
+
+def _moves(
+    problem: Problem, step: Step, starts: Array, rng: np.random.Generator
+) -> Iterator[tuple[Move, Outcome]]:
     data, policy = problem.data, problem.policy
     first, running = data.offsets[starts], np.arange(len(starts))
     context = Context(take(data.observations, first), data.steps[first], take(data.masks, first))
-    records = []
     n_steps = np.count_nonzero(problem.log.discounts > _NEGLIGIBLE_DISCOUNT)
     for _ in track(range(n_steps), "Simulating"):
         actions, memory = act(problem, context, rng)
         move = Move(Query(context.observations, actions, context.steps), running, memory, {})
         outcome = step(move)
-        records.append((running, context.observations, actions, *outcome, move.notes))
+        yield move, outcome
+        if outcome.terminated.all():
+            return
         previous = actions if policy.uses_memory else None
         context = Context(outcome.observations, context.steps + 1, None, memory, previous)
-        if outcome.terminated.all():
-            break
         if outcome.terminated.any():
             context, running = context.take(~outcome.terminated), running[~outcome.terminated]
-    trajectories = _as_dataset(data, concatenate(records))
-    discounted = problem.log.discounts[trajectories.steps] * trajectories.rewards
-    return Rollouts(trajectories, starts, np.bincount(trajectories.episodes, discounted))
 
 
 def _as_dataset(like: Dataset, columns: Batch) -> Dataset:

@@ -122,11 +122,6 @@ class Tabular(Stitching):
         self._stride, self._states = count + 1, log.shared(LoggedStates)
         self._index = cache(self._build)
 
-    def is_logged(self, query: Query) -> Array:
-        """Whether the log holds each row's state and action."""
-        codes, exact = self._states(query.observations)
-        return np.asarray(exact & self._index(0, 0).find(self._keys(codes, query.actions)[0])[1])
-
     def _choose(self, query: Query, member: int, pool: int) -> tuple[Buckets, Array]:
         buckets = self._index(member, pool)
         codes, exact = self._states(query.observations)

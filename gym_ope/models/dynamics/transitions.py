@@ -44,6 +44,15 @@ class Examples(NamedTuple):
     n_cells: int
     weights: Array | None = None
 
+    def take(self, rows: Array | slice) -> "Examples":
+        weights = None if self.weights is None else self.weights[rows]
+        picked = self.inputs.take(rows), self.targets[rows], self.groups[rows]
+        return Examples(*picked, self.training, self.n_cells, weights)
+
+    def variables(self, inputs: Inputs) -> Array:
+        """Listed actions are left out, since each has a fit of its own."""
+        return inputs.states if self.n_cells > 1 else inputs.joined()
+
     def rows_of(self, member: int) -> Array:
         """Falls back on every row where the member would have none."""
         rows = np.flatnonzero(self.training[member, self.groups])
@@ -76,7 +85,7 @@ class Transitions:
 
     @cached_property
     def rows(self) -> Array:
-        """The rows that regressions are fitted on."""
+        """A sample of the usable rows, of the size that regressions are fitted on."""
         return self.some(self.usable, MOST_ROWS)
 
     def some(self, among: Array, most: int) -> Array:
@@ -107,5 +116,5 @@ class Transitions:
 
 def _training_groups(n_groups: int, rng: np.random.Generator) -> Array:
     folds = np.arange(n_groups) % FOLDS != np.arange(FOLDS)[:, None]
-    halves = np.array([rng.permutation(n_groups) % 2 == 0 for _ in HALVES[::2]])
-    return np.vstack([np.ones(n_groups, bool), folds, halves, ~halves])
+    halves = [rng.permutation(n_groups) % 2 == 0 for _ in HALVES]
+    return np.vstack([np.ones(n_groups, bool), folds, *halves])
