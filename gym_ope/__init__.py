@@ -50,7 +50,7 @@ __all__ = ["envs"]
 __all__ += _HOMES
 # These need the sb3 extra, so `import *` leaves them out.
 _HOMES |= {"OffPolicyEvalCallback": "callbacks", "RecordTraining": "callbacks"}
-_MODULES = ("callbacks", "data", "errors", "evaluators", "policies", "recording")
+_MODULES = ("callbacks", "data", "errors", "evaluators", "policies", "recording", "reporting")
 
 
 def __getattr__(name: str) -> Any:
@@ -62,4 +62,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted([*__all__, "evaluators"])
+    return sorted([*__all__, "evaluators", "reporting"])

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import gym_ope
-from gym_ope.cli.plumbing import Report
+from gym_ope.cli.plumbing import Result
 from gym_ope.cli.scoring import Seed, evaluator_classes, facts_of
 
 _ENV, _GAMMA = "SparseGrid-v0", 0.98
@@ -14,7 +14,7 @@ _ENV, _GAMMA = "SparseGrid-v0", 0.98
 def demo(
     episodes: Annotated[int, typer.Option("--episodes", "-n", min=1, help="To log.")] = 1000,
     seed: Seed = 0,
-) -> Report:
+) -> Result:
     """Print each evaluator beside the exact value, on a grid."""
     from gym_ope.inference.comparison import aligned
     from gym_ope.models.log import Log
@@ -38,4 +38,4 @@ def demo(
         f"From that log alone, what is the policy with 10% random moves worth at gamma {_GAMMA}?"
     )
     facts = {"exact": exact, "gamma": _GAMMA, "estimates": list(map(facts_of, estimates))}
-    return Report(f"{story}\n\n{aligned(rows)}", facts)
+    return Result(f"{story}\n\n{aligned(rows)}", facts)

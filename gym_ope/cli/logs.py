@@ -9,7 +9,7 @@ import numpy as np
 import typer
 
 import gym_ope
-from gym_ope.cli.plumbing import Report, json_object
+from gym_ope.cli.plumbing import Result, json_object
 from gym_ope.cli.policies import Acting, Source
 from gym_ope.cli.scoring import Gamma, Jobs
 from gym_ope.cli.tables import LogPath, Table
@@ -28,7 +28,7 @@ def collect(
     info_key: Annotated[list[str] | None, typer.Option(help="An entry of info to keep.")] = None,
     seed: Annotated[int | None, typer.Option(min=0, help="Fixes the episodes.")] = None,
     jobs: Jobs = 1,
-) -> Report:
+) -> Result:
     """Run a policy in an env, and store its episodes as a log."""
     writer = gym_ope.data.LogWriter(path)
     n_parts = len(list(path.glob("*.parquet")))
@@ -51,16 +51,17 @@ def collect(
     return _describe(data, 1.0, path=str(path), policy=behaviour.description)
 
 
-def inspect(log: LogPath, table: Table, gamma: Gamma = 1.0) -> Report:
+def inspect(log: LogPath, table: Table, gamma: Gamma = 1.0) -> Result:
     """Check a log, and say what it holds."""
     return _describe(table.open(log), gamma, path=str(log))
 
 
-def _describe(data: "gym_ope.Dataset", gamma: float, **known: str) -> Report:
+def _describe(data: "gym_ope.Dataset", gamma: float, **known: str) -> Result:
     from gym_ope.evaluators.comparison import behaviour_estimate
     from gym_ope.inference.comparison import aligned
     from gym_ope.models import support
     from gym_ope.models.log import Log
+    from gym_ope.reporting.provenance import fingerprint
 
     log, logged = Log(data, gamma), data.log_propensities
     logged = np.zeros(0) if logged is None else logged[~np.isnan(logged)]
@@ -84,10 +85,11 @@ def _describe(data: "gym_ope.Dataset", gamma: float, **known: str) -> Report:
         "gamma": gamma,
         "mean_return": estimate.value,
         "mean_return_interval": list(estimate.interval),
+        "fingerprint": fingerprint(data),
         "warning": doubt and doubt.text,
     }
     rows = [(key.replace("_", " "), _words(value)) for key, value in facts.items()]
-    return Report(aligned([row for row in rows if row[1]]), facts)
+    return Result(aligned([row for row in rows if row[1]]), facts)
 
 
 def _words(value: Any) -> str:

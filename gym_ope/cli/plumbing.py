@@ -19,7 +19,7 @@ import typer
 from gym_ope.errors import LogError, PolicyError
 
 
-class Report(NamedTuple):
+class Result(NamedTuple):
     """A command's result, for people and for scripts."""
 
     text: str
@@ -32,7 +32,7 @@ class Output:
     debug: Annotated[bool, typer.Option("--debug", help="Show an error's traceback.")] = False
 
 
-def command(function: Callable[..., Report]) -> Callable[..., None]:
+def command(function: Callable[..., Result]) -> Callable[..., None]:
     """A Typer command. Each parameter that is a dataclass becomes an option for every field."""
     own = signature(function).parameters
     groups: dict[str, Any] = {
@@ -48,13 +48,13 @@ def command(function: Callable[..., Report]) -> Callable[..., None]:
         gathered = {name: _gather(group, values) for name, group in groups.items()}
         try:
             with _printing_aside():
-                report = function(**values, **gathered)
+                result = function(**values, **gathered)
         except Exception as error:
             if output.debug:
                 raise
             print(f"Error: {_explain(error)}", file=sys.stderr)
             raise typer.Exit(1) from None
-        print(json.dumps(_plain(report.facts), allow_nan=False) if output.as_json else report.text)
+        print(json.dumps(_plain(result.facts), allow_nan=False) if output.as_json else result.text)
 
     parameters = [parameter for name, parameter in own.items() if name not in groups]
     for group in (*groups.values(), Output):

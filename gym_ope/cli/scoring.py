@@ -1,13 +1,16 @@
 """`evaluate` and `compare`."""
 
+import shlex
+import sys
 from dataclasses import dataclass
 from inspect import isabstract, signature
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 import typer
 
 import gym_ope
-from gym_ope.cli.plumbing import Report
+from gym_ope.cli.plumbing import Result
 from gym_ope.cli.policies import FORMS, Acting, Source
 from gym_ope.cli.tables import LogPath, Table
 from gym_ope.errors import PolicyError
@@ -53,13 +56,13 @@ def evaluate(
     gamma: Gamma = 1.0,
     seed: Seed = 0,
     rules: Rules = False,
-) -> Report:
+) -> Result:
     """Estimate one policy's value, with an interval."""
     evaluator, data = method.build(), table.open(log)
     (target,) = acting.for_log([policy], data, rules)
     estimate = evaluator.evaluate(data, target, gamma=gamma, seed=seed)
     facts = {**facts_of(estimate), "gamma": gamma, "diagnostics": estimate.diagnostics}
-    return Report(str(estimate), facts)
+    return Result(str(estimate), facts)
 
 
 def compare(
@@ -72,15 +75,25 @@ def compare(
     seed: Seed = 0,
     jobs: Jobs = 1,
     rules: Rules = False,
-) -> Report:
+    report: Annotated[
+        Path | None, typer.Option(metavar="FILE.html", help="Also write a page to share.")
+    ] = None,
+) -> Result:
     """Rank several policies, and the one that made the log."""
     if len(set(policies)) < len(policies):
         raise PolicyError("A policy is listed twice. Give each one once.")
+    if report is not None:
+        from gym_ope.reporting.page import report_path
+
+        report_path(report)  # A wrong name fails before the work is done.
     evaluator, data = method.build(), table.open(log)
     targets = dict(zip(policies, acting.for_log(policies, data, rules), strict=True))
     result = gym_ope.compare(
         data, targets, gamma=gamma, seed=seed, evaluator=evaluator, n_jobs=jobs
     )
+    if report is not None:
+        result.report(report, {"command": shlex.join(["gym-ope", *sys.argv[1:]])})
+        print(f"Wrote {report}")
     facts = {
         "best": result.best,
         "ranking": result.ranking,
@@ -88,7 +101,7 @@ def compare(
         "gamma": gamma,
         "rows": result.records(),
     }
-    return Report(str(result), facts)
+    return Result(str(result), facts)
 
 
 def evaluator_classes() -> list[type["Evaluator[Any]"]]:

@@ -267,6 +267,11 @@ class Dataset:
         ]
         return f"Dataset({f'{self.env_id}: ' if self.env_id else ''}{', '.join(facts)})"
 
+    def _repr_html_(self) -> str:
+        from gym_ope.reporting.markup import dataset_html
+
+        return dataset_html(self)
+
     def split(self, share: float, seed: int | None = 0) -> tuple["Dataset", "Dataset"]:
         """A random `share` of the episodes, and the rest. Neither part is empty."""
         if not 0 < share < 1 or len(self) < 2:

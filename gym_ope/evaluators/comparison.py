@@ -15,7 +15,7 @@ from gym_ope.errors import PolicyError
 from gym_ope.evaluators.auto import Auto
 from gym_ope.evaluators.base import Evaluator
 from gym_ope.inference import Estimate
-from gym_ope.inference.comparison import BEHAVIOUR, Comparison
+from gym_ope.inference.comparison import BEHAVIOUR, Comparison, Run
 from gym_ope.inference.weighted import Scorer
 from gym_ope.models.log import Log
 from gym_ope.models.problem import Problem
@@ -66,7 +66,8 @@ def compare(
         estimates = {}
         for _, share in zip(track(tasks, "Workers"), shares, strict=True):
             estimates |= share
-    return Comparison({name: estimates[name] for name, _ in targets}, behaviour_estimate(log))
+    run = Run(data, dict(targets), gamma, seed, evaluator)  # for `report`
+    return Comparison({name: estimates[name] for name, _ in targets}, behaviour_estimate(log), run)
 
 
 def chosen_evaluator(evaluator: Evaluator[Any] | None) -> Evaluator[Any]:

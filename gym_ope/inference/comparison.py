@@ -2,7 +2,9 @@
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gym_ope.inference.estimate import Estimate, readable
 from gym_ope.inference.joint import Difference, Joint, simultaneous_level
@@ -12,6 +14,16 @@ if TYPE_CHECKING:
     import pandas as pd
 
 BEHAVIOUR = "(behaviour)"
+
+
+class Run(NamedTuple):
+    """What `compare` was given."""
+
+    data: Any
+    policies: Mapping[Any, Any]
+    gamma: float
+    seed: int | None
+    evaluator: Any
 
 
 class Comparison(Mapping[Any, Estimate]):
@@ -28,8 +40,20 @@ class Comparison(Mapping[Any, Estimate]):
     (['new', 'old'], 1.0)
     """
 
-    def __init__(self, estimates: Mapping[Any, Estimate], behaviour: Estimate) -> None:
-        self.behaviour = behaviour
+    HEADINGS = (
+        "name",
+        "value",
+        "95% interval",
+        "gain on behaviour",
+        "P(best)",
+        "verdict",
+        "policy",
+    )
+
+    def __init__(
+        self, estimates: Mapping[Any, Estimate], behaviour: Estimate, run: Run | None = None
+    ) -> None:
+        self.behaviour, self.run = behaviour, run
         everyone = {**estimates, BEHAVIOUR: behaviour}
         self._estimates = dict(sorted(everyone.items(), key=lambda item: -item[1].value))
         self._places = {name: place for place, name in enumerate(self._estimates)}
@@ -62,6 +86,18 @@ class Comparison(Mapping[Any, Estimate]):
             for place, name in enumerate(self)
             if all(self.difference(other, name).interval[0] <= 0 for other in self.ranking[:place])
         ]
+
+    @property
+    def conclusion(self) -> str:
+        """The answer, in words."""
+        if self[self.best].verdict == "unsupported":
+            return f"No answer: {self.best} ranks first, but the log does not support its estimate."
+        low, high = self.difference(self.best).interval
+        side = "beats" if low > 0 else "is worse than" if high < 0 else "may not differ from"
+        others = [str(name) for name in self.contenders[1:]]
+        rivals = ", ".join(others) if len(others) <= 5 else f"{len(others)} other policies"
+        doubt = f" The log does not separate it from {rivals}." if rivals else ""
+        return f"Best: {self.best}, which {side} the behaviour.{doubt}"
 
     @cached_property
     def probability_best(self) -> dict[Any, float]:
@@ -104,10 +140,36 @@ class Comparison(Mapping[Any, Estimate]):
 
         return pd.DataFrame(self.records()).set_index("name")
 
+    def with_behaviour(self) -> dict[Any, Estimate]:
+        """Each policy's estimate and the behaviour's, best first."""
+        return dict(self._estimates)
+
+    def cells(self) -> list[tuple[str, ...]]:
+        """The rows of the printed table, as text under `HEADINGS`."""
+        return [self._cells(name) for name in self._estimates]
+
+    def report(self, path: str | PathLike[str], notes: Mapping[str, Any] | None = None) -> Path:
+        """Write one self-contained web page: the answer, its evidence and how to repeat it.
+
+        `notes` are further rows for the page's table of settings. The plots ask the policies for
+        their actions again, so write the report before training a model further.
+        """
+        from gym_ope.reporting.page import write_report
+
+        return write_report(self, path, notes or {})
+
     def __repr__(self) -> str:
-        header = ("name", "value", "95% interval", "gain on behaviour", "P(best)", "verdict")
-        rows = [(*header, "policy"), *map(self._cells, self._estimates)]
-        return "\n".join([aligned(rows), self._conclusion(), *self._doubts()])
+        table = aligned([self.HEADINGS, *self.cells()])
+        return "\n".join([table, self.conclusion, *self._doubts()])
+
+    def _repr_html_(self) -> str:
+        from gym_ope.reporting.markup import comparison_html
+
+        return comparison_html(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle leaves out the log and the policies."""
+        return {**vars(self), "run": None}
 
     def _place(self, name: Hashable) -> int:
         if name not in self._places:
@@ -138,13 +200,6 @@ class Comparison(Mapping[Any, Estimate]):
         if name != BEHAVIOUR:
             gain, chance = repr(self.difference(name)), f"{self.probability_best[name]:.0%}"
         return str(name), value, f"[{low}, {high}]", gain, chance, estimate.verdict, estimate.policy
-
-    def _conclusion(self) -> str:
-        low, high = self.difference(self.best).interval
-        side = "beats" if low > 0 else "is worse than" if high < 0 else "may not differ from"
-        rivals = ", ".join(map(str, self.contenders[1:]))
-        doubt = f" The log does not separate it from {rivals}." if rivals else ""
-        return f"Best: {self.best}, which {side} the behaviour.{doubt}"
 
     def _doubts(self) -> list[str]:
         names: dict[str, list[str]] = {}

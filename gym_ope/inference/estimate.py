@@ -117,6 +117,11 @@ class Estimate:
         ]
         return "\n".join(lines)
 
+    def _repr_html_(self) -> str:
+        from gym_ope.reporting.markup import estimate_html
+
+        return estimate_html(self)
+
     @property
     def _worst_first(self) -> list[Concern]:
         return sorted(self.concerns, key=lambda concern: concern.verdict != "unsupported")

@@ -1,0 +1,17 @@
+"""Plots. Each draws on `ax`, or on a new figure, and returns the Matplotlib axes."""
+
+from gym_ope.reporting.coverage import plot_coverage
+from gym_ope.reporting.fitted import plot_potential, plot_rollouts
+from gym_ope.reporting.intervals import plot_estimates
+from gym_ope.reporting.returns import plot_returns
+from gym_ope.reporting.weights import plot_effective_sample_size, plot_weight_tail
+
+__all__ = [
+    "plot_coverage",
+    "plot_effective_sample_size",
+    "plot_estimates",
+    "plot_potential",
+    "plot_returns",
+    "plot_rollouts",
+    "plot_weight_tail",
+]

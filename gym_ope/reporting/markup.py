@@ -1,0 +1,37 @@
+"""HTML for notebooks, and the templates that the report shares with them."""
+
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from gym_ope.data import Dataset
+from gym_ope.inference import Estimate
+from gym_ope.inference.comparison import Comparison
+from gym_ope.reporting.provenance import log_facts
+from gym_ope.reporting.style import printable
+
+_TEMPLATES = Environment(
+    loader=PackageLoader("gym_ope.reporting"),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.filters["printable"] = printable
+
+
+def render(template: str, **values: Any) -> str:
+    return _TEMPLATES.get_template(f"{template}.html").render(**values)
+
+
+def comparison_html(comparison: Comparison) -> str:
+    return render("comparison", comparison=comparison)
+
+
+def estimate_html(estimate: Estimate) -> str:
+    title, *lines = repr(estimate).split("\n  ")
+    return render("summary", title=title, facts=[line.partition(": ")[::2] for line in lines])
+
+
+def dataset_html(data: Dataset) -> str:
+    return render("summary", title="Dataset", facts=log_facts(data).items())

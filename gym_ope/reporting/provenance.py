@@ -1,0 +1,81 @@
+"""What is needed to repeat a comparison."""
+
+import hashlib
+import json
+import platform
+import sys
+from importlib.metadata import version
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from gym_ope.batches import leaves
+from gym_ope.data import Dataset
+from gym_ope.data.combine import OPTIONAL, REQUIRED
+from gym_ope.data.header import space_to_json
+from gym_ope.reporting.style import printable
+
+if TYPE_CHECKING:
+    from gym_ope.inference.comparison import Run
+
+_ALWAYS = ("gym-ope", "gymnasium", "numpy", "scipy", "numba", "scikit-learn")
+_IF_LOADED = ("pandas", "torch", "stable_baselines3", "sb3_contrib")
+
+
+def fingerprint(data: Dataset) -> str:
+    """A SHA-256 prefix of all that an evaluator reads. Saving and loading leave it the same."""
+    facts = [
+        space_to_json(data.observation_space),
+        space_to_json(data.action_space),
+        int(data.horizon),
+        data.reward_range and [float(end) for end in data.reward_range],
+        data.final_observations_known,
+    ]
+    digest = hashlib.sha256(json.dumps(facts).encode())
+    for name in ("offsets", *REQUIRED, *OPTIONAL):
+        for leaf in leaves(getattr(data, name)):
+            digest.update(f"{name} {leaf.dtype.str} {leaf.shape}".encode())
+            digest.update(np.ascontiguousarray(leaf).data)
+    return digest.hexdigest()[:16]
+
+
+def log_facts(data: Dataset) -> dict[str, Any]:
+    logged = data.log_propensities
+    known = 0 if logged is None else np.count_nonzero(~np.isnan(logged))
+    unfinished = np.count_nonzero(~data.finished)
+    facts = {
+        "env": data.env_id,
+        "episodes": f"{len(data):,}" + (f" ({unfinished:,} unfinished)" if unfinished else ""),
+        "steps": f"{data.n_steps:,}",
+        "horizon": data.horizon,
+        "propensities": {0: "none", data.n_steps: "logged"}.get(known, f"at {known:,} steps"),
+        "reward range": data.reward_range and "{:g} to {:g}".format(*data.reward_range),
+        "observation space": _brief(data.observation_space),
+        "action space": _brief(data.action_space),
+    }
+    if data.layout is not None:
+        facts["observation columns"] = _brief(", ".join(c.name for c in data.layout.observations))
+        facts["action columns"] = _brief(", ".join(c.name for c in data.layout.actions))
+    return {name: fact for name, fact in facts.items() if fact is not None}
+
+
+def run_facts(run: "Run") -> dict[str, Any]:
+    return {
+        "evaluator": repr(run.evaluator),
+        "gamma": run.gamma,
+        "seed": "None, so the run cannot be repeated exactly" if run.seed is None else run.seed,
+        "log fingerprint": fingerprint(run.data),
+        **log_facts(run.data),
+    }
+
+
+def versions() -> str:
+    packages = [f"{name} {version(name)}" for name in _ALWAYS]
+    packages += [f"{n} {sys.modules[n].__version__}" for n in _IF_LOADED if n in sys.modules]
+    system = f"Python {platform.python_version()} on {platform.system()} {platform.machine()}"
+    return ", ".join([*packages, system])
+
+
+def _brief(value: Any) -> str:
+    text = printable(" ".join(str(value).split()))
+    return text if len(text) <= 600 else f"{text[:600]}…"

@@ -1,0 +1,77 @@
+"""What the plots share: colours, axes, and names that stay text."""
+
+from collections.abc import Iterator, Mapping
+from itertools import cycle
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+# Okabe and Ito's colours. Shapes and dashes repeat whatever a colour says.
+BLUE, ORANGE, GREEN, RED, PINK, SKY = (
+    "#0072B2",
+    "#E69F00",
+    "#009E73",
+    "#D55E00",
+    "#CC79A7",
+    "#56B4E9",
+)
+GREY, PALE = "#555555", "#BBBBBB"
+SIZE = (4.8, 3.4)  # inches; legible when shrunk to a phone's width
+# Text properties under which "$" and "\" mean nothing.
+LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
+
+
+def axes(ax: "Axes | None", size: tuple[float, float] = SIZE) -> "Axes":
+    if ax is None:
+        from matplotlib import pyplot
+
+        _, ax = pyplot.subplots(figsize=size, layout="constrained")
+    ax.spines[["top", "right"]].set_visible(False)
+    return ax
+
+
+def line_styles() -> Iterator[dict[str, Any]]:
+    colours, dashes = (BLUE, ORANGE, GREEN, PINK, SKY, RED), ("-", "--", "-.", ":", (0, (6, 1)))
+    for colour, dash in zip(cycle(colours), cycle(dashes)):
+        yield {"color": colour, "linestyle": dash}
+
+
+def printable(name: Any) -> str:
+    """`name`, with control and direction characters spelled out."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(name))
+
+
+def label(name: Any, width: int = 24) -> str:
+    """A long name loses its middle, because paths and checkpoints differ at their ends."""
+    text, head = printable(name), width // 3
+    return text if len(text) <= width else f"{text[:head]}…{text[head + 1 - width :]}"
+
+
+def legend(ax: "Axes", entries: Mapping[Any, Any], columns: int = 2) -> None:
+    """A key from artists to names, above the plot, where it hides nothing."""
+    key = ax.legend(
+        list(entries),
+        [" "] * len(entries),  # Matplotlib would drop a name that starts with an underscore.
+        loc="lower right",
+        bbox_to_anchor=(1, 1),
+        ncols=columns,
+        frameon=False,
+        fontsize="small",
+        borderaxespad=0.1,
+        columnspacing=1.2,
+    )
+    for text, name in zip(key.get_texts(), entries.values(), strict=True):
+        text.set(text=label(name, 30), **LITERAL)
+
+
+def name_axes(ax: "Axes", x: Any, y: Any) -> None:
+    ax.set_xlabel(label(x, 48), **LITERAL)
+    ax.set_ylabel(label(y, 40), **LITERAL)
+
+
+def named(things: Any, default: str) -> Mapping[Any, Any]:
+    """A dict as it is; anything else under the name `default`."""
+    if isinstance(things, Mapping) and not things:
+        raise ValueError("The dict is empty, so there is nothing to plot. Give at least one entry.")
+    return things if isinstance(things, Mapping) else {default: things}
