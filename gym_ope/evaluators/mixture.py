@@ -12,13 +12,28 @@ import numpy as np
 
 from gym_ope.batches import Array
 from gym_ope.evaluators.base import Evaluator
-from gym_ope.evaluators.rollout import RolloutEstimate, rollout_estimate
+from gym_ope.evaluators.rollout import RolloutEstimate, rollout_estimate, rollout_limits
+from gym_ope.inference.uncertainty import Pair
 from gym_ope.models.dynamics import Rollouts, check_model, simulate
+from gym_ope.models.features import some_rows
 from gym_ope.models.mixture.bound import return_bounds
-from gym_ope.models.mixture.panel import Panel, convene
-from gym_ope.models.mixture.planner import Chooser, Planner, choose_greedily, mixed_step
-from gym_ope.models.mixture.record import relative_records
+from gym_ope.models.mixture.panel import Panel, convene, fit_experts
+from gym_ope.models.mixture.planner import (
+    Chooser,
+    Planner,
+    choose_greedily,
+    mixed_step,
+    rollouts_vary,
+)
+from gym_ope.models.mixture.record import best_record
 from gym_ope.models.problem import Problem
+
+_MOST_STEPS = 200_000  # simulated, where there are more logged starts than that allows
+_REPEATED_STEPS = 100_000  # simulated, where more rollouts from each start reduce the noise
+_MOST_REPEATS = 40
+_LARGEST_COUNT = 1_000_000
+_FEWEST_STARTS = 32
+_MOST_VALUES = 2**24  # of stored observations
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -41,21 +56,27 @@ class MixtureEstimate(RolloutEstimate):
 
 @dataclass(frozen=True, kw_only=True)
 class Mixture(Evaluator[MixtureEstimate]):
-    """What the two mixtures share. A subclass says how the expert is chosen."""
+    """What the two mixtures share. A subclass says how the expert is chosen.
 
-    experts: Sequence[Any] = ("auto", "nearest")
+    Args:
+        experts: Models as `ModelRollout` takes them. By default, the regression or table that
+            does best on held-out episodes, and "nearest".
+        metric: The distance between two observations, or between the rows of two batches.
+            By default it is Euclidean, in standard deviations.
+        true_model: A model function that is used only to measure the experts' errors.
+        lipschitz: The constants (L_t, L_r) of the bound, if they are known.
+        n_rollouts: By default one for each logged start, or more where rollouts are random.
+    """
+
+    experts: Sequence[Any] | None = None
     metric: Callable[..., Any] | None = None
     true_model: Callable[..., Any] | None = None
     lipschitz: tuple[float, float] | None = None
     n_rollouts: int | None = None
 
     def __post_init__(self) -> None:
-        if isinstance(self.experts, str) or not isinstance(self.experts, Sequence):
-            raise ValueError(f'experts={self.experts!r} is no list. Try ["linear", "nearest"].')
-        if not self.experts:
-            raise ValueError('experts is empty. Name some models, such as ["linear", "nearest"].')
-        for expert in self.experts:
-            check_model(expert)
+        if self.experts is not None:
+            _check_experts(self.experts)
         for name, arguments in [("metric", "a, b"), ("true_model", "observations, actions")]:
             if (value := getattr(self, name)) is not None and not callable(value):
                 raise ValueError(f"{name}={value!r} cannot be called. Give f({arguments}).")
@@ -65,23 +86,52 @@ class Mixture(Evaluator[MixtureEstimate]):
                 f"lipschitz={self.lipschitz!r} is not a pair of constants. Give those of the "
                 "transition and of the reward, each finite and at least 0."
             )
-        _check_count("n_rollouts", self.n_rollouts)
+        if self.n_rollouts is not None:
+            _check_count("n_rollouts", self.n_rollouts)
+
+    def limits(self, problem: Problem) -> Pair:
+        is_fitted = any(expert.is_fitted for expert in fit_experts(problem.log, self.experts))
+        return rollout_limits(problem) if is_fitted else (-inf, inf)
 
     def estimate(self, problem: Problem) -> MixtureEstimate:
         log, rng = problem.log, problem.log.rng("rollouts")
         panel = convene(log, self.experts, self.metric, self.true_model, self.lipschitz)
         step = partial(mixed_step, panel, self.chooser(problem, panel), rng)
-        starts = np.arange(self.n_rollouts or len(problem.data)) % len(problem.data)
-        return _mixture_estimate(problem, panel, simulate(problem, step, starts, rng))
+        is_random = rollouts_vary(problem, panel)
+        rollouts = simulate(problem, step, self._starts(problem, panel, is_random), rng)
+        if not is_random:  # A second run would give the same returns: they hold no rollout noise.
+            rollouts = Rollouts(rollouts.trajectories, *(np.tile(x, 2) for x in rollouts[1:]))
+        return _mixture_estimate(problem, panel, rollouts)
 
     @abstractmethod
     def chooser(self, problem: Problem, panel: Panel) -> Chooser:
         """The rule that picks an expert for each running rollout."""
 
+    def _starts(self, problem: Problem, panel: Panel, is_random: bool) -> Array:
+        data, rng = problem.data, problem.log.rng("starts")
+        if self.n_rollouts is not None:
+            return np.sort(np.resize(rng.permutation(len(data)), self.n_rollouts))
+        length = np.sqrt(data.lengths.mean() * data.horizon)  # The target's may be longer.
+        steps = min(_MOST_STEPS, _MOST_VALUES // panel.experts[0].coordinates.size)
+        starts = some_rows(len(data), max(int(steps / length), _FEWEST_STARTS), rng)
+        repeats = int(min(steps, _REPEATED_STEPS) / length / len(starts)) if is_random else 1
+        return starts.repeat(np.clip(repeats, 1, _MOST_REPEATS))
+
 
 @dataclass(frozen=True, kw_only=True)
 class GreedyMoE(Mixture):
-    """At each step, use the expert whose transition error there is the smallest."""
+    """Simulate the target, at each step with the expert whose transition error is the least.
+
+    Errors are estimated from held-out residuals and local Lipschitz constants. It needs no
+    propensities, and assumes that observations are Markov. `Mixture` lists the arguments.
+
+    >>> import gymnasium as gym, gym_ope
+    >>> env = gym.make("Navigation-v0")
+    >>> data = gym_ope.collect(env, gym_ope.reference_policy(env, "behaviour"), 10, seed=0)
+    >>> mixture = GreedyMoE(experts=[env.unwrapped.crude_model, "nearest"])
+    >>> mixture.evaluate(data, gym_ope.reference_policy(env, "target")).value  # truly 141
+    187.5
+    """
 
     def chooser(self, problem: Problem, panel: Panel) -> Chooser:
         return choose_greedily
@@ -89,7 +139,25 @@ class GreedyMoE(Mixture):
 
 @dataclass(frozen=True, kw_only=True)
 class MCTSMoE(Mixture):
-    """At each step, search for the sequence of experts with the least return-error bound."""
+    """Simulate the target, with tree search for the experts that minimise the error bound
+
+        sum_t gamma^t (L_r d(t) + e_r(t)),   where d(0) = 0 and d(t + 1) = L_t d(t) + e_t(t),
+
+    of Gottesman et al. (2019). The assumptions and other arguments are those of `GreedyMoE`.
+
+    Args:
+        budget: The most iterations of each search. `len(experts) ** depth` finds the optimum.
+        depth: How many steps each search looks ahead; None is to the horizon.
+        caution: A factor on the estimated errors of every expert but the one with the best
+            held-out multi-step record. With 1, the search minimises the bound as it stands.
+
+    >>> import gymnasium as gym, gym_ope
+    >>> env = gym.make("Navigation-v0")
+    >>> data = gym_ope.collect(env, gym_ope.reference_policy(env, "behaviour"), 10, seed=0)
+    >>> mixture = MCTSMoE(experts=[env.unwrapped.crude_model, "nearest"])
+    >>> mixture.evaluate(data, gym_ope.reference_policy(env, "target")).value  # truly 141
+    123.0
+    """
 
     budget: int = 32
     depth: int | None = 5
@@ -97,16 +165,22 @@ class MCTSMoE(Mixture):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _check_count("budget", self.budget or 0)
-        _check_count("depth", self.depth)
+        _check_count("budget", self.budget)
+        if self.depth is not None:
+            _check_count("depth", self.depth)
         if not isinstance(self.caution, Real) or not 1 <= self.caution < inf:
             raise ValueError(f"caution={self.caution!r} is no factor. Give 1 for none, or more.")
 
     def chooser(self, problem: Problem, panel: Panel) -> Chooser:
-        handicaps = np.ones(len(panel.experts))
-        if self.true_model is None and self.caution > 1:
-            handicaps = np.minimum(relative_records(panel.atlas, panel.experts), self.caution)
-        return Planner(problem, panel, handicaps, self.budget, self.depth or problem.data.horizon)
+        depth = self.depth or problem.data.horizon
+        return Planner(problem, panel, self.handicaps(panel), self.budget, depth)
+
+    def handicaps(self, panel: Panel) -> Array:
+        """The factor on each expert's errors in the search."""
+        if self.true_model is not None or self.caution == 1:
+            return np.ones(len(panel.experts))
+        is_best = np.arange(len(panel.experts)) == best_record(panel.atlas, panel.experts)
+        return np.where(is_best, 1.0, self.caution)
 
 
 def _mixture_estimate(problem: Problem, panel: Panel, rollouts: Rollouts) -> MixtureEstimate:
@@ -121,11 +195,19 @@ def _mixture_estimate(problem: Problem, panel: Panel, rollouts: Rollouts) -> Mix
     parts = vars(rollout_estimate(problem, rollouts, used))
     return MixtureEstimate(**parts, expert_names=names, bounds=bounds).noting(
         method=", ".join(f"{share:.0%} {name}" for share, name in zip(shares, names, strict=True)),
+        rollouts=len(simulated),
         expert_shares=shares,
         lipschitz=panel.constants,
     )
 
 
+def _check_experts(experts: Any) -> None:
+    if not isinstance(experts, list | tuple) or not experts:
+        raise ValueError(f'experts={experts!r} is no list of models. Try ["linear", "nearest"].')
+    for expert in experts:
+        check_model(expert)
+
+
 def _check_count(name: str, value: Any) -> None:
-    if value is not None and (not isinstance(value, Integral) or value < 1):
-        raise ValueError(f"{name}={value!r} is not a count. Give a whole number, 1 or more.")
+    if not isinstance(value, Integral) or not 1 <= int(value) <= _LARGEST_COUNT:
+        raise ValueError(f"{name}={value!r} is not a whole number from 1 to {_LARGEST_COUNT:,}.")

@@ -5,11 +5,16 @@ from functools import cache
 import numpy as np
 
 from gym_ope.batches import Array, take
-from gym_ope.models.dynamics import Dynamics, Outcome, Query
+from gym_ope.models.dynamics import Dynamics, Outcome, Query, fit_dynamics
+from gym_ope.models.dynamics.fitting import is_finite
 from gym_ope.models.dynamics.neighbours import Neighbours, by_value
+from gym_ope.models.dynamics.stitching import Nearest
 from gym_ope.models.dynamics.transitions import Inputs, Transitions
+from gym_ope.models.features import some_rows
 from gym_ope.models.mixture.metric import Metric
 from gym_ope.models.states import number_rows
+
+_FEWEST = 8
 
 
 class Atlas:
@@ -35,15 +40,16 @@ class Atlas:
         best = np.arange(len(places)), distances.argmin(axis=1)
         return distances[best], places[best]
 
-    def around(self, query: Query, count: int) -> tuple[Array, Array]:
+    def around(self, query: Query, count: int, thinning: int = 1) -> tuple[Array, Array]:
         """(N, count) distances and places: one row from each of the nearest sites.
 
-        They share the query's action, if that can be listed and was ever logged.
+        They share the query's action, if that can be listed and was ever logged. With
+        `thinning`, only one site in so many is searched, which reaches further.
         """
         inputs, shape = self._embed(query), (len(query.steps), count)
         distances, places = np.empty(shape), np.empty(shape, np.int64)
         for member, rows in by_value(query.fits):
-            seen, neighbours = self._index(member)
+            seen, neighbours = self._index(member, thinning)
             distances[rows], found = neighbours(inputs.take(rows), 0 * rows, count)
             places[rows] = seen[found]
         if self.metric.shortlist > 1:
@@ -65,20 +71,30 @@ class Atlas:
         _, actions, cells = self.transitions.inputs(states, query.actions)
         return Inputs(states, actions * self._action_scale, cells)
 
-    def _build(self, member: int) -> tuple[Array, Neighbours]:
+    def _build(self, member: int, thinning: int) -> tuple[Array, Neighbours]:
         examples = self.transitions.examples(self.rows, self._inputs, self.rows)
         seen = examples.rows_of(member)
         seen = seen[np.unique(self.sites[seen], return_index=True)[1]]
+        cells = by_value(self._inputs.cells[seen])
+        rng = self.transitions.log.rng("thinning")
+        seen = np.concatenate([_thinned(seen[own], thinning, rng) for _, own in cells])
         kept = self.transitions.examples(self.rows[seen], self._inputs.take(seen), seen)
         return seen, Neighbours(kept)
 
 
-class Snapped(Dynamics):
-    """Asks a model about the nearest logged state and action, in place of the query's own."""
+def _thinned(places: Array, thinning: int, rng: np.random.Generator) -> Array:
+    return np.asarray(places[some_rows(len(places), max(len(places) // thinning, _FEWEST), rng)])
 
-    def __init__(self, model: Dynamics, atlas: Atlas) -> None:
+
+class Snapped(Dynamics):
+    """The nearest logged transition by the atlas's metric."""
+
+    name = Nearest.name
+
+    def __init__(self, atlas: Atlas) -> None:
         super().__init__(atlas.transitions)
-        self.name, self._model, self._atlas = model.name, model, atlas
+        log, self._atlas = atlas.transitions.log, atlas
+        self._model = fit_dynamics(log, "tabular" if is_finite(log) else "nearest")
 
     def predict(self, query: Query) -> Outcome:
         return self._model.predict(self._snap(query))

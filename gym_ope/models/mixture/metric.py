@@ -36,8 +36,12 @@ class Metric:
         return self._coordinates.encode(observations)
 
     def between(self, first: Batch, second: Batch) -> Array:
-        gaps = self.embed(first) - self.embed(second)
+        gaps = self.differences(first, second)
         return np.asarray(np.sqrt(np.einsum("ij,ij->i", gaps, gaps)))
+
+    def differences(self, first: Batch, second: Batch) -> Array:
+        """(N, width) vectors whose lengths stand in for the distances."""
+        return np.asarray(self.embed(first) - self.embed(second))
 
     def between_outcomes(self, first: Outcome, second: Outcome) -> Array:
         """(N, 2) distances of next states and of rewards. An ending is `spread` from any state."""
@@ -56,10 +60,10 @@ class DiscreteMetric(Metric):
     shortlist = 2
 
     def embed(self, observations: Batch) -> Array:
-        return np.asarray(observations[:, None] * 1e-9)
+        return np.asarray(observations[:, None] * 1e3)  # further than any two actions are apart
 
-    def between(self, first: Batch, second: Batch) -> Array:
-        return np.asarray(first != second, np.float64)
+    def differences(self, first: Batch, second: Batch) -> Array:
+        return np.asarray(first != second, np.float64)[:, None]
 
 
 class OwnMetric(Metric):

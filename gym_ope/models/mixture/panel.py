@@ -2,19 +2,21 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from gym_ope.batches import Array, concatenate, map_leaves, take
-from gym_ope.models.dynamics import Dynamics, Outcome, Query, fit_dynamics
+from gym_ope.models.dynamics import Coordinates, Dynamics, Outcome, Query, fit_dynamics
+from gym_ope.models.dynamics.fitting import ranked_models
 from gym_ope.models.dynamics.neighbours import by_value
 from gym_ope.models.dynamics.stitching import Nearest
 from gym_ope.models.log import Log
 from gym_ope.models.mixture.atlas import Atlas, Snapped
 from gym_ope.models.mixture.bound import Lipschitz
-from gym_ope.models.mixture.errors import EstimatedErrors, TrueErrors
-from gym_ope.models.mixture.metric import make_metric
+from gym_ope.models.mixture.errors import EstimatedErrors, TrueErrors, is_random
+from gym_ope.models.mixture.metric import Metric, make_metric
 
 
 @dataclass(frozen=True)
@@ -35,16 +37,30 @@ class Panel:
         typed = map_leaves(lambda new, old: new.astype(old.dtype), observations, query.observations)
         return Outcome(typed, rewards, ended)
 
+    @cached_property
+    def is_random(self) -> bool:
+        return any(is_random(self.atlas, expert) for expert in self.experts)
+
+
+def fit_experts(log: Log, models: Sequence[Any] | None) -> tuple[Dynamics, ...]:
+    """By default, the best model of the whole log, and then the nearest logged transition."""
+    if models is not None:
+        return tuple(fit_dynamics(log, model) for model in models)
+    # Where numeric states recur, "auto" is a table, which would add nothing to "nearest".
+    is_numeric = log.shared(Coordinates).numeric.any()
+    general = ranked_models(log)[0].model if is_numeric else fit_dynamics(log, "auto")
+    return general, fit_dynamics(log, "nearest")
+
 
 def convene(
     log: Log,
-    models: Sequence[Any],
+    models: Sequence[Any] | None,
     metric: Callable[..., Any] | None = None,
     true_model: Any = None,
     lipschitz: tuple[float, float] | None = None,
 ) -> Panel:
     """Fit the experts, and estimate whatever is not given."""
-    experts = tuple(fit_dynamics(log, model) for model in models)
+    experts = fit_experts(log, models)
     # A function need not be hashable, but its `__call__` is.
     panel = log.shared(_estimated, experts, metric and metric.__call__)  # type: ignore[operator]
     if lipschitz is not None:
@@ -57,7 +73,7 @@ def convene(
 
 def _estimated(log: Log, experts: Sequence[Dynamics], metric: Callable[..., Any] | None) -> Panel:
     atlas = Atlas(experts[0].transitions, make_metric(log, metric))
-    if metric is not None:
-        experts = [Snapped(own, atlas) if isinstance(own, Nearest) else own for own in experts]
+    if type(atlas.metric) is not Metric:  # "nearest" measures in standard coordinates
+        experts = [Snapped(atlas) if isinstance(own, Nearest) else own for own in experts]
     errors = EstimatedErrors(atlas, experts)
     return Panel(experts, errors, errors.constants, atlas)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gym_ope.batches import Array, Batch, leaves, map_leaves
+from gym_ope.batches import Array, Batch, leaves, map_leaves, take
 from gym_ope.models.dynamics import Move, Outcome, Query, act
 from gym_ope.models.mixture.bound import StepWeights
 from gym_ope.models.mixture.forest import Forest, Sprouts
@@ -15,6 +15,14 @@ from gym_ope.policies import Context
 
 # (a step of the rollouts, the experts' errors there) -> an expert for each rollout
 Chooser = Callable[[Move, Array], Array]
+_CONFIRMATIONS = 2
+
+
+def rollouts_vary(problem: Problem, panel: Panel) -> bool:
+    """Whether the policy or an expert draws anything at random."""
+    target, rng = problem.target, problem.log.rng("two draws")
+    acts_alike = np.array_equal(target.sample(rng), target.sample(rng))
+    return problem.policy.samples_only or not acts_alike or panel.is_random
 
 
 def mixed_step(panel: Panel, choose: Chooser, rng: np.random.Generator, move: Move) -> Outcome:
@@ -36,6 +44,7 @@ class Planner:
 
     The search has its own random draws, so a choice cannot depend on the noise or the actions
     that will follow it. A subtree is kept where the rollout then does just what it foresaw.
+    Where draws are random, a sacrifice for later gain stands only if further searches agree.
     """
 
     def __init__(
@@ -45,6 +54,7 @@ class Planner:
         self._budget, self._depth = budget, depth
         self._weights = StepWeights(panel.constants, problem.gamma, problem.data.horizon)
         self._forest, self._rng = Forest(self._grow), problem.log.rng("planning")
+        self._confirmations = _CONFIRMATIONS if rollouts_vary(problem, panel) else 0
         self._rollouts = self._choices = np.zeros(0, np.int64)
 
     def __call__(self, move: Move, errors: Array) -> Array:
@@ -53,7 +63,19 @@ class Planner:
         weights = self._weights.window(int(move.query.steps[0]), self._depth)
         self._choices = self._forest.search(roots, self._inherited(move), weights, self._budget)
         self._rollouts = move.rollouts
+        for _ in range(self._confirmations):
+            self._confirm(roots, weights)
         return self._choices
+
+    def _confirm(self, roots: Sprouts, weights: Array) -> None:
+        """Go back to the cheapest step wherever a search with fresh draws chooses otherwise."""
+        cheapest = (roots.errors @ weights[0]).argmin(axis=1)
+        bold = np.flatnonzero(self._choices != cheapest)
+        fresh = Sprouts(*take(tuple(roots), bold)), np.full(len(bold), MISSING)
+        lucky = bold[
+            Forest(self._grow).search(*fresh, weights, self._budget) != self._choices[bold]
+        ]
+        self._choices[lucky] = cheapest[lucky]
 
     def _costs(self, errors: Array) -> Array:
         # The tiny term settles ties in favour of the better record.
