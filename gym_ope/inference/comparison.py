@@ -95,7 +95,9 @@ class Comparison(Mapping[Any, Estimate]):
         low, high = self.difference(self.best).interval
         side = "beats" if low > 0 else "is worse than" if high < 0 else "may not differ from"
         others = [str(name) for name in self.contenders[1:]]
-        rivals = ", ".join(others) if len(others) <= 5 else f"{len(others)} other policies"
+        rivals = ", ".join(others)
+        if len(others) > 1 and len(rivals) > 60:
+            rivals = f"{len(others)} other policies"
         doubt = f" The log does not separate it from {rivals}." if rivals else ""
         return f"Best: {self.best}, which {side} the behaviour.{doubt}"
 

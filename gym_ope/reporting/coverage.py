@@ -84,7 +84,7 @@ def _draw_pairs(data: Dataset, target: Dataset, ax: "Axes") -> "Axes":
             key[ax.plot(*points, linestyle="", **marks)[0]] = f"{name}: {share:.1%} of steps"
     ends = np.array([max(len(data) / len(target), 1), max(logged.max(), 2)])
     key[ax.plot(ends, ends / len(data), color=style.PALE, lw=1, zorder=0)[0]] = (
-        "the behaviour's visits"
+        "the behaviour's rate"
     )
     ax.set_xscale("symlog", linthresh=1, linscale=0.5)
     ax.set(yscale="log", xlim=(-0.4, 2 * ends[1]), ylabel="target's visits in an episode")

@@ -55,8 +55,8 @@ def evidence_pictures(comparison: Comparison, run: Run) -> list[Picture]:
         weighable = {name: p for name, p in problems.items() if not p.policy.samples_only}
         coverage = Picture(
             f"Where {style.printable(comparison.best)} goes",
-            "Its episodes are simulated in a model fitted to the log. Where it goes and the log "
-            "is thin, the estimate rests on little.",
+            "Its episodes are simulated in a model fitted to the log. The estimate rests on "
+            "little wherever the policy goes often and the log has few steps.",
             _image(lambda ax: draw_coverage(problems[comparison.best], ax)),
         )
         return [coverage, *(_weight_pictures(run, weighable) if weighable else ())]

@@ -114,9 +114,10 @@ def _states(data: Dataset, shape: tuple[int, int]) -> Array:
 
 
 def _draw_cells(ax: "Axes", values: Any) -> Any:
-    picture = ax.imshow(values, cmap="cividis")
+    picture: Any = ax.imshow(values, cmap="cividis")
     if max(values.shape) <= _MOST_NUMBERED_CELLS:
-        for (row, column), value in np.ma.ndenumerate(values):
+        for row, column in np.argwhere(~np.ma.getmaskarray(values)):
+            value = values[row, column]
             ink = "black" if picture.norm(value) > 0.5 else "white"
             ax.text(column, row, f"{value:.3g}", color=ink, ha="center", va="center", size="small")
     ax.set(xlabel="column", ylabel="row")

@@ -49,12 +49,12 @@ def plot_estimates(
         ax.axvline(estimates.behaviour.value, color=style.PALE, linestyle=":", zorder=0)
     if truth is not None:
         entries[_mark_truth(ax, [name for name, _ in rows], truth)] = "true value"
-    ax.set_yticks(range(len(rows)), [style.label(name) for name, _ in rows], **style.LITERAL)
+    ax.set_yticks(range(len(rows)), style.labels(name for name, _ in rows), **style.LITERAL)
     ax.set(ylim=(len(rows) - 0.5, -0.5), xlabel=f"value, with its {100 * level:g}% interval")
     ax.tick_params(axis="y", length=0)
     ax.locator_params(axis="x", nbins=5)
     ax.margins(x=0.1)
-    style.legend(ax, entries, columns=4)
+    style.legend(ax, entries, columns=3)
     return ax
 
 
@@ -78,7 +78,8 @@ def _rows(estimates: Any) -> list[tuple[Any, Estimate]]:
 def _draw(ax: "Axes", place: int, estimate: Estimate, level: float) -> Any:
     mark, value = _MARKS[estimate.verdict], estimate.value
     ends = estimate.confidence_interval(level)
-    ax.hlines(place, *(end if isfinite(end) else value for end in ends), color=mark["color"], lw=2)
+    low, high = (end if isfinite(end) else value for end in ends)
+    ax.hlines(place, low, high, color=mark["color"], lw=2)
     arrow = {"arrowstyle": "-|>", "color": mark["color"], "lw": 2, "shrinkA": 0, "shrinkB": 1}
     for edge, end in enumerate(ends):
         if not isfinite(end):

@@ -1,8 +1,10 @@
 """HTML for notebooks, and the templates that the report shares with them."""
 
+import re
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup, escape
 
 from gym_ope.data import Dataset
 from gym_ope.inference import Estimate
@@ -17,7 +19,14 @@ _TEMPLATES = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.filters["printable"] = printable
+
+
+def _prose(text: str) -> Markup:
+    """Escaped text, with what stands between backticks set as code."""
+    return Markup(re.sub("`([^`]+)`", r"<code>\1</code>", escape(printable(text))))
+
+
+_TEMPLATES.filters.update(printable=printable, prose=_prose)
 
 
 def render(template: str, **values: Any) -> str:

@@ -68,7 +68,7 @@ class Plane:
         for axis, name in zip((ax.xaxis, ax.yaxis), self.names, strict=True):
             if own := labels.get(name):
                 places = range(0, len(own), -(-len(own) // _MOST_TICKS))
-                slant = {"rotation": 30, "ha": "right"} if axis is ax.xaxis else {}
+                slant: dict[str, Any] = {"rotation": 30, "ha": "right"} if axis is ax.xaxis else {}
                 texts = [style.label(own[place], 14) for place in places]
                 axis.set_ticks(places, texts, **slant, **style.LITERAL)
 

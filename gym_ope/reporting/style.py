@@ -1,7 +1,8 @@
 """What the plots share: colours, axes, and names that stay text."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import cycle
+from os.path import commonprefix
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -17,7 +18,7 @@ BLUE, ORANGE, GREEN, RED, PINK, SKY = (
     "#56B4E9",
 )
 GREY, PALE = "#555555", "#BBBBBB"
-SIZE = (4.8, 3.4)  # inches; legible when shrunk to a phone's width
+SIZE = (4.4, 3.3)  # inches; legible when shrunk to a phone's width
 # Text properties under which "$" and "\" mean nothing.
 LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
 
@@ -48,21 +49,38 @@ def label(name: Any, width: int = 24) -> str:
     return text if len(text) <= width else f"{text[:head]}…{text[head + 1 - width :]}"
 
 
+def labels(names: Iterable[Any], width: int = 24) -> list[str]:
+    """A name that would look like another once shortened starts where they differ."""
+    texts = [printable(name) for name in names]
+    alike: dict[str, list[str]] = {}
+    for text in texts:
+        alike.setdefault(label(text, width), []).append(text)
+
+    def distinct(text: str) -> str:
+        if len(others := set(alike[label(text, width)])) > 1:
+            shared = commonprefix(list(others))  # noqa: RUF071 (names need not be paths)
+            text = f"…{text[max(len(shared) - 4, 0) :]}"
+        return label(text, width)
+
+    return list(map(distinct, texts))
+
+
 def legend(ax: "Axes", entries: Mapping[Any, Any], columns: int = 2) -> None:
     """A key from artists to names, above the plot, where it hides nothing."""
+    texts = labels(entries.values(), 36)
     key = ax.legend(
         list(entries),
         [" "] * len(entries),  # Matplotlib would drop a name that starts with an underscore.
         loc="lower right",
         bbox_to_anchor=(1, 1),
-        ncols=columns,
+        ncols=columns if max(map(len, texts)) <= 22 else 1,
         frameon=False,
         fontsize="small",
         borderaxespad=0.1,
         columnspacing=1.2,
     )
-    for text, name in zip(key.get_texts(), entries.values(), strict=True):
-        text.set(text=label(name, 30), **LITERAL)
+    for text, name in zip(key.get_texts(), texts, strict=True):
+        text.set(text=name, **LITERAL)
 
 
 def name_axes(ax: "Axes", x: Any, y: Any) -> None:

@@ -226,3 +226,20 @@ def test_an_error_is_one_plain_message(line, words):
 def test_debug_lets_the_error_through():
     with pytest.raises(ZeroDivisionError):
         run("evaluate log my_rules:broken --debug")
+
+
+def test_compare_writes_a_report_with_its_command_and_keeps_stdout_for_the_result(monkeypatch):
+    line = "compare log uniform.npy @safe --evaluator pdis --json --report pages/out.html"
+    monkeypatch.setattr(sys, "argv", ["gym-ope", *line.split()])
+    assert len(json.loads(run(line).stdout)["ranking"]) == 2
+    page = Path("pages/out.html").read_text(encoding="utf-8")
+    assert f"gym-ope {line}" in page
+    assert json.loads(run("inspect log --json").stdout)["fingerprint"] in page
+
+
+def test_a_report_with_no_name_does_not_overwrite_the_policy_after_it():
+    before = Path("uniform.npy").read_bytes()
+    result = run("compare log --report uniform.npy @safe")
+    assert result.exit_code == 1
+    assert "report.html" in result.stderr
+    assert Path("uniform.npy").read_bytes() == before
