@@ -17,6 +17,7 @@ from gym_ope.inference.uncertainty import Pair, shift_towards
 from gym_ope.models.dynamics import Dynamics, Rollouts, check_model, fit_dynamics
 from gym_ope.models.dynamics.assessment import HISTORY_MATTERS, best_estimate, sampled_estimate
 from gym_ope.models.dynamics.assessment import RolloutEstimate as RolloutEstimate
+from gym_ope.models.dynamics.coverage import coverage
 from gym_ope.models.dynamics.fitting import is_finite, ranked_models
 from gym_ope.models.dynamics.replay import replay
 from gym_ope.models.dynamics.simulation import roll_out
@@ -90,6 +91,8 @@ def rollout_estimate(
     own, replays = sampled_estimate(problem, rollouts), [replay(model) for model in models]
     names = " and ".join(model.name for model in models)
     own = own.noting(method=f"dynamics: {names}", held_out_error=min(r.error for r in replays))
+    if not is_finite(problem.log):
+        own = own.noting(rollout_distance=coverage(problem.log, rollouts.trajectories).distance)
     if not any(model.is_fitted for model in models):
         own = own.noting(untried_action_mass=0.0, mass_outside_data=0.0)
         if all(r.is_exact for r in replays):

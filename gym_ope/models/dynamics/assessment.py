@@ -61,7 +61,7 @@ def best_estimate(problem: Problem) -> RolloutEstimate:
     dependence = log.shared(_dependence)
     if dependence > HISTORY_MATTERS and log.shared(Coordinates).width <= _WIDEST_HISTORY:
         longer = log.shared(with_last_step)
-        if longer.shared(_dependence) < dependence / 2:
+        if longer.shared(_dependence) < 0.75 * dependence:
             estimate = _estimate(Problem(longer, Forgetful(problem.policy)))
             method = f"{estimate.diagnostics['method']}; the state includes the step before"
             trajectories = without_last_step(estimate.trajectories, problem.data)
@@ -86,7 +86,7 @@ def _estimate(problem: Problem) -> RolloutEstimate:
     error = hypot(sampled.standard_error, fitting)
     n_starts = len(np.unique(rollouts.starts))
     freedom = _freedom((sampled.standard_error, n_starts - 1), (fitting, len(HALVES)))
-    unseen = _rare_outcomes(log, sampled.value, rollouts, n_starts)
+    unseen = _rare_outcomes(log, sampled.value, rollouts, refits.extremes)
     size = min(len(log.data), (deviation / error) ** 2 if deviation and error else inf)
     size *= 1 - covered.mass_outside
     limits = _limits(log, rollouts)
@@ -126,11 +126,12 @@ def _freedom(*parts: tuple[float, int]) -> float:
     return 1 / sum((error / total) ** 4 / max(freedom, 1) for error, freedom in parts)
 
 
-def _rare_outcomes(log: Log, value: float, rollouts: Rollouts, n_starts: int) -> Pair:
-    """A few episodes' worth of starts may end as the log's extremes do, more so by terminating."""
-    usual, (low, high) = 2 * float(rollouts.returns.std()), log.returns.seen
+def _rare_outcomes(log: Log, value: float, rollouts: Rollouts, extremes: Pair) -> Pair:
+    """Starts that the log lacks may give extreme returns, all the more where episodes can end."""
+    usual, known = 2 * float(rollouts.returns.std()), (*log.returns.seen, *extremes)
     ends_early = log.data.terminated[log.data.steps < log.data.horizon - 1].any()
-    return shift_towards((low + usual, high - usual), value, (3 if ends_early else 0.5) / n_starts)
+    mass = min((3 if ends_early else 0.5) / len(np.unique(rollouts.starts)), 1.0)
+    return shift_towards((min(known) + usual, max(known) - usual), value, mass)
 
 
 def _limits(log: Log, rollouts: Rollouts) -> Pair:

@@ -45,7 +45,7 @@ class Dynamics(ABC):
     """A batched model of one step. `name` says what it is, in a few words."""
 
     name: str
-    # False for a user's own function, which has no refits and owes nothing to the log.
+    # False for a user's own function that gives rewards too, and so owes nothing to the log.
     is_fitted: bool = True
     # True where a prediction costs enough that fewer rollouts should be run.
     is_slow: bool = False
@@ -60,6 +60,10 @@ class Dynamics(ABC):
     @abstractmethod
     def sample(self, query: Query, rng: np.random.Generator) -> Outcome:
         """One draw for each row, with as much noise as the log shows."""
+
+    def mean_states(self, query: Query) -> Array:
+        """The mean next state in standard coordinates, which need not be a valid observation."""
+        return self.coordinates.encode(self.predict(query).observations)
 
     def spread(self, query: Query, draws: int = 16) -> Deviations:
         """The standard deviation of `sample`, from this many draws."""

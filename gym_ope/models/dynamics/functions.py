@@ -24,8 +24,6 @@ class FunctionDynamics(Dynamics):
     taken from `learned(query, next_observations, rng)`.
     """
 
-    is_fitted = False
-
     def __init__(
         self,
         transitions: Transitions,
@@ -36,7 +34,9 @@ class FunctionDynamics(Dynamics):
         self.name = f"the function {getattr(function, '__name__', type(function).__name__)}"
         self._function, self._learned = function, learned
         self._wanted = {"step", "rng"} & set(inspect.signature(function).parameters)
-        self._call = self._calling_convention()
+        probe = self._probe()
+        self._call = self._calling_convention(probe)
+        self.is_fitted = len(self._call(probe, transitions.log.rng("function"))) == 1
 
     def predict(self, query: Query) -> Outcome:
         return self._outcome(query, None)
@@ -56,13 +56,17 @@ class FunctionDynamics(Dynamics):
             parts += self._learned(query, parts[0], rng)[len(parts) - 1 :]
         return Outcome(*parts)
 
-    def _calling_convention(self) -> Callable[[Query, np.random.Generator], list[Any]]:
+    def _probe(self) -> Query:
         log = self.transitions.log
         size = _PROBE_ROWS
-        while any(size in leaf.shape[1:] for leaf in leaves((log.points, log.data.actions))):
+        while any(
+            size in leaf.shape[1:] for leaf in leaves((log.data.observations, log.data.actions))
+        ):
             size += 1  # so that no other axis can pass for the rows
-        probe = self.held_out(log.rng("probe").integers(log.data.n_steps, size=size))
-        results, errors = [], []
+        return self.held_out(log.rng("probe").integers(log.data.n_steps, size=size))
+
+    def _calling_convention(self, probe: Query) -> Callable[[Query, Any], list[Any]]:
+        log, results, errors = self.transitions.log, [], []
         for call in (self._on_batch, self._on_rows):
             try:
                 results.append((call, leaves(tuple(call(probe, log.rng("function"))))))
@@ -78,10 +82,10 @@ class FunctionDynamics(Dynamics):
         return results[0][0]
 
     def _on_batch(self, query: Query, rng: np.random.Generator) -> list[Any]:
-        return self._shaped(self._ask(*query[:3], rng), query)
+        return self._shaped(self._ask(query[:3], rng), query)
 
     def _on_rows(self, query: Query, rng: np.random.Generator) -> list[Any]:
-        answers = [self._ask(*take(query[:3], row), rng) for row in range(len(query.steps))]
+        answers = [self._ask(take(query[:3], row), rng) for row in range(len(query.steps))]
         like = (query.observations, query.steps, query.steps)
         stacked = [
             map_leaves(lambda _, *rows: np.array(rows), template, *part)
@@ -89,12 +93,14 @@ class FunctionDynamics(Dynamics):
         ]
         return self._shaped(stacked, query)
 
-    def _ask(self, observations: Batch, actions: Any, step: Any, rng: Any) -> list[Any]:
+    def _ask(self, question: tuple[Batch, Any, Any], rng: Any) -> list[Any]:
+        observations, actions, step = question
         extras = {name: {"step": step, "rng": rng}[name] for name in self._wanted}
         # Copies, since a function may update its argument in place.
         given = map_leaves(lambda leaf: leaf.copy(), (observations, actions))
         answer = self._function(*given, **extras)
-        return list(answer[:3]) if isinstance(answer, tuple) else [answer]
+        is_ragged = isinstance(answer, list) and np.ndim(answer[0]) > np.ndim(answer[-1])
+        return list(answer[:3]) if isinstance(answer, tuple) or is_ragged else [answer]
 
     def _shaped(self, parts: list[Any], query: Query) -> list[Any]:
         def like(template: Array, values: Any) -> Array:
@@ -103,7 +109,7 @@ class FunctionDynamics(Dynamics):
                 raise ValueError(f"next observations have shape {values.shape}")
             exact = template.dtype.kind == "f" or not np.isfinite(values).all()
             cast = values if exact else np.rint(values).astype(template.dtype)
-            return cast.reshape(template.shape)
+            return np.reshape(cast, template.shape)
 
         numbers = (
             np.broadcast_to(np.asarray(part, np.float64).ravel(), len(query.steps))

@@ -19,7 +19,7 @@ _SIGNIFICANT = 4.0  # in standard errors
 
 
 def history_dependence(model: Dynamics) -> float:
-    """The part of a step that the one before, or the clock, predicts and the model does not, as a share of it.
+    """The share of a step that the one before, or the clock, predicts and the model does not.
 
     It is the largest such share among the coordinates and the reward. Hidden state makes it
     large, and so does model error that persists along an episode.
@@ -64,11 +64,11 @@ def unexplained_endings(model: Dynamics) -> float:
 def _steps_and_errors(model: Dynamics, rows: Array) -> tuple[Array, Array]:
     """Changes of state and rewards, and their held-out errors, with outliers held in."""
     transitions, rewards = model.transitions, model.transitions.log.data.rewards
-    guess, after = model.predict(model.held_out(rows)), transitions.after(rows)
+    query, after = model.held_out(rows), transitions.after(rows)
     scale, some = rewards.std() or 1.0, slice(_MOST_COLUMNS)
     steps = (after - transitions.before(rows).states)[:, some], rewards[rows] / scale
-    misses = (after - model.coordinates.encode(guess.observations))[:, some]
-    errors = np.column_stack([misses, (rewards[rows] - guess.rewards) / scale])
+    misses = (after - model.mean_states(query))[:, some]
+    errors = np.column_stack([misses, (rewards[rows] - model.predict(query).rewards) / scale])
     return np.column_stack(steps), errors.clip(*np.quantile(errors, [0.01, 0.99], axis=0))
 
 

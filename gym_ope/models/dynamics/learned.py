@@ -58,6 +58,9 @@ class LearnedDynamics(Dynamics):
     def sample(self, query: Query, rng: np.random.Generator) -> Outcome:
         return self._outcome(query, rng)
 
+    def mean_states(self, query: Query) -> Array:
+        return self.motion(self._inputs(query), query.fits)
+
     @cached_property
     def noise(self) -> Noise:
         motion = self.motion
@@ -67,9 +70,11 @@ class LearnedDynamics(Dynamics):
         share = random_share(examples, motion.residuals) * self.coordinates.numeric
         return Noise(examples.inputs, share * motion.residuals)
 
+    def _inputs(self, query: Query) -> Inputs:
+        return self.transitions.inputs(self.coordinates.encode(query.observations), query.actions)
+
     def _outcome(self, query: Query, rng: np.random.Generator | None) -> Outcome:
-        coordinates = self.coordinates
-        inputs = self.transitions.inputs(coordinates.encode(query.observations), query.actions)
+        coordinates, inputs = self.coordinates, self._inputs(query)
         after = self.motion(inputs, query.fits, 0.0 if rng is None else self.noise(inputs, rng))
         observations = coordinates.decode(after, rng)
         if not coordinates.is_reduced:

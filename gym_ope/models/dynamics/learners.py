@@ -97,10 +97,10 @@ def logistic(examples: Examples, features: Callable[[Inputs], Array], penalty: f
     def coefficients(member: int) -> Array:
         rows = examples.rows_of(member)
         if np.ptp(flags[rows]) == 0:
-            return np.eye(design.shape[1])[0] * 60 * (flags[rows[0]] - 0.5)
+            return np.pad(60 * (flags[rows[:1]] - 0.5), (0, design.shape[1] - 1))
         model = LogisticRegression(C=1 / penalty, solver="newton-cholesky", tol=1e-6, max_iter=200)
         model.fit(design[rows, 1:], flags[rows], sample_weight=weights[rows])
-        return np.r_[model.intercept_, model.coef_[0]]
+        return np.concatenate([model.intercept_, model.coef_[0]])
 
     def predict(inputs: Inputs, members: Array) -> Array:
         queries, logits = features(inputs), np.empty((len(members), 1))

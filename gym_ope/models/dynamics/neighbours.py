@@ -10,7 +10,7 @@ from scipy.spatial import KDTree
 from gym_ope.batches import Array, Batch, leaves, take
 from gym_ope.models.dynamics.coordinates import Coordinates
 from gym_ope.models.dynamics.transitions import MOST_ROWS, Examples, Inputs
-from gym_ope.models.features import some_rows
+from gym_ope.models.features import chunks, some_rows
 from gym_ope.models.log import Log
 from gym_ope.models.states import number_rows
 
@@ -78,7 +78,7 @@ class LoggedStates:
     def __init__(self, log: Log) -> None:
         self._coordinates, observations = log.shared(Coordinates), log.data.observations
         self._keys, self.first_rows, self.codes = np.unique(
-            _keys(observations), return_index=True, return_inverse=True
+            fingerprints(observations), return_index=True, return_inverse=True
         )
         self._some = some_rows(len(self._keys), MOST_ROWS, log.rng("logged states"))
         states = self._coordinates.encode(take(observations, self.first_rows[self._some]))
@@ -86,7 +86,7 @@ class LoggedStates:
 
     def __call__(self, observations: Batch) -> tuple[Array, Array]:
         """Each observation's state number, and whether the match is exact."""
-        keys = _keys(observations)
+        keys = fingerprints(observations)
         codes = np.searchsorted(self._keys, keys).clip(max=len(self._keys) - 1)
         exact = self._keys[codes] == keys
         if not exact.all():
@@ -95,10 +95,15 @@ class LoggedStates:
         return codes, exact
 
 
-def _keys(observations: Batch) -> Array:
-    """One sortable value for each row."""
+def fingerprints(observations: Batch) -> Array:
+    """A 64-bit hash of each row's values, whatever their dtype."""
+    from pandas.util import hash_array
+
     columns = [leaf.reshape(len(leaf), -1) for leaf in leaves(observations)]
-    matrix = np.concatenate(columns, axis=1, dtype=np.float64) + 0.0
-    if matrix.shape[1] == 1:
-        return matrix[:, 0]
-    return np.ascontiguousarray(matrix).view(f"V{matrix[0].nbytes}")[:, 0]
+    width, parts = sum(column.shape[1] for column in columns), []
+    salts = hash_array(np.arange(1, width + 1))
+    for rows in chunks(len(columns[0]), width):
+        matrix = np.concatenate([column[rows] for column in columns], axis=1, dtype=np.float64)
+        bits = (matrix + 0.0).view(np.uint64) ^ salts
+        parts.append(hash_array(bits.ravel()).reshape(bits.shape).sum(axis=1))
+    return np.concatenate(parts)

@@ -15,14 +15,15 @@ from gym_ope.progress import track
 
 _HIDDEN = (96, 96)
 _BATCH = 96
+_RATE, _DECAY = 1e-2, 0.1
 _ROUNDS, _UPDATES = 24, 50
-_PATIENCE = 3  # rounds without progress on held-out folds
+_PATIENCE = 6  # rounds without progress on held-out folds
 _CHECKED_ROWS = 512
 
 
 def neural(examples: Examples) -> Predictor:
     """A linear fit, plus a network for what it leaves. Squared loss; stops on held-out error."""
-    linear, members = ridge(examples, bases.linear(examples)), range(len(examples.training))
+    linear, members = ridge(examples, bases.linear), range(len(examples.training))
     joined, n_rows = examples.inputs.joined(), len(examples.groups)
     low, high = joined.min(axis=0), joined.max(axis=0)
     left = [examples.targets - linear(examples.inputs, np.full(n_rows, m)) for m in members]
@@ -64,7 +65,8 @@ def _train(examples: Examples, targets: Array) -> list[tuple[Array, Array]]:
         tuple(torch.tensor(part, dtype=torch.float32, requires_grad=True) for part in layer)
         for layer in best
     ]
-    optimiser = torch.optim.Adam([part for layer in layers for part in layer], 5e-3, fused=True)
+    parameters = [part for layer in layers for part in layer]
+    optimiser = torch.optim.AdamW(parameters, _RATE, weight_decay=_DECAY, fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, _ROUNDS)
 
     def losses(pools: list[Array], size: int, draws: np.random.Generator) -> Any:

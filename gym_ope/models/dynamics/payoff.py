@@ -116,13 +116,11 @@ class Payoff:
         for view, columns in self._views.items():
             yield Candidate(f"thresholds on {view}", columns, partial(tree, max_leaf_nodes=32))
         view, columns = next(iter(self._views.items()))
-        for name, basis, penalty in [
-            ("logistic", bases.linear, 1.0),
-            ("a flat boundary", bases.linear, 1e-4),
-            ("a curved boundary", partial(bases.polynomial, degree=2), 1e-4),
-        ]:
-            if basis is bases.linear or bases.count_terms(_viewed(examples, columns), 2) < 100:
-                yield Candidate(f"{name} in {view}", columns, partial(_logistic, basis, penalty))
+        yield Candidate(f"logistic in {view}", columns, partial(_logistic, bases.linear, 1.0))
+        yield Candidate(f"a plane in {view}", columns, partial(_logistic, bases.linear, 1e-4))
+        if bases.count_terms(_viewed(examples, columns), 2) < 100:
+            curved = partial(_logistic, partial(bases.polynomial, degree=2), 1e-4)
+            yield Candidate(f"a curved boundary in {view}", columns, curved)
         view, columns = list(self._views.items())[-1]
         smooth = partial(tree, max_leaf_nodes=8, min_samples_leaf=30)
         yield Candidate(f"a tree on {view}", columns, smooth)
@@ -131,30 +129,30 @@ class Payoff:
         coordinates = self._transitions.coordinates
         flag = np.array([2 * coordinates.width])
         yield Candidate("a constant", flag[:0], constant)
-        yield Candidate("set by action and termination", flag, partial(_ridge, bases.linear))
+        yield Candidate("set by action and termination", flag, _ridge(bases.linear))
         views = {view: np.r_[columns, flag] for view, columns in self._views.items()}
         curves: dict[str, Callable[[Examples], Basis]] = {"linear": bases.linear}
         if not coordinates.is_reduced and coordinates.width <= 32:
             curves["exponential"] = partial(bases.exponential, scales=coordinates.scale)
         for name, basis in curves.items():
             for view, columns in views.items():
-                yield Candidate(f"{name} in {view}", columns, partial(_ridge, basis))
+                yield Candidate(f"{name} in {view}", columns, _ridge(basis))
         for degree in (2, 3):
             for view, columns in views.items():
                 if bases.count_terms(_viewed(examples, columns), degree) <= 130:
-                    learner = partial(_ridge, partial(bases.polynomial, degree=degree))
+                    learner = _ridge(partial(bases.polynomial, degree=degree))
                     yield Candidate(f"degree {degree} in {view}", columns, learner)
         for view, columns in list(views.items())[:2]:
             if len(columns) <= 64:
-                yield Candidate(f"additive in {view}", columns, partial(_ridge, bases.additive))
-            bumps = partial(_ridge, partial(bases.radial, width=0.4))
+                yield Candidate(f"additive in {view}", columns, _ridge(bases.additive))
+            bumps = _ridge(partial(bases.radial, width=0.4))
             yield Candidate(f"radial in {view}", columns, bumps)
         view, columns = list(views.items())[-1]
         yield Candidate(f"thresholds on {view}", columns, partial(tree, max_leaf_nodes=32))
 
 
-def _ridge(basis: Callable[[Examples], Basis], examples: Examples) -> Predictor:
-    return ridge(examples, basis(examples))
+def _ridge(basis: Callable[[Examples], Basis]) -> Learner:
+    return partial(ridge, make_basis=basis)
 
 
 def _logistic(basis: Callable[[Examples], Basis], penalty: float, examples: Examples) -> Predictor:

@@ -19,11 +19,15 @@ _HOPELESS = 8.0  # a family with this many times the best one's error is no riva
 
 
 class Refits(NamedTuple):
-    """Standard errors from refitting and from the choice of family, and episodes' part in both."""
+    """Standard errors from refitting and from the choice of family, and episodes' part in both.
+
+    `extremes` is the range of the returns that the refits gave.
+    """
 
     fitting: float
     family: float
     influence: Array
+    extremes: tuple[float, float]
 
 
 def refit_errors(problem: Problem, ranked: Sequence[Ranked], rollouts: Rollouts) -> Refits:
@@ -33,12 +37,13 @@ def refit_errors(problem: Problem, ranked: Sequence[Ranked], rollouts: Rollouts)
     """
     best = ranked[0]
     rivals = [r for r in ranked[1 : 1 + _RIVALS] if r.score < _HOPELESS * best.score]
-    gaps = _gaps(problem, [best, *rivals], rollouts)
+    returns, baseline = _returns(problem, [best, *rivals], rollouts)
+    gaps = returns - baseline
     means, noise = gaps.mean(axis=1), gaps.var(axis=1, ddof=1) / gaps.shape[1]
     # Rollout noise is taken out only in part, since what is left is itself uncertain.
     halves = slice(len(HALVES))
     squares = float(np.mean(means[halves] ** 2))
-    fitting = np.sqrt(max(squares - noise[halves].mean(), 0.4 * squares))
+    fitting = np.sqrt(max(squares - _is_random(rollouts) * noise[halves].mean(), 0.5 * squares))
     trust = [min(best.score / max(rival.score, 1e-12), 1.0) ** 2 for rival in rivals]
     spread = np.sqrt(np.maximum(means**2 - noise, 0))[halves.stop :] * trust
     family = 0.7 * spread.max(initial=0.0)
@@ -46,16 +51,25 @@ def refit_errors(problem: Problem, ranked: Sequence[Ranked], rollouts: Rollouts)
     signs = 2.0 * transitions.training[HALVES][:, transitions.groups[problem.data.offsets[:-1]]] - 1
     influence = means[halves] @ signs
     size = np.hypot(fitting, family) * np.sqrt(len(influence)) / (influence.std() or np.inf)
-    return Refits(float(fitting), float(family), size * (influence - influence.mean()))
+    extremes = float(returns[halves].min()), float(returns[halves].max())
+    return Refits(float(fitting), float(family), size * (influence - influence.mean()), extremes)
 
 
-def _gaps(problem: Problem, ranked: Sequence[Ranked], rollouts: Rollouts) -> Array:
-    """(halves and rivals, rollouts): each return, less the best model's from the same start."""
+def _is_random(rollouts: Rollouts) -> bool:
+    starts, means = rollouts.by_start()
+    return (
+        len(rollouts.starts) > len(starts)
+        and rollouts.noise() > 1e-3 * means.var() + 1e-18 * means[0] ** 2
+    )
+
+
+def _returns(problem: Problem, ranked: Sequence[Ranked], rollouts: Rollouts) -> tuple[Array, Array]:
+    """(halves and rivals, rollouts) returns, and the best model's mean from the same starts."""
     models, rng = [entry.model for entry in ranked], problem.log.rng("refits")
     owners = np.r_[np.zeros(len(HALVES), np.int64), 1 : len(models)]
     members = np.r_[HALVES, np.zeros(len(models) - 1, np.int64)]
     starts, means = rollouts.by_start()
-    is_random = len(rollouts.starts) >= 2 * len(starts) and rollouts.noise() > 1e-3 * means.var()
+    is_random = _is_random(rollouts)
     budget = step_budget(models[0]) * (2 if is_random else 0.5)
     count = int(budget / rollouts.trajectories.lengths.mean() / len(owners))
     most = min(len(rollouts.starts) if is_random else len(starts), _MOST_ROLLOUTS)
@@ -72,4 +86,4 @@ def _gaps(problem: Problem, ranked: Sequence[Ranked], rollouts: Rollouts) -> Arr
         return Outcome(*concatenate(parts))  # rollouts are in the order of their owners
 
     returns = simulated_returns(problem, step, np.tile(starts[picked], len(owners)), rng)
-    return np.asarray(returns.reshape(len(owners), count) - means[picked])
+    return returns.reshape(len(owners), count), means[picked]

@@ -67,7 +67,7 @@ def replay(model: Dynamics) -> Replay:
         share = errors / np.maximum(naive, 0.01 * naive.max() + 1e-9)
         shares.append(np.minimum(share[moves], _WORST_SHARE).mean())
         reward_errors.append(rewards - data.rewards[rows])
-        wrong += np.count_nonzero(np.abs(chances - data.terminated[rows]) == 1)
+        wrong += int(np.sum(np.abs(chances - data.terminated[rows]) == 1))
     misses = np.concatenate(reward_errors)
     error = np.average(shares, weights=[len(part) for part in reward_errors])
     size = np.abs(misses).mean() / (data.rewards.std() or 1.0)
@@ -81,8 +81,8 @@ def step_error(model: Dynamics) -> float:
     """
     transitions, errors, changes = model.transitions, [], []
     for rows in transitions.in_chunks(transitions.some(transitions.has_successor, _SINGLE_STEPS)):
-        guess, after = model.predict(model.held_out(rows)), transitions.after(rows)
-        errors.append(after - model.coordinates.encode(guess.observations))
+        after = transitions.after(rows)
+        errors.append(after - model.mean_states(model.held_out(rows)))
         changes.append(after - transitions.before(rows).states)
     shares = np.concatenate(errors) / np.maximum(np.concatenate(changes).std(axis=0), 1e-6)
     sizes = np.array([np.abs(shares).mean(axis=0), np.sqrt((shares**2).mean(axis=0))])

@@ -22,13 +22,15 @@ class Basis(NamedTuple):
     penalties: Array
 
 
-def ridge(examples: Examples, basis: Basis, precisions: Array | None = None) -> Predictor:
+def ridge(
+    examples: Examples, make_basis: Callable[[Examples], Basis], precisions: Array | None = None
+) -> Predictor:
     """One fit for all actions, and one for each action that is shrunk towards it.
 
     Each target takes the two penalties that do best on held-out folds. `precisions` (N, targets)
     weights the rows differently for each target.
     """
-    parts = [examples]
+    basis, parts = make_basis(examples), [examples]
     if precisions is not None:
         pairs = zip(examples.targets.T, precisions.T, strict=True)
         parts = [examples._replace(targets=y[:, None], weights=w) for y, w in pairs]
@@ -65,7 +67,10 @@ def _sums(examples: Examples, basis: Basis) -> tuple[Array, Array]:
 
 
 def _tuned(grams: Array, moments: Array, penalties: Array, prior: Array) -> Array:
-    """(members, cells, P, targets) weights, shrunk to `prior`. Member 0 less a fold's member is that fold."""
+    """(members, cells, P, targets) weights, shrunk towards `prior`.
+
+    The sums of member 0, less those of a fold's member, are the sums of that fold.
+    """
     folds = slice(1, 1 + FOLDS)
     held_grams, held_moments = grams[0] - grams[folds], moments[0] - moments[folds]
     moments, losses = moments - grams @ prior, []

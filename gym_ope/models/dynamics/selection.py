@@ -37,18 +37,12 @@ class Ranked(NamedTuple):
     score: float
 
 
-def _ridge(
-    basis: Callable[[Examples], Basis], weights: Array | None, examples: Examples
-) -> Predictor:
-    return ridge(examples, basis(examples), weights)
-
-
 def _small_tree(examples: Examples) -> Predictor:
     some = examples.take(slice(None, None, len(examples.groups) // _TREE_ROWS + 1))
     return tree(some, max_leaf_nodes=64, min_samples_leaf=5)
 
 
-LINEAR = Family("linear", partial(_ridge, bases.linear, None))
+LINEAR = Family("linear", partial(ridge, make_basis=bases.linear))
 LOCAL_LINEAR = Family("local linear", local_linear, is_slow=True)
 NEURAL = Family("a neural ensemble", neural)
 
@@ -107,7 +101,7 @@ class _Search:
             self._try_ridge(law.name, partial(self._bases[law], margin=3.0))
 
     def _try_weighting(self) -> None:
-        """Where noise is uneven, the quiet rows say more. The weighted fit takes the best's place."""
+        """Where noise is uneven, quiet rows say more. Such a fit may take the best one's place."""
         best = self.ranked()[0].model
         assert isinstance(best, LearnedDynamics)
         if not is_noisy(best) or best.coordinates.width > TREE_DIMENSIONS:
@@ -130,7 +124,7 @@ class _Search:
     def _try_ridge(
         self, name: str, basis: Callable[[Examples], Basis], weights: Array | None = None
     ) -> LearnedDynamics:
-        model = self._try(Family(name, partial(_ridge, basis, weights)))
+        model = self._try(Family(name, partial(ridge, make_basis=basis, precisions=weights)))
         self._bases[model] = basis
         return model
 

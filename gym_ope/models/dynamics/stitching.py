@@ -1,7 +1,7 @@
 """Models that answer with logged transitions, just as they happened."""
 
 from abc import abstractmethod
-from functools import cache
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -9,9 +9,12 @@ import numpy as np
 from gym_ope.batches import Array, take
 from gym_ope.errors import LogError
 from gym_ope.models.dynamics.base import Dynamics, Outcome, Query
-from gym_ope.models.dynamics.neighbours import LoggedStates, Neighbours, by_value
-from gym_ope.models.dynamics.transitions import MOST_ROWS, Transitions
+from gym_ope.models.dynamics.neighbours import LoggedStates, Neighbours, by_value, fingerprints
+from gym_ope.models.dynamics.transitions import Transitions
+from gym_ope.models.log import Log
 from gym_ope.models.states import count_actions, number_actions, number_rows
+
+_MOST_STITCHED = 100_000  # rows; a table's full fit takes them all
 
 
 class Buckets(NamedTuple):
@@ -31,6 +34,10 @@ class Buckets(NamedTuple):
 
 class Stitching(Dynamics):
     """Picks a bucket of logged rows for each query; a sample is one of its rows."""
+
+    @cached_property
+    def _closes_apart(self) -> bool:
+        return not self.transitions.log.pools[0].all()
 
     def predict(self, query: Query) -> Outcome:
         rows = np.empty(len(query.steps), np.int64)
@@ -52,7 +59,7 @@ class Stitching(Dynamics):
         """The buckets of one member and pool, and the one that answers each row."""
 
     def _choices(self, query: Query) -> list[tuple[Array, Buckets, Array]]:
-        closing = query.steps == self.transitions.log.data.horizon - 1
+        closing = (query.steps == self.transitions.log.data.horizon - 1) & self._closes_apart
         return [
             (places, *self._choose(query.take(places), *divmod(key, 2)))
             for key, places in by_value(2 * query.fits + closing)
@@ -70,12 +77,8 @@ class Stitching(Dynamics):
         data = self.transitions.log.data
         distinct, codes, counts = np.unique(keys, return_inverse=True, return_counts=True)
         offsets = np.r_[0, np.cumsum(counts)]
-        popularity = np.zeros(len(rows))
-        if counts.max() > 1:
-            successors = self.coordinates.encode(take(data.next_observations, rows)).sum(axis=1)
-            outcomes = number_rows((codes, successors)).codes
-            popularity = np.bincount(outcomes)[outcomes]
-        ordered = rows[np.lexsort((-popularity, codes))]
+        outcomes = number_rows((codes, self.transitions.log.shared(_successors)[rows])).codes
+        ordered = rows[np.lexsort((-np.bincount(outcomes)[outcomes], codes))]
         means = (np.bincount(codes, x[rows]) / counts for x in (data.rewards, data.terminated))
         return Buckets(distinct, offsets, ordered, ordered[offsets[:-1]], *means)
 
@@ -96,7 +99,7 @@ class Nearest(Stitching):
         return buckets, neighbours(inputs, np.zeros(len(states), np.int64))[1][:, 0]
 
     def _build(self, member: int, pool: int) -> tuple[Buckets, Neighbours]:
-        rows = self.transitions.some(self._teachers(member, pool), 5 * MOST_ROWS)
+        rows = self.transitions.some(self._teachers(member, pool), _MOST_STITCHED)
         inputs = self.transitions.before(rows)
         first, codes = number_rows(inputs.joined())
         examples = self.transitions.examples(rows[first], inputs.take(first), first)
@@ -137,6 +140,11 @@ class Tabular(Stitching):
         return [codes * self._stride + 1 + numbers, codes * self._stride]
 
     def _build(self, member: int, pool: int) -> Buckets:
-        rows = np.flatnonzero(self._teachers(member, pool))
+        teachers = self._teachers(member, pool)
+        rows = self.transitions.some(teachers, _MOST_STITCHED if member else len(teachers))
         keys = self._keys(self._states.codes[rows], self.transitions.log.data.actions[rows])
         return self._buckets(np.tile(rows, 3), np.r_[*keys, np.full(len(rows), -1)])
+
+
+def _successors(log: Log) -> Array:
+    return np.asarray(np.unique(fingerprints(log.data.next_observations), return_inverse=True)[1])
