@@ -98,7 +98,7 @@ def _explain(error: Exception) -> str:
     place = traceback.extract_tb(error.__traceback__)[-1]
     is_ours = Path(__file__).parents[1] in Path(place.filename).parents
     is_plain = isinstance(error, LogError | PolicyError | OSError | gym.error.Error)
-    if is_plain or (is_ours and isinstance(error, ValueError)):
+    if is_plain or (is_ours and isinstance(error, ValueError | ImportError)):
         return str(error)
     return (
         f"{type(error).__name__}: {error} ({Path(place.filename).name}, line {place.lineno}). "

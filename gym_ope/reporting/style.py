@@ -73,7 +73,7 @@ def legend(ax: "Axes", entries: Mapping[Any, Any], columns: int = 2) -> None:
         [" "] * len(entries),  # Matplotlib would drop a name that starts with an underscore.
         loc="lower right",
         bbox_to_anchor=(1, 1),
-        ncols=columns if max(map(len, texts)) <= 22 else 1,
+        ncols=columns if sum(sorted(map(len, texts))[-2:]) <= 46 else 1,
         frameon=False,
         fontsize="small",
         borderaxespad=0.1,

@@ -1,0 +1,57 @@
+site_name: gym_ope
+site_description: Off-policy evaluation for Gymnasium and Stable-Baselines3
+use_directory_urls: false
+exclude_docs: "*.py"
+
+theme:
+  name: readthedocs
+  highlightjs: false
+
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+markdown_extensions:
+  - pymdownx.highlight: {noclasses: true}
+  - pymdownx.superfences
+  - toc: {permalink: true, toc_depth: 3}
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            extensions: [docs/fence_doctests.py]
+            heading_level: 3
+            members_order: source
+            filters:
+              - "!^_"
+              # Members that serve the library's other parts.
+              - "!^(HEADINGS|cells|run|solve|pessimistic_scores|log_weights|missing)$"
+            show_bases: false
+            show_if_no_docstring: true
+            show_root_heading: true
+            show_source: false
+            separate_signature: true
+
+nav:
+  - Start: index.md
+  - Get a log:
+      - logging.md
+      - tables.md
+      - log-format.md
+  - Score policies:
+      - agents.md
+      - policies.md
+      - comparing.md
+      - checkpoints.md
+      - reports.md
+      - command-line.md
+  - Methods:
+      - envs.md
+      - extending.md
+  - Reference:
+      - architecture.md
+      - api.md
