@@ -1,17 +1,19 @@
 """Importance sampling with a fitted Q-function as its control variate."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from gym_ope.batches import Array, Batch
 from gym_ope.evaluators.weighted import WeightedEvaluator, scorer, weighted_estimate
 from gym_ope.inference import Estimate
 from gym_ope.models.fitting import fit_values, held_out_values
 from gym_ope.models.log import FOLDS
 from gym_ope.models.problem import Problem
 from gym_ope.models.ratios import step_weights
-from gym_ope.models.shaping import Design, LinearControl, default_features, least_variance
+from gym_ope.models.shaping import Design, LinearControl, least_variance, state_features
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +51,7 @@ class MRDR(WeightedEvaluator[Estimate]):
 
     Q is the fitted Q-function plus a term that is linear in state-action features, found by
     cross-fitted ridge regression on the episodes' scores. `baseline=False` keeps only that term.
-    The assumptions are those of `IS`.
+    `features` are as in `SCOPE`. The assumptions are those of `IS`.
 
     >>> import gym_ope
     >>> behaviour = gym_ope.reference_policy("SparseGrid-v0", "safe", epsilon=0.3)
@@ -59,6 +61,7 @@ class MRDR(WeightedEvaluator[Estimate]):
     45
     """
 
+    features: Callable[[Batch], Array] | None = None
     baseline: bool = True
     folds: int = FOLDS
 
@@ -68,7 +71,10 @@ class MRDR(WeightedEvaluator[Estimate]):
         base = held_out_values(problem, self.folds).control if self.baseline else None
         scores = scorer(problem).scores(base, normalised=self.weighted)
         design = Design(log, weights, normalised=self.weighted)
-        linear = LinearControl(design, log.shared(default_features), problem)
-        fits = [least_variance(linear.gains[used], scores[used]) for used in split.training.T]
+        linear = LinearControl(design, state_features(log, self.features), problem)
+        fits = [
+            least_variance(linear.gains[used], scores[used], wary=self.baseline)
+            for used in split.training.T
+        ]
         control = linear.control(np.array(fits), split.scorer).plus(base)
         return weighted_estimate(problem, control, normalised=self.weighted)

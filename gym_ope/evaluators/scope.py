@@ -18,7 +18,7 @@ from gym_ope.models.log import FOLDS, Split
 from gym_ope.models.potentials import GivenShaper, LinearShaper, NeuralShaper, Phi, Shaper
 from gym_ope.models.problem import Problem
 from gym_ope.models.ratios import step_weights
-from gym_ope.models.shaping import Design, StateFeatures, default_features
+from gym_ope.models.shaping import Design, StateFeatures, state_features
 
 _SHARES = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8)
 
@@ -148,9 +148,8 @@ class SCOPE(WeightedEvaluator[SCOPEEstimate]):
         if given == "neural":
             inputs = self.features or log.shared(encode_observations)
             return NeuralShaper(design, StateFeatures(log, inputs))
-        if self.features is None:
-            return LinearShaper(design, log.shared(default_features))
-        return LinearShaper(design, StateFeatures(log, self.features))
+        wary = self.baseline or self.doubly_robust
+        return LinearShaper(design, state_features(log, self.features), wary=wary)
 
     def _base(self, problem: Problem, split: Split | None = None) -> Control | None:
         """The control variate that the shaping is added to."""

@@ -12,7 +12,9 @@ from gym_ope.inference.uncertainty import error_of_mean, shift_towards
 from gym_ope.models.fitting import full_values
 from gym_ope.models.problem import Problem
 from gym_ope.models.support import untried_mass
-from gym_ope.models.tabular import TabularValues
+from gym_ope.models.tabular import TabularValues, policy_table
+
+_SHARED_ERROR = 0.3  # how far towards an extreme the guesses for many unseen pairs may all err
 
 
 def tabular_estimate(problem: Problem) -> Estimate:
@@ -78,7 +80,17 @@ def _unseen_pairs(values: TabularValues, value: float) -> Array:
     flow, returns = values.flow, values.problem.log.returns
     like_seen, any_possible = flow.shifts[:, :, 0]
     lost = min(float(flow.lost[0]), 1.0)
+    like_seen = like_seen * min(hypot(_SHARED_ERROR, _concentration(values)), 1.0)
     if np.ptp(values.control.q) == 0:
         like_seen = np.array(shift_towards(returns.seen, value, lost))
     doubt = np.clip((lost - 0.3) / 0.6, 0, 1) ** 2
     return np.asarray(np.maximum(like_seen, doubt * any_possible))
+
+
+def _concentration(values: TabularValues) -> float:
+    """1 where one unseen pair takes all of the lost mass, and 1 / sqrt(k) where k share it."""
+    table, policy = values.table, values.problem.shared(policy_table, 0)
+    reach = np.bincount(table.row_pairs // table.n_actions, values.occupancy.ratio, len(policy))
+    masses = (reach[:, None] * policy).ravel()
+    masses[table.pairs] = 0
+    return float(np.sqrt(masses @ masses) / masses.sum()) if masses.sum() > 1e-9 else 1.0

@@ -109,7 +109,6 @@ class RadialBasis:
         spacing = np.median(np.sort(gaps, axis=1)[:, 1]) if len(centres) > 1 else 1.0
         self._sharpness = 1 / spacing
         self._low, self._high = sample.min(axis=0) - 1, sample.max(axis=0) + 1
-        self.width = 1 + sample.shape[1] + len(centres)
 
     def __call__(self, inputs: Array) -> Array:
         inputs = np.clip(inputs, self._low, self._high)

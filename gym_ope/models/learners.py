@@ -106,11 +106,13 @@ class RidgeLearner(Learner):
 
     def __init__(self, log: Log, sample: Sample) -> None:
         super().__init__(log, sample)
-        room = min(_MOST_COEFFICIENTS, len(sample.states) // 5) // self.action_basis.width
-        self.state_basis = RadialBasis(
-            sample.states[:: len(sample.states) // 3000 + 1], room, self.rng
-        )
         self._inputs = self.for_actions(sample.states, sample.actions)
+
+    @cached_property
+    def state_basis(self) -> RadialBasis:
+        states = self.sample.states
+        room = min(_MOST_COEFFICIENTS, len(states) // 5) // self.action_basis.width
+        return RadialBasis(states[:: len(states) // 3000 + 1], room, self.rng)
 
     def for_actions(self, states: Array, actions: Array) -> tuple[Array, Array]:
         return _single(self.state_basis(states), self.action_basis(actions))
@@ -161,7 +163,7 @@ class RidgeLearner(Learner):
     def _solve(self, rotated: Array, pool: int, penalties: Array) -> Array:
         sizes, axes = self._spectra[pool]
         coefficients = (axes @ (rotated / (sizes + penalties[:, None]))[:, :, None])[:, :, 0]
-        return np.asarray(coefficients.T.reshape(self.state_basis.width, -1), np.float32)
+        return np.asarray(coefficients.T.reshape(len(self._inputs[0]), -1), np.float32)
 
     @cached_property
     def _spectra(self) -> list[tuple[Array, Array]]:

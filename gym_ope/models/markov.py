@@ -17,7 +17,8 @@ def history_evidence(problem: Problem) -> float:
 
     In a Markov log, a transition's residual has mean 0 whatever came before it. This tests the
     residuals against the earlier ones of their episode, the previous state and action, and the
-    step, each within the visits to one state and action.
+    step, each within the visits to one state and action. It also tests whether unusual outcomes
+    cluster in episodes, as they do under a hidden trait.
     """
     values, data = problem.shared(full_values), problem.data
     assert isinstance(values, TabularValues)
@@ -29,13 +30,20 @@ def history_evidence(problem: Problem) -> float:
     residuals = _centred(occupancy.residuals(data.rewards)[rows] / occupancy.ratio[rows], pairs)
     if np.abs(residuals).max() <= 1e-9 * np.abs(values.control.q).max():
         return 0.0
-    earlier = np.cumsum(residuals) - residuals
-    earlier -= earlier[np.searchsorted(rows, rows - steps)]
     previous = np.where(steps > 0, values.table.row_pairs[rows - 1], -1)
     weighted = residuals * np.sqrt(occupancy.ratio[rows])
+    outcomes = values.table.row_codes[rows]
+    surprise = _centred(np.sqrt(np.bincount(outcomes)[outcomes] / np.bincount(pairs)[pairs]), pairs)
+    firsts = np.searchsorted(rows, rows - steps)
+
+    def so_far(series: Array) -> Array:
+        earlier = np.cumsum(series) - series
+        return _centred((earlier - earlier[firsts]) / np.sqrt(np.maximum(steps, 1)), pairs)
+
     return max(
-        _trend(weighted * _centred(earlier / np.sqrt(np.maximum(steps, 1)), pairs)),
-        _trend(weighted * _centred(np.log1p(steps), pairs)),
+        abs(_trend(weighted * so_far(residuals))),
+        abs(_trend(weighted * _centred(np.log1p(steps), pairs))),
+        _trend(surprise * so_far(surprise)),
         _group_differences(residuals, pairs, previous),
     )
 
@@ -46,7 +54,7 @@ def _centred(values: Array, groups: Array) -> Array:
 
 
 def _trend(products: Array) -> float:
-    return abs(float(products.sum())) / max(float(np.sqrt(products @ products)), 1e-300)
+    return float(products.sum()) / max(float(np.sqrt(products @ products)), 1e-300)
 
 
 def _group_differences(residuals: Array, pairs: Array, previous: Array) -> float:

@@ -42,9 +42,9 @@ class GivenShaper(Shaper):
 
 
 class LinearShaper(Shaper):
-    def __init__(self, design: Design, features: StateFeatures) -> None:
+    def __init__(self, design: Design, features: StateFeatures, *, wary: bool) -> None:
         super().__init__(design, features)
-        self._linear = LinearControl(design, features)
+        self._linear, self._wary = LinearControl(design, features), wary
 
     def fit(self, scores: Array, training: Array) -> Phi:
         coefficients = self._coefficients(scores, training)
@@ -55,7 +55,7 @@ class LinearShaper(Shaper):
         return self._linear.control(np.array(fits), split.scorer)
 
     def _coefficients(self, scores: Array, training: Array) -> Array:
-        return least_variance(self._linear.gains[training], scores[training])
+        return least_variance(self._linear.gains[training], scores[training], wary=self._wary)
 
 
 class NeuralShaper(Shaper):

@@ -58,6 +58,10 @@ class StateFeatures:
             yield rows, self(take(observations, rows))
 
 
+def state_features(log: Log, function: Callable[[Batch], Array] | None) -> StateFeatures:
+    return log.shared(default_features) if function is None else StateFeatures(log, function)
+
+
 def default_features(log: Log) -> StateFeatures:
     """A constant and a flag for each common state; or, if states do not recur, radial features."""
     if (states := log.shared(number_states)) is None:
@@ -135,11 +139,11 @@ class LinearControl:
         return self.design.control((own * self._means).sum(axis=1), q)
 
 
-def least_variance(gains: Array, scores: Array) -> Array:
+def least_variance(gains: Array, scores: Array, *, wary: bool) -> Array:
     """beta = -(Cov(D, D) + penalty)^-1 Cov(D, Y), for gains D (n, K) and scores Y (n,).
 
-    Leave-one-out error picks the penalty: the largest, infinity included, whose error is within
-    one standard error of the least.
+    Leave-one-out error picks the penalty. Scores that already have a control variate call for a
+    `wary` choice: the largest penalty, infinity included, within a standard error of the best.
     """
     size = np.abs(gains).max(initial=0)
     if len(scores) < _FEWEST_EPISODES or size < 1e-9:
@@ -154,5 +158,5 @@ def least_variance(gains: Array, scores: Array) -> Array:
     leverage = rotated**2 @ inverses + 1 / len(scores)
     errors = ((targets[:, None] - rotated @ fits) / np.maximum(1 - leverage, 1e-9)) ** 2
     excess = errors - errors[:, [errors.mean(axis=0).argmin()]]
-    as_good = excess.mean(axis=0) <= excess.std(axis=0) / np.sqrt(len(scores))
+    as_good = excess.mean(axis=0) <= wary * excess.std(axis=0) / np.sqrt(len(scores))
     return np.asarray(-axes @ fits[:, as_good.argmax()])

@@ -63,8 +63,8 @@ def test_the_closed_form_minimises_the_variance():
     rng = np.random.default_rng(0)
     gains = rng.normal(size=(5000, 3))
     scores = 7 + gains @ [1, -2, 0] + 0.1 * rng.normal(size=5000)
-    assert least_variance(gains, scores) == pytest.approx([-1, 2, 0], abs=0.02)
-    assert not least_variance(gains[:40], rng.normal(size=40)).any()
+    assert least_variance(gains, scores, wary=False) == pytest.approx([-1, 2, 0], abs=0.02)
+    assert not least_variance(gains[:40], rng.normal(size=40), wary=True).any()
 
 
 def test_gains_are_what_a_potential_adds_to_the_scores(data):
