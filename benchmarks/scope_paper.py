@@ -1,6 +1,6 @@
 """Draw the five panels of the SCOPE paper's gridworld study, and print their numbers.
 
-python benchmarks/scope_paper.py [--logs 50] [--figure docs/images/scope-paper.png]
+python benchmarks/scope_paper.py [--logs 40] [--figure docs/images/scope-paper.png]
 """
 
 import argparse
@@ -56,8 +56,8 @@ EVALUATORS = {
     "WIS": IS(weighted=True),
     "DR, linear": LinearDR(),
     "MRDR, linear": MRDR(features=coordinates, baseline=False),
-    "SCOPE, linear": papers_scope(features=coordinates),
-    "SCOPE, neural": papers_scope(potential="neural"),
+    "SCOPE, linear": papers_scope(features=coordinates, repeats=5),
+    "SCOPE, neural": papers_scope(potential="neural", repeats=5),
     "SCOPE, default": SCOPE(),
     "DR, tabular": DR(),
     "Auto": Auto(),
@@ -125,7 +125,7 @@ def draw(results, path):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--logs", type=int, default=50)
+    parser.add_argument("--logs", type=int, default=40)
     parser.add_argument("--figure", default="docs/images/scope-paper.png")
     options = parser.parse_args()
     endless = gym.make("SparseGrid-v0", max_episode_steps=5000)

@@ -59,7 +59,13 @@ def run_trials(
     name: str, task: Task, evaluators: Mapping[str, Evaluator[Any]], seeds: range, n_jobs: int
 ) -> pd.DataFrame:
     """One row for each seed, target and evaluator."""
-    logs = Parallel(n_jobs)(delayed(_trial)(task, evaluators, s, s == seeds[0]) for s in seeds)
+    datasets = (collect(task.env, task.behaviour, task.n_episodes, seed=seed) for seed in seeds)
+    logs = Parallel(n_jobs)(
+        delayed(_trial)(
+            Log(data, task.gamma, seed), task.targets, evaluators, seed, seed == seeds[0]
+        )
+        for seed, data in zip(seeds, datasets, strict=True)
+    )
     trials = pd.DataFrame([row for rows in logs for row in rows])
     truths = {
         target: float(true_value(task.env, policy, gamma=task.gamma, n_episodes=_TRUTH_EPISODES))
@@ -94,18 +100,20 @@ def _choice(trial: pd.DataFrame) -> pd.Series:
 
 
 def _trial(
-    task: Task, evaluators: Mapping[str, Evaluator[Any]], seed: int, timed: bool
+    log: Log,
+    targets: Mapping[str, Any],
+    evaluators: Mapping[str, Evaluator[Any]],
+    seed: int,
+    timed: bool,
 ) -> list[dict[str, Any]]:
     """Evaluators share what they fit, except in the one trial that times them."""
-    data = collect(task.env, task.behaviour, task.n_episodes, seed=seed)
-    log, rows = Log(data, task.gamma, seed), []
-    for target, policy in task.targets.items():
+    rows = []
+    for target, policy in targets.items():
         shared = Problem(log, policy)
         for name, evaluator in evaluators.items():
             started = time.process_time()
-            estimate = evaluator.solve(
-                Problem(Log(data, task.gamma, seed), policy) if timed else shared
-            )
+            problem = Problem(Log(log.data, log.gamma, seed), policy) if timed else shared
+            estimate = evaluator.solve(problem)
             seconds = time.process_time() - started if timed else np.nan
             low, high = estimate.interval
             labels = {"seed": seed, "target": target, "evaluator": name, "seconds": seconds}
