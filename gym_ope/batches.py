@@ -61,6 +61,12 @@ def stack(elements: Sequence[Any], space: Space) -> Batch:
     return np.array(elements, dtype=space.dtype).reshape(len(elements), *(space.shape or ()))
 
 
+def read_only(array: Array) -> Array:
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
 def is_finite_space(space: Space) -> bool:
     """Whether `space` is made only of categories, so that its elements recur."""
     finite = (gym.spaces.Discrete, gym.spaces.MultiDiscrete, gym.spaces.MultiBinary)

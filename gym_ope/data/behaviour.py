@@ -83,9 +83,11 @@ def distributions(
 
 def _require_distributions(rows: Rows, table: Array) -> None:
     with np.errstate(invalid="ignore"):
-        good = (np.abs(table.sum(axis=1) - 1) <= 10 * ROUNDING) & (table >= 0).all(axis=1)
+        good = np.abs(table @ np.ones(table.shape[1]) - 1) <= 10 * ROUNDING
+    if good.all() and table.min() >= 0:  # checks along short rows are slow
+        return
     rows.require(
-        good | np.isnan(table).all(axis=1),
+        (good & (table >= 0).all(axis=1)) | np.isnan(table).all(axis=1),
         lambda row: f"`behaviour_probabilities` is {table[row]}",
         "Give probabilities that are at least 0 and sum to 1.",
     )

@@ -20,17 +20,13 @@ OPTIONAL = {
     "reference_log_propensities": np.nan,
     "masks": True,
 }
+# What logs must share to be parts of one log.
+IDENTITY = ("observation_space", "action_space", "horizon", "env_id", "layout")
 
 
 def identity(data: "Dataset") -> dict[str, Any]:
-    """What logs must share to be parts of one log."""
-    return {
-        "observation_space": data.observation_space,
-        "action_space": data.action_space,
-        "horizon": data.horizon if data.horizon_declared else None,
-        "env_id": data.env_id,
-        "layout": data.layout,
-    }
+    facts = {name: getattr(data, name) for name in IDENTITY}
+    return facts if data.horizon_declared else {**facts, "horizon": None}
 
 
 def difference(first: Mapping[str, Any], second: Mapping[str, Any]) -> str | None:
@@ -60,7 +56,7 @@ def joined_fields(logs: Sequence["Dataset"]) -> dict[str, Any]:
         "episode_ids": distinct_ids(np.concatenate([log.episode_ids for log in logs])),
         "horizon": shared["horizon"] or max(log.horizon for log in logs),
         "horizon_declared": shared["horizon"] is not None,
-        "reward_range": _joined_range([log.reward_range for log in logs]),
+        "reward_range": joined_range([log.reward_range for log in logs]),
         "final_observations_known": all(log.final_observations_known for log in logs),
     }
 
@@ -104,7 +100,7 @@ def _joined_info(logs: Sequence["Dataset"], key: str) -> Array | None:
     return _filled(logs, columns, "" if is_text else np.nan)
 
 
-def _joined_range(ranges: Sequence[tuple[float, float] | None]) -> tuple[float, float] | None:
+def joined_range(ranges: Sequence[tuple[float, float] | None]) -> tuple[float, float] | None:
     stated = [bounds for bounds in ranges if bounds is not None]
     if len(stated) < len(ranges):
         return None

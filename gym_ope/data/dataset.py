@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from gym_ope.batches import Array, Batch, Space, map_leaves, take
+from gym_ope.batches import Array, Batch, Space, map_leaves, read_only, take
 from gym_ope.data import behaviour, validation
 from gym_ope.data.combine import OPTIONAL, REQUIRED, joined_fields
 from gym_ope.data.layout import Layout
@@ -67,7 +67,7 @@ class Dataset:
         if len(self.episode_ids) != len(self):
             object.__setattr__(self, "episode_ids", np.arange(len(self)))
         for name in (*_STEP_FIELDS, "offsets", "episode_ids"):
-            object.__setattr__(self, name, map_leaves(_read_only, getattr(self, name)))
+            object.__setattr__(self, name, map_leaves(read_only, getattr(self, name)))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Copied and unpickled arrays would be writeable again."""
@@ -297,29 +297,23 @@ class Dataset:
 
     @cached_property
     def lengths(self) -> Array:
-        return _read_only(np.diff(self.offsets))
+        return read_only(np.diff(self.offsets))
 
     @cached_property
     def episodes(self) -> Array:
         """Each row's episode number."""
-        return _read_only(np.repeat(self._positions, self.lengths))
+        return read_only(np.repeat(self._positions, self.lengths))
 
     @cached_property
     def steps(self) -> Array:
         """Each row's step within its episode."""
-        return _read_only(np.arange(self.n_steps) - np.repeat(self.offsets[:-1], self.lengths))
+        return read_only(np.arange(self.n_steps) - np.repeat(self.offsets[:-1], self.lengths))
 
     @cached_property
     def finished(self) -> Array:
         """For each episode, whether it terminated or reached the horizon."""
-        return _read_only(self.terminated[self.offsets[1:] - 1] | (self.lengths >= self.horizon))
+        return read_only(self.terminated[self.offsets[1:] - 1] | (self.lengths >= self.horizon))
 
     @cached_property
     def _positions(self) -> Array:
         return np.arange(len(self))
-
-
-def _read_only(array: Array) -> Array:
-    view = array.view()
-    view.flags.writeable = False
-    return view

@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from gymnasium import spaces
 
-from gym_ope.batches import Array, Batch, Space
+from gym_ope.batches import Array, Batch, Space, is_finite_space
 from gym_ope.data import header
 from gym_ope.data.dataset import Dataset
 
@@ -34,7 +35,8 @@ _ABSENT_TYPES = {
     "reference_log_propensities": pa.float64(),
     "masks": pa.large_list(pa.bool_()),
 }
-_GROUP_BYTES = 64 * 2**20
+_GROUP_BYTES = 32 * 2**20
+_GROUP_ROWS = 2**18
 
 
 class NewerFormatError(Exception):
@@ -43,37 +45,44 @@ class NewerFormatError(Exception):
 
 def encode(data: Dataset, stamp: str) -> Any:
     """The file's bytes. `stamp` is unique to the part, and so makes its `episode` values unique."""
-    digits = len(str(len(data)))
-    keys = [f"{stamp}-{number:0{digits}d}" for number in range(len(data))]
     columns = {
-        "episode": _by_episode(data, keys),
-        "episode_id": _by_episode(data, data.episode_ids.astype(str).tolist()),
         "step": pa.array(data.steps),
         **{name: _field_to_arrow(data, field) for field, name in _NAMES.items()},
         **{f"info_{key}": _to_arrow(column) for key, column in data.infos.items()},
     }
     table = pa.table(columns, metadata={header.KEY: json.dumps(_describe(data))})
+    group_rows = min(data.n_steps * _GROUP_BYTES // table.nbytes + 1, _GROUP_ROWS)
+    # Row groups hold whole episodes, so that each can be read alone.
+    firsts = np.unique(np.r_[data.episodes[::group_rows], len(data)]).tolist()
+    groups = [_group(table, data, stamp, range(*ends)) for ends in pairwise(firsts)]
     sink = pa.BufferOutputStream()
-    group_rows = max(1, data.n_steps * _GROUP_BYTES // table.nbytes)
-    pq.write_table(table, sink, compression="zstd", row_group_size=group_rows)
+    # Where states do not recur, a dictionary of values triples the time and saves no space.
+    coded = is_finite_space(data.observation_space) or ["episode", "episode_id"]
+    with pq.ParquetWriter(
+        sink, groups[0].schema, compression="zstd", use_dictionary=coded
+    ) as writer:
+        for group in groups:
+            writer.write_table(group, row_group_size=len(group))
     return sink.getvalue()
 
 
-def read_header(source: Any) -> dict[str, Any]:
-    """The interpreted header of a file, given by its path or its bytes."""
-    metadata = pq.read_metadata(pa.BufferReader(source) if isinstance(source, bytes) else source)
+def read_header(metadata: Any) -> dict[str, Any]:
+    """The interpreted header in a file's metadata, and the size of each of its row groups."""
     stored = json.loads((metadata.metadata or {})[header.KEY.encode()])
     if stored["format"] > FORMAT:
         raise NewerFormatError(stored["format"])
-    return header.interpret(stored)
+    groups = [metadata.row_group(index).num_rows for index in range(metadata.num_row_groups)]
+    return {**header.interpret(stored), "groups": groups}
 
 
-def decode(content: bytes) -> Dataset:
-    facts = read_header(content)
-    table = pq.ParquetFile(pa.BufferReader(content)).read(use_threads=False)
+def decode(file: Any, groups: Sequence[int] | None = None) -> Dataset:
+    """The episodes of an open `ParquetFile`, or of some of its row groups."""
+    facts = read_header(file.metadata)
+    wanted = [name for name in file.schema_arrow.names if name != "episode"]
+    table = file.read_row_groups(groups or range(file.num_row_groups), wanted, use_threads=False)
     starts = np.flatnonzero(table["step"].to_numpy() == 0)
-    ids = table["episode_id"].take(starts).to_pylist()
-    ids = np.array(ids, dtype=str).astype(str if facts["text_ids"] else np.int64)
+    ids = table["episode_id"].take(starts).cast(pa.string())
+    ids = np.array(ids.to_pylist(), str) if facts["text_ids"] else ids.cast(pa.int64()).to_numpy()
     space_of = dict.fromkeys(("observations", "next_observations"), facts["observation_space"])
     space_of["actions"] = facts["action_space"]
     columns = {
@@ -98,8 +107,19 @@ def _describe(data: Dataset) -> Mapping[str, Any]:
     }
 
 
-def _by_episode(data: Dataset, values: list[str]) -> Any:
-    return pa.DictionaryArray.from_arrays(data.episodes.astype(np.int32), values)
+def _group(table: Any, data: Dataset, stamp: str, episodes: range) -> Any:
+    """The rows of some episodes, with the two columns that name them."""
+    start, stop = data.offsets[episodes.start], data.offsets[episodes.stop]
+    codes = (data.episodes[start:stop] - episodes.start).astype(np.int32)
+    digits = len(str(len(data)))
+    names = {
+        "episode_id": pa.array(data.episode_ids[episodes].tolist()).cast(pa.string()),
+        "episode": [f"{stamp}-{number:0{digits}d}" for number in episodes],
+    }
+    group = table.slice(start, stop - start)
+    for name, values in names.items():
+        group = group.add_column(0, name, pa.DictionaryArray.from_arrays(codes, values))
+    return group
 
 
 def _field_to_arrow(data: Dataset, field: str) -> Any:

@@ -5,13 +5,13 @@ import os
 import re
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from gym_ope.data.combine import difference, identity
+from gym_ope.data.combine import IDENTITY, difference, identity
 from gym_ope.data.dataset import Dataset, PathName
 from gym_ope.errors import LogError
 
@@ -73,7 +73,7 @@ class LogWriter:
         self._last_time = max(time.time_ns(), self._last_time + 1)
         stamp = f"{self._last_time:019d}-{secrets.token_hex(4)}"
         content = encode(data, stamp)
-        part = self.path / f"part-{stamp}-{_checksum(content)}.parquet"
+        part = self.path / f"part-{stamp}-{_checksum(hashlib.sha256(content))}.parquet"
         _publish(content, part)
         return part
 
@@ -86,18 +86,53 @@ def load(path: PathName) -> Dataset:
 
 def load_parts(path: PathName) -> Iterator[Dataset]:
     """Read a log one part at a time, oldest first. Each has the whole log's horizon."""
-    parts = _find_parts(Path(path))
-    longest = max(_header(part)["longest_episode"] for part in parts)
-    expected = None
-    for part in parts:
-        data = _read(part)
-        expected = expected or identity(data)
-        if mismatch := difference(identity(data), expected):
+    headers = read_headers(path)
+    horizon = horizon_of(headers)
+    for part in headers:
+        verify(part)
+        yield replace(read_part(part), horizon=horizon)
+
+
+def read_headers(path: PathName) -> dict[Path, dict[str, Any]]:
+    """Each part's header, oldest first. They must all belong to one log."""
+    first, *others = _find_parts(Path(path))
+    headers = {first: _header(first)}
+    shared = {key: headers[first][key] for key in IDENTITY}
+    for part in others:
+        facts = _header(part)
+        if mismatch := difference({key: facts[key] for key in IDENTITY}, shared):
+            verify(first)
+            verify(part)
             raise LogError(
-                f"{part} does not match {parts[0].name}: its {mismatch}. "
+                f"{part} does not match {first.name}: its {mismatch}. "
                 "Keep each log in a directory of its own."
             )
-        yield data if data.horizon_declared else replace(data, horizon=longest)
+        headers[part] = facts | shared  # one copy of the spaces, however many parts
+    return headers
+
+
+def horizon_of(headers: dict[Path, dict[str, Any]]) -> int:
+    return int(max(facts["horizon"] or facts["longest_episode"] for facts in headers.values()))
+
+
+def verify(part: Path) -> None:
+    """Raise `LogError` unless the part has the checksum that its name holds."""
+    name = _PART_NAME.search(part.name)
+    if name is None:
+        raise LogError(f"{part} was renamed, and its name held its checksum. Restore the name.")
+    with part.open("rb") as file, _naming(part):
+        if name["checksum"] != _checksum(hashlib.file_digest(file, "sha256")):
+            raise ValueError("its checksum does not match")
+
+
+def read_part(part: Path, groups: Sequence[int] | None = None) -> Dataset:
+    """A part's episodes, or those in some of its row groups."""
+    from pyarrow.parquet import ParquetFile
+
+    from gym_ope.data.parquet import decode
+
+    with _naming(part), ParquetFile(part) as file:
+        return decode(file, groups)
 
 
 def _find_parts(path: Path) -> list[Path]:
@@ -119,23 +154,12 @@ def _part_files(directory: Path) -> Iterator[Path]:
 
 
 def _header(part: Path) -> dict[str, Any]:
+    from pyarrow.parquet import read_metadata
+
     from gym_ope.data.parquet import read_header
 
     with _naming(part):
-        return read_header(part)
-
-
-def _read(part: Path) -> Dataset:
-    from gym_ope.data.parquet import decode
-
-    content = part.read_bytes()
-    name = _PART_NAME.search(part.name)
-    if name is None:
-        raise LogError(f"{part} was renamed, and its name held its checksum. Restore the name.")
-    with _naming(part):
-        if name["checksum"] != _checksum(content):
-            raise ValueError("its checksum does not match")
-        return decode(content)
+        return read_header(read_metadata(part))
 
 
 @contextmanager
@@ -163,8 +187,8 @@ def _naming(part: Path) -> Iterator[None]:
         ) from error
 
 
-def _checksum(content: Any) -> str:
-    return hashlib.sha256(content).hexdigest()[:16]
+def _checksum(digest: Any) -> str:
+    return str(digest.hexdigest()[:16])
 
 
 def _publish(content: Any, part: Path) -> None:

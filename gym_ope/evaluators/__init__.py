@@ -6,6 +6,7 @@ from gym_ope.evaluators.comparison import compare
 from gym_ope.evaluators.distribution import return_distribution
 from gym_ope.evaluators.doubly_robust import DR, MRDR
 from gym_ope.evaluators.fqe import FQE
+from gym_ope.evaluators.given import dr_value
 from gym_ope.evaluators.importance import IS, PDIS
 from gym_ope.evaluators.magic import MAGIC
 from gym_ope.evaluators.marginal import DoubleRL, DualDICE
@@ -30,6 +31,7 @@ __all__ = [
     "MCTSMoE",
     "ModelRollout",
     "compare",
+    "dr_value",
     "evaluate",
     "return_distribution",
     "sensitivity",

@@ -1,11 +1,13 @@
 """What every evaluator shares."""
 
 from abc import ABC, abstractmethod
+from contextlib import closing
 from dataclasses import replace
 from math import inf
 from typing import Any, Generic, TypeVar
 
 from gym_ope.data import Dataset
+from gym_ope.data.dataset import PathName
 from gym_ope.inference import Concern, Estimate
 from gym_ope.inference.uncertainty import shift_across
 from gym_ope.models import support
@@ -13,6 +15,7 @@ from gym_ope.models.log import Log
 from gym_ope.models.problem import Problem
 from gym_ope.models.safety import pessimistic_scores
 from gym_ope.models.states import number_states
+from gym_ope.models.stream import Stream, open_log
 from gym_ope.policies.randomness import seeded_globals
 
 Result = TypeVar("Result", bound=Estimate)
@@ -26,18 +29,39 @@ class Evaluator(ABC, Generic[Result]):
         return type(self).__name__
 
     def evaluate(
-        self, data: Dataset, policy: Any, *, gamma: float = 1.0, seed: int | None = 0
+        self,
+        data: Dataset | PathName,
+        policy: Any,
+        *,
+        gamma: float = 1.0,
+        seed: int | None = 0,
+        n_jobs: int | None = None,
     ) -> Result:
         """Estimate the expected sum of `gamma**t * r_t` up to the log's horizon under `policy`.
 
         `policy` is anything that `as_policy` takes. The same seed gives the same result.
+        `data` may be the path of a stored log. A large one is then read in pieces, which `n_jobs`
+        joblib workers share out; docs/scale.md says which evaluators use only a sample of it.
         """
-        return self.solve(Problem(Log(data, gamma, seed), policy))
+        return self.answer(open_log(data, gamma, seed, n_jobs), policy)
+
+    def answer(self, log: Log | Stream, policy: Any) -> Result:
+        """`evaluate` on an open log, which keeps what has been fitted for other policies."""
+        from gym_ope.evaluators.streaming import solve_stream
+
+        if isinstance(log, Stream):
+            return solve_stream(self, log, policy)
+        with closing(Problem(log, policy)) as problem:
+            return self.solve(problem)
 
     def solve(self, problem: Problem) -> Result:
         """`evaluate` on a problem, which keeps what has been fitted for other evaluators."""
         with seeded_globals(problem.log.seed):  # for functions that draw from them
             estimate = self.estimate(problem)
+        return self.checked(problem, estimate)
+
+    def checked(self, problem: Problem, estimate: Result) -> Result:
+        """The result of `estimate`, with the checks that hold for any method."""
         estimate = replace(
             estimate,
             evaluator=self.name,
@@ -82,7 +106,8 @@ def _allow_for_untried_actions(problem: Problem, estimate: Result) -> Result:
     mass = problem.shared(support.untried_mass) if mass is None else mass
     if mass <= 1e-9:
         return estimate
-    limits, matters = estimate.limits, mass * len(data) > 1 or mass > 0.02
+    n_episodes = estimate.diagnostics.get("episodes_used", len(data))
+    limits, matters = estimate.limits, mass * n_episodes > 1 or mass > 0.02
     # An action's rewards in nearby states say what it can pay, but only if states have neighbours.
     unexplored = log.shared(support.never_logged) is not None or log.shared(number_states)
     if matters and unexplored and data.reward_range is None:

@@ -11,21 +11,24 @@ import numpy as np
 from joblib import Parallel, delayed, effective_n_jobs
 
 from gym_ope.data import Dataset
+from gym_ope.data.dataset import PathName
 from gym_ope.errors import PolicyError
 from gym_ope.evaluators.auto import Auto
 from gym_ope.evaluators.base import Evaluator
+from gym_ope.evaluators.streaming import mean_return
 from gym_ope.inference import Estimate
 from gym_ope.inference.comparison import BEHAVIOUR, Comparison, Run
 from gym_ope.inference.weighted import Scorer
 from gym_ope.models.log import Log
 from gym_ope.models.problem import Problem
 from gym_ope.models.ratios import weights_from
+from gym_ope.models.stream import Stream, open_log
 from gym_ope.policies import Policy
 from gym_ope.progress import track
 
 
 def compare(
-    data: Dataset,
+    data: Dataset | PathName,
     policies: Mapping[Any, Any] | Iterable[Any],
     *,
     gamma: float = 1.0,
@@ -39,6 +42,7 @@ def compare(
     alone is fitted once.
 
     Args:
+        data: A log, or its path. A large stored log is read in pieces.
         policies: A dict from names to anything that `as_policy` takes, or a list. In a list, a
             path is its own name, and other policies are named by position: "policy 0", ...
         evaluator: `Auto()` by default.
@@ -52,11 +56,13 @@ def compare(
     >>> comparison.best, comparison.difference("careful").interval[0] > 0
     ('careful', True)
     """
-    log, evaluator = Log(data, gamma, seed), chosen_evaluator(evaluator)
+    log, evaluator = open_log(data, gamma, seed, n_jobs), chosen_evaluator(evaluator)
+    # A stream shares out its pieces, and a log in memory its policies.
+    sample, n_jobs = (log.sample, 1) if isinstance(log, Stream) else (log, n_jobs)
     targets = []
     for name, policy in _named(policies).items():
         with blaming(name):
-            targets.append((name, Problem(log, policy).policy))
+            targets.append((name, Problem(sample, policy).policy))
     n_workers = min(effective_n_jobs(n_jobs), len(targets))
     if n_workers == 1:
         estimates = _score(log, evaluator, track(targets, "Policies"))
@@ -79,21 +85,24 @@ def chosen_evaluator(evaluator: Evaluator[Any] | None) -> Evaluator[Any]:
     return Auto() if evaluator is None else evaluator
 
 
-def behaviour_estimate(log: Log) -> Estimate:
+def behaviour_estimate(log: Log | Stream) -> Estimate:
     """The logged return. Episodes that go on also stand for those that were cut off."""
-    weights = weights_from(log, np.zeros(log.data.n_steps))
-    scorer = Scorer(weights, log.data.rewards, log.gamma, log.returns)
-    estimate = scorer.estimate(None, normalised=True)
+    if isinstance(log, Stream):
+        estimate = mean_return(log)
+    else:
+        weights = weights_from(log, np.zeros(log.data.n_steps))
+        scorer = Scorer(weights, log.data.rewards, log.gamma, log.returns)
+        estimate = scorer.estimate(None, normalised=True)
     return replace(estimate, evaluator="mean return", policy="whatever made the log")
 
 
 def _score(
-    log: Log, evaluator: Evaluator[Any], targets: Iterable[tuple[Hashable, Policy]]
+    log: Log | Stream, evaluator: Evaluator[Any], targets: Iterable[tuple[Hashable, Policy]]
 ) -> dict[Hashable, Estimate]:
     estimates = {}
     for name, policy in targets:
         with blaming(name):
-            estimates[name] = evaluator.solve(Problem(log, policy))
+            estimates[name] = evaluator.answer(log, policy)
     return estimates
 
 

@@ -5,12 +5,13 @@ from math import inf
 
 import numpy as np
 
+from gym_ope.batches import Array
 from gym_ope.evaluators.base import Evaluator, Result
 from gym_ope.inference import Estimate, Uncertainty
 from gym_ope.inference.kernel import Control
 from gym_ope.inference.weighted import Scorer
 from gym_ope.inference.weights import Weights
-from gym_ope.models.problem import Problem
+from gym_ope.models.problem import Problem, Scoring
 from gym_ope.models.ratios import Ratios, step_ratios, step_weights, weights_from
 from gym_ope.models.support import untried_mass, untried_probability
 
@@ -39,6 +40,7 @@ def weighted_estimate(
 ) -> Estimate:
     """Score the log, and widen the interval for each doubt about the ratios."""
     ratios = problem.shared(step_ratios) if ratios is None else ratios
+    problem.scoring = Scoring(control, normalised, whole_episode)
     usual = not whole_episode and not problem.policy.samples_only
     weights = (
         problem.shared(step_weights)
@@ -52,15 +54,18 @@ def weighted_estimate(
     if ratios.false:
         estimate = estimate.spanning(Uncertainty(estimate.value, inf))
     estimate = replace(estimate, concerns=(*ratios.concerns, *estimate.concerns))
-    mass = _untried_mass(problem, problem.shared(step_weights) if usual else weights)
+    mass = max(chance_of_any(untried_by_step(problem, weights)), problem.shared(untried_mass))
     return estimate.noting(**ratios.diagnostics, untried_action_mass=mass)
 
 
-def _untried_mass(problem: Problem, weights: Weights) -> float:
-    """The chance of an untried action, along the logged states and along the target's."""
+def untried_by_step(problem: Problem, weights: Weights) -> Array:
+    """The chance of an untried action at each step, along the target's states."""
     if (chances := problem.shared(untried_probability)) is None:
-        return 0.0
+        return np.zeros(len(weights.shift))
     steps = problem.data.steps
     arriving = np.where(steps > 0, np.roll(weights.scaled * weights.normaliser[steps], 1), 1.0)
-    lost = np.bincount(steps, arriving * chances) / len(weights)
-    return max(float(1 - np.prod(1 - np.minimum(lost, 1))), problem.shared(untried_mass))
+    return np.bincount(steps, arriving * chances, len(weights.shift)) / len(weights)
+
+
+def chance_of_any(chances: Array) -> float:
+    return float(1 - np.prod(1 - np.minimum(chances, 1)))

@@ -1,11 +1,12 @@
 """The one formula behind every weighted evaluator."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 
-from gym_ope.batches import Array
+from gym_ope.batches import Array, read_only
+from gym_ope.compiled import compiled
 
 
 class Control(NamedTuple):
@@ -29,7 +30,6 @@ class Control(NamedTuple):
         return Control(self.q * by_row, self.v * by_row, self.cut * by_episode)
 
 
-@njit(cache=True, nogil=True, fastmath={"reassoc", "contract"})
 def episode_scores(
     offsets: Array,
     weights: Array,
@@ -43,8 +43,25 @@ def episode_scores(
     `factors` (T,) holds the discount and the weights' scale. Also returns, for each step, the
     sum over episodes of the term without its factor.
     """
-    scores = np.empty(len(offsets) - 1)
-    step_sums = np.zeros(len(factors))
+    scores, step_sums = np.empty(len(offsets) - 1), np.zeros(len(factors))
+    # Numba would compile once for each mix of writeable and read-only arrays.
+    offsets, weights, factors, rewards = map(read_only, (offsets, weights, factors, rewards))
+    control = control and Control(*map(read_only, control))
+    _add_terms(offsets, weights, factors, rewards, control, float(gamma), scores, step_sums)
+    return scores, step_sums
+
+
+@partial(compiled, fastmath={"reassoc", "contract"})
+def _add_terms(
+    offsets: Array,
+    weights: Array,
+    factors: Array,
+    rewards: Array,
+    control: Control | None,
+    gamma: float,
+    scores: Array,
+    step_sums: Array,
+) -> None:
     for episode in range(len(scores)):
         start, stop = offsets[episode], offsets[episode + 1]
         w, r, last = weights[start:stop], rewards[start:stop], stop - start - 1
@@ -61,4 +78,3 @@ def episode_scores(
             score += factors[step] * (w[step] * residual)
         step_sums[last] += w[last] * final
         scores[episode] = score + factors[last] * (w[last] * final)
-    return scores, step_sums

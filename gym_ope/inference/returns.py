@@ -8,6 +8,8 @@ import numpy as np
 from gym_ope.batches import Array
 from gym_ope.inference.uncertainty import Pair
 
+_EXTREMES = 16  # at each end: enough for the least padding
+
 
 @dataclass(frozen=True)
 class ReturnRange:
@@ -69,6 +71,14 @@ def return_range(
         seen = possible
     deviation = float(returns.std()) if len(returns) else 0.0
     return ReturnRange(low, high, discounts, possible, seen, deviation)
+
+
+def extremes(rewards: Array) -> Array:
+    """The few of these rewards that give the same `return_range` as all of them."""
+    if len(rewards) <= 2 * _EXTREMES:
+        return rewards
+    ordered = np.sort(rewards)
+    return np.concatenate([ordered[:_EXTREMES], ordered[-_EXTREMES:]])
 
 
 def _padded_range(values: Array) -> Pair:

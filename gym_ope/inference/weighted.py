@@ -37,31 +37,42 @@ class Scorer:
 
         The influence is `v_0 + sum_t gamma^t w_t (term_t - mean term_t)`, less its mean.
         """
+        scores, step_sums = self.normalised_terms(control)
+        influence = scores - self.mean_terms(step_sums)
+        return float(scores.mean()), influence - influence.mean()
+
+    def normalised_terms(self, control: Control | None) -> tuple[Array, Array]:
+        """Each episode's self-normalised score, and each step's sum of weighted terms."""
+        return self._run(self.weights.normaliser, control)
+
+    def mean_terms(self, step_sums: Array) -> Array:
+        """What each episode would score if its terms were the weighted means of their steps."""
         weights = self.weights
-        scores, step_sums = self._run(weights.normaliser, control)
         by_step = self.discounts * step_sums * weights.normaliser / len(weights)
         ones = np.ones(len(self.rewards))
         running, _ = episode_scores(
             weights.offsets, weights.scaled, by_step * weights.normaliser, ones, None, 1.0
         )
-        influence = scores - running - weights.carried_sums(by_step)
-        return float(scores.mean()), influence - influence.mean()
+        return np.asarray(running + weights.carried_sums(by_step))
 
     def scores(self, control: Control | None, *, normalised: bool) -> Array:
         """Each episode's score, whose mean is the estimate."""
         return self._run(self.weights.normaliser if normalised else self.weights.scale, control)[0]
 
     def estimate(self, control: Control | None, *, normalised: bool) -> Estimate:
-        """The mean score, or its self-normalised form.
+        """The mean score, or its self-normalised form."""
+        scores = None if normalised else self.scores(control, normalised=False)
+        return self.summary(*self.normalised(control), scores)
+
+    def summary(self, value: float, influence: Array, scores: Array | None) -> Estimate:
+        """The estimate from the result of `normalised`, or from the plain `scores` if given.
 
         A sample that missed the large weights has a small variance and a mean weight below 1.
         The plain form cannot see that, so its interval also spans the self-normalised one.
         """
-        value, influence = self.normalised(control)
         missing = self._missing_mass()
         uncertainties = [self._uncertainty(value, influence, missing)]
-        if not normalised:
-            scores = self.scores(control, normalised=False)
+        if scores is not None:
             value = float(scores.mean())
             influence = scores - value
             uncertainties.insert(0, Uncertainty(value, error_of_mean(scores), len(scores) - 1))

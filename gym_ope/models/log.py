@@ -15,6 +15,7 @@ from gym_ope.inference.returns import ReturnRange, return_range
 Result = TypeVar("Result")
 FOLDS = 5
 _FEWEST_CLOSING_ROWS = 4
+_LONGEST_HORIZON = 10_000_000  # unless an episode really is longer
 
 
 class Split(NamedTuple):
@@ -36,6 +37,14 @@ class Cache:
         result: Result = self._results[key]
         return result
 
+    def assume(self, make: Callable[..., Any], result: Any) -> None:
+        """Let `shared(make)` give a result that was found elsewhere."""
+        self._results[make,] = result
+
+    def close(self) -> None:
+        """Free the results now. They refer back to this cache, so nothing else soon would."""
+        self._results.clear()
+
 
 class Log(Cache):
     """A `Dataset`, a discount and a seed.
@@ -53,6 +62,11 @@ class Log(Cache):
             )
         if not isinstance(gamma, Real) or not 0 <= float(gamma) <= 1:
             raise ValueError(f"gamma={gamma!r} is outside [0, 1]. Give 1 for no discounting.")
+        if data.horizon > _LONGEST_HORIZON and data.horizon > 2 * data.lengths.max():
+            raise LogError(
+                f"The log's horizon is {data.horizon:,} steps, and the limit is "
+                f"{_LONGEST_HORIZON:,}. Declare the env's real time limit, or no horizon."
+            )
         self.data: Dataset = data
         self.gamma: float = float(gamma)
         self.seed: int = int(np.random.SeedSequence(seed).generate_state(1)[0])

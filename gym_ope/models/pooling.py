@@ -19,6 +19,7 @@ class Pooling:
     def __init__(self, visits: Array, policy: Array) -> None:
         """`visits` is (S, A, F) and `policy` is (S, A)."""
         self.unseen = visits == 0
+        self._sees_all = not self.unseen.any()
         visits = np.moveaxis(visits, 2, 0)
         totals = visits.sum(axis=2)
         self._known = totals > 0
@@ -46,7 +47,9 @@ class Pooling:
 
     def fill(self, q: Array) -> Array:
         """(S, A, F) values, with the unseen ones predicted."""
-        by_model = np.moveaxis(q, 2, 0)
+        if self._sees_all:
+            return q
+        by_model = q.transpose(2, 0, 1)
         betas = np.array(
             [
                 solver @ values[states, actions]
@@ -58,7 +61,7 @@ class Pooling:
             effects += betas[:, None, 2:, 0, 0]
         levels = self._mean(by_model - effects)
         levels = np.where(self._known, levels, (self.rarity * levels).sum(axis=1, keepdims=True))
-        guesses = np.moveaxis(levels[:, :, None] + effects, 0, 2)
+        guesses = (levels[:, :, None] + effects).transpose(1, 2, 0)
         low = q.min(axis=(0, 1), where=~self.unseen, initial=np.inf)
         high = q.max(axis=(0, 1), where=~self.unseen, initial=-np.inf)
         guesses = np.where(low <= high, np.minimum(np.maximum(guesses, low), high), 0.0)

@@ -17,6 +17,7 @@ from gym_ope.policies import decide
 
 _MOST_CELLS = 50_000_000  # states times steps, and states times actions
 _POLICY_DRAWS = 200_000
+_ROUNDING = 2e-15
 
 
 class Transitions(NamedTuple):
@@ -30,6 +31,13 @@ class Transitions(NamedTuple):
     next_states: Array
     pools: tuple[Array, Array]
     n_actions: int
+
+
+class Repeats(NamedTuple):
+    """How many logged rows each row of a digest stands for, and how many of them start episodes."""
+
+    rows: Array
+    starts: Array
 
 
 def tabulate(log: Log) -> Transitions | None:
@@ -89,18 +97,35 @@ class _Pool:
     def __init__(
         self, table: Transitions, counts: Array, rewards: Array, member: Array, policy: Array
     ) -> None:
-        self.by_pair = _summing(table.pairs, policy.size)
-        self.counts, self.member = counts * member[:, None], member
-        visits = self.by_pair @ self.counts
+        by_pair, n_models = _summing(table.pairs, policy.size), counts.shape[1]
+        self.member, counts = member, counts * member[:, None]
+        visits = by_pair @ counts
         self.inverse = np.divide(1, visits, np.zeros_like(visits), where=visits > 0)
-        self.shares = self.counts * self.inverse[table.pairs]
-        self.rewards = self.by_pair @ (rewards * member[:, None]) * self.inverse
+        self.rewards = by_pair @ (rewards * member[:, None]) * self.inverse
         self.pooling = Pooling(visits.reshape(*policy.shape, -1), policy)
+        # Every model's transition probabilities, from (pair, model) to (next state, model).
+        seen, models = np.nonzero(counts)
+        origins = table.pairs[seen] * n_models + models
+        self.moves = sparse.csr_array(
+            (
+                counts[seen, models] * self.inverse.ravel()[origins],
+                (origins, table.next_states[seen] * n_models + models),
+            ),
+            (visits.size, (len(policy) + 1) * n_models),
+        )
 
     def action_values(self, next_values: Array) -> Array:
-        """(S, A, F)."""
-        q = self.rewards + self.by_pair @ (self.shares * next_values)
+        """(S, A, F), from the discounted values (S + 1, F) of the next step."""
+        q = self.rewards.ravel() + self.moves @ next_values.ravel()
         return self.pooling.fill(q.reshape(self.pooling.unseen.shape))
+
+    def arrivals(self, taken: Array) -> Array:
+        """The mass (S, F) in each state, a step after each pair was taken with this mass."""
+        return np.asarray(self._reversed @ taken.ravel()).reshape(-1, taken.shape[2])[:-1]
+
+    @cached_property
+    def _reversed(self) -> sparse.csc_array:
+        return self.moves.T
 
 
 class Flow(NamedTuple):
@@ -120,15 +145,16 @@ class Flow(NamedTuple):
 class TabularValues(Values):
     name = "a table of the logged transitions"
 
-    def __init__(self, problem: Problem, split: Split) -> None:
+    def __init__(self, problem: Problem, split: Split, repeats: Repeats | None = None) -> None:
         table, data = problem.log.shared(tabulate), problem.data
         assert table is not None
         self.problem, self.split, self.table = problem, split, table
         self._models = split.scorer[data.episodes]
-        shape = (len(data), len(table.pairs))
+        repeats = repeats or Repeats(np.ones(data.n_steps), np.ones(len(data)))
+        self._starts, shape = repeats.starts, (len(data), len(table.pairs))
         counts, rewards = (
             sparse.csr_array((values, table.row_codes, data.offsets), shape).T @ split.training
-            for values in (np.ones(data.n_steps), data.rewards)
+            for values in (repeats.rows, repeats.rows * data.rewards)
         )
         usual, closing = (
             partial(_Pool, table, counts, rewards, member, self._policy(0))
@@ -136,13 +162,14 @@ class TabularValues(Values):
         )
         self._pools = [usual()] * 2 if np.array_equal(*table.pools) else [usual(), closing()]
         self._values = np.zeros((data.horizon + 1, len(table.examples) + 1, counts.shape[1]))
+        self._settled = 0  # Every step before this one has its values.
         self.control = empty_control(problem.log)
         self._solve()
 
     def state_values(self, observations: Batch, step: int) -> Array:
         known = take(self.problem.log.points, self.table.examples)
         first, codes = number_rows(concatenate([known, observations]))
-        n_states, values = count_rows(known), self._values[step, :-1, 0]
+        n_states, values = count_rows(known), self._at(step)[:-1, 0]
         values = np.r_[values, self._pool(step).pooling.rarity[0] @ values]
         return np.asarray(values[np.minimum(first[codes[n_states:]], n_states)])
 
@@ -152,52 +179,78 @@ class TabularValues(Values):
 
     @cached_property
     def flow(self) -> Flow:
-        table, problem, training = self.table, self.problem, self.split.training
-        returns, n_states = problem.log.returns, len(table.examples)
-        starts = _summing(table.states[problem.data.offsets[:-1]], n_states)
-        mass = starts @ training.astype(float) / np.maximum(training.sum(axis=0), 1)
-        arrivals = _summing(table.next_states, n_states + 1)
-        sums = np.zeros((4, len(table.pairs), training.shape[1]))
-        lost, shifts = np.zeros(training.shape[1]), np.zeros((2, 2, training.shape[1]))
-        sensitivity = np.zeros((n_states, table.n_actions, training.shape[1]))
+        table, problem = self.table, self.problem
+        training, returns = self.split.training * self._starts[:, None], problem.log.returns
+        starts = _summing(table.states[problem.data.offsets[:-1]], len(table.examples))
+        mass, n_models = starts @ training / np.maximum(training.sum(axis=0), 1), training.shape[1]
+        lost, shifts = np.zeros(n_models), np.zeros((2, 2, n_models))
+        shape = (len(table.examples), table.n_actions, n_models)
+        sensitivity, by_pair = np.zeros(shape), np.zeros((2, 3, *shape))
+        onward = np.zeros((len(table.pairs), n_models))
         for step, discount in enumerate(problem.log.discounts):
             pool, policy = self._pool(step), self._policy(step)[:, :, None]
-            q, v = self._action_values(step), self._values[step, :-1]
+            if step == 0 or step >= self._settled:
+                q, v = self._action_values(step), self._at(step)[:-1, None]
+                next_v = problem.gamma * self._at(step + 1)[table.next_states]
+                next_v *= pool.member[:, None]
             taken = mass[:, None] * policy
-            astray = taken * pool.pooling.unseen
-            share, worth = astray.sum(axis=(0, 1)), (astray * q).sum(axis=(0, 1))
-            lost += share * (discount > 0.01)
-            limits = np.array([[q.min(), q.max()], [returns.low[step], returns.high[step]]])
-            shifts += discount * np.maximum([[-1], [1]] * (limits[:, :, None] * share - worth), 0)
-            sensitivity += discount * mass[:, None] * np.sqrt(policy) * (q - v[:, None])
-            ratio = (taken.reshape(pool.inverse.shape) * pool.inverse)[table.pairs]
-            mass = (arrivals @ (ratio * pool.counts))[:-1]
-            ratio *= discount * pool.member[:, None]
-            sums[0] += ratio
-            sums[1] += ratio * q.reshape(pool.inverse.shape)[table.pairs]
-            sums[2] += ratio * v[table.pairs // table.n_actions]
-            sums[3] += ratio * self._next_values(step)
+            if (astray := taken * pool.pooling.unseen).any():
+                share, worth = astray.sum(axis=(0, 1)), (astray * q).sum(axis=(0, 1))
+                lost += share * (discount > 0.01)
+                limits = np.array([[q.min(), q.max()], [returns.low[step], returns.high[step]]])
+                gaps = [[-1], [1]] * (limits[:, :, None] * share - worth)
+                shifts += discount * np.maximum(gaps, 0)
+            if problem.policy.samples_only:
+                sensitivity += discount * mass[:, None] * np.sqrt(policy) * (q - v)
+            ratio = discount * taken * pool.inverse.reshape(shape)
+            by_pair[self._pools.index(pool)] += ratio, ratio * q, ratio * v
+            onward += ratio.reshape(-1, n_models).take(table.pairs, axis=0) * next_v
+            mass = pool.arrivals(taken)
             if discount * mass.sum() < 1e-12:
                 break
-        sums *= training.sum(axis=0)
-        cells = table.row_codes * training.shape[1] + self._models
-        occupancy = Occupancy(*(part.ravel()[cells] for part in sums))
         variance = (sensitivity**2).sum(axis=(0, 1)) / policy_draws(problem)
-        return Flow(occupancy, lost, shifts, variance * problem.policy.samples_only)
+        return Flow(self._by_row(by_pair, onward, training.sum(axis=0)), lost, shifts, variance)
+
+    def _by_row(self, by_pair: Array, onward: Array, n_episodes: Array) -> Occupancy:
+        """Each row takes the sums of the pools that it teaches, in the model that scores it."""
+        table = self.table
+        usual, closing = (
+            sums.reshape(3, -1, len(n_episodes))[:, table.pairs] * pool.member[:, None]
+            for sums, pool in zip(by_pair, self._pools, strict=True)
+        )
+        cells = table.row_codes * len(n_episodes) + self._models
+        return Occupancy(*((part * n_episodes).take(cells) for part in (*usual + closing, onward)))
 
     def _solve(self) -> None:
-        log, table, (q, v, cut) = self.problem.log, self.table, self.control
+        """Backwards from the horizon, until a step changes nothing and so no earlier one would."""
+        log, table, values = self.problem.log, self.table, self._values
         for step in reversed(range(log.data.horizon)):
             action_values = self._action_values(step)
-            self._values[step, :-1] = np.einsum("sa,saf->sf", self._policy(step), action_values)
-            rows = log.rows_at(step)
-            models = self._models[rows]
-            q[rows] = action_values.reshape(-1, action_values.shape[2])[
-                table.row_pairs[rows], models
-            ]
-            v[rows] = self._values[step][table.states[rows], models]
-        steps, models = log.data.lengths[log.unfinished], self.split.scorer[log.unfinished]
-        cut[log.unfinished] = self._values[steps, table.states[log.cut_points], models]
+            values[step, :-1] = np.einsum("sa,saf->sf", self._policy(step), action_values)
+            self._fill_control(log.rows_at(step), action_values, values[step])
+            if step % 16 == 15 and self._is_fixed_point(step):
+                self._settled = step
+                earlier = np.flatnonzero(log.data.steps < step)
+                self._fill_control(earlier, action_values, values[step])
+                break
+        steps = np.maximum(log.data.lengths[log.unfinished], self._settled)
+        models = self.split.scorer[log.unfinished]
+        self.control.cut[log.unfinished] = values[steps, table.states[log.cut_points], models]
+
+    def _is_fixed_point(self, step: int) -> bool:
+        if self.problem.policy.uses_step or step == self.problem.data.horizon - 1:
+            return False
+        now, later = self._values[step : step + 2]
+        return bool(np.abs(now - later).max() <= _ROUNDING * np.abs(now).max())
+
+    def _fill_control(self, rows: Array, action_values: Array, values: Array) -> None:
+        pairs, models = self.table.row_pairs[rows], self._models[rows]
+        self.control.q[rows] = action_values.reshape(-1, values.shape[1])[pairs, models]
+        self.control.v[rows] = values[pairs // self.table.n_actions, models]
+
+    def _at(self, step: int) -> Array:
+        """(S + 1, F)."""
+        return np.asarray(self._values[max(step, self._settled)])
 
     def _pool(self, step: int) -> _Pool:
         return self._pools[step == self.problem.data.horizon - 1]
@@ -205,11 +258,8 @@ class TabularValues(Values):
     def _policy(self, step: int) -> Array:
         return self.problem.shared(policy_table, step if self.problem.policy.uses_step else 0)
 
-    def _next_values(self, step: int) -> Array:
-        return np.asarray(self.problem.gamma * self._values[step + 1][self.table.next_states])
-
     def _action_values(self, step: int) -> Array:
-        return self._pool(step).action_values(self._next_values(step))
+        return self._pool(step).action_values(self.problem.gamma * self._at(step + 1))
 
 
 def _summing(groups: Array, n_groups: int) -> sparse.csr_array:

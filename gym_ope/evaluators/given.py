@@ -1,0 +1,136 @@
+"""Doubly robust scores from probabilities and Q-values that were computed elsewhere."""
+
+from functools import partial
+from itertools import pairwise, starmap
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Discrete
+
+from gym_ope.batches import Array, read_only
+from gym_ope.compiled import compiled
+from gym_ope.data import Dataset
+from gym_ope.data.behaviour import ROUNDING
+from gym_ope.errors import LogError, PolicyError
+from gym_ope.inference.kernel import Control, episode_scores
+from gym_ope.inference.weights import Weights, count_lengths, log_censoring
+from gym_ope.models.log import Log
+
+_BLOCK_ROWS = 2**18
+_MOST_UNROLLED = 16
+
+
+def dr_value(
+    data: Dataset, probabilities: Any, q_values: Any, *, gamma: float = 1.0, weighted: bool = False
+) -> float:
+    """`DR`'s value, from the target's probabilities and Q-values at every logged step.
+
+    Both are (steps, actions) arrays. The value is unbiased if the propensities are right, the
+    behaviour can take every action that the target does, and Q was not fitted on this log. It
+    comes with no interval or verdict: `DR().evaluate` checks those assumptions.
+
+    >>> import gym_ope
+    >>> data = gym_ope.collect("FrozenLake-v1", np.full((16, 4), 0.25), 200, seed=0)
+    >>> uniform, zero = np.full((data.n_steps, 4), 0.25), np.zeros((data.n_steps, 4))
+    >>> bool(np.isclose(dr_value(data, uniform, zero), data.returns().mean()))
+    True
+    """
+    log = Log(data, gamma)
+    space, logged = data.action_space, data.log_propensities
+    if not isinstance(space, Discrete) or logged is None or np.isnan(logged.min()):
+        raise LogError("dr_value needs Discrete actions, each with its propensity. Use DR().")
+    shape = (data.n_steps, int(space.n))
+    target, q_table = (
+        _table("probabilities", probabilities, shape),
+        _table("q_values", q_values, shape),
+    )
+    censoring = _censoring(log)
+    # Only self-normalisation ties episodes together. Without it, small blocks spare memory.
+    size = data.n_steps if weighted else _BLOCK_ROWS
+    firsts = np.searchsorted(data.offsets, np.arange(0, data.n_steps, size))
+    blocks = starmap(slice, pairwise(np.unique(np.r_[firsts, len(data)])))
+    sums = (_score_sum(log, target, q_table, censoring, block, weighted) for block in blocks)
+    return sum(sums) / len(data)
+
+
+def _score_sum(
+    log: Log, target: Array, q_table: Array, censoring: Array | None, block: slice, weighted: bool
+) -> float:
+    data, offsets = log.data, log.data.offsets[block.start : block.stop + 1]
+    assert isinstance(data.action_space, Discrete)
+    assert data.log_propensities is not None
+    rows, offsets = slice(offsets[0], offsets[-1]), read_only(offsets - offsets[0])
+    ratios, q, v = np.empty((3, offsets[-1]))
+    start, n_actions = int(data.action_space.start), target.shape[1]
+    # A tuple's length is known when compiling, which lets the loop take several rows at once.
+    columns = (0,) * n_actions if n_actions <= _MOST_UNROLLED else np.zeros(n_actions)
+    _pick(
+        data.actions[rows],
+        start,
+        columns,
+        target[rows].ravel(),
+        q_table[rows].ravel(),
+        ratios,
+        q,
+        v,
+    )
+    if not (sound := np.isfinite(v)).all():
+        row = rows.start + sound.argmin()
+        raise PolicyError(
+            f"Episode {data.episode_ids[data.episodes[row]]}, step {data.steps[row]}: the "
+            f"probabilities are {target[row]} and the Q-values {q_table[row]}. Give probabilities "
+            "that are at least 0 and sum to 1, and finite Q-values."
+        )
+    with np.errstate(divide="ignore"):
+        np.subtract(np.log(ratios, out=ratios), data.log_propensities[rows], out=ratios)
+    if censoring is not None:  # No Q is given after a cut, so the episodes that go on stand in.
+        ratios += censoring[rows]
+        v *= np.exp(censoring[rows])
+    weights = Weights.from_log_ratios(offsets, ratios, data.finished[block])
+    scale = weights.normaliser if weighted else weights.scale
+    factors, control = scale * log.discounts[: len(scale)], Control(q, v, np.zeros(len(weights)))
+    terms = offsets, weights.scaled, factors, data.rewards[rows], control, log.gamma
+    return float(episode_scores(*terms)[0].sum())
+
+
+def _censoring(log: Log) -> Array | None:
+    if len(log.unfinished) == 0:
+        return None
+    return np.asarray(
+        log_censoring(count_lengths(log.data.lengths, log.unfinished))[log.data.steps]
+    )
+
+
+def _table(name: str, values: Any, shape: tuple[int, int]) -> Array:
+    array = np.asarray(values)
+    if array.shape != shape or array.dtype.kind not in "biuf":
+        raise PolicyError(
+            f"`{name}` has shape {array.shape} and type {array.dtype}. Give numbers of shape "
+            f"{shape}: a row for each step of the log, and a column for each action."
+        )
+    return read_only(np.ascontiguousarray(array, None if array.dtype == np.float32 else float))
+
+
+@partial(compiled, fastmath={"reassoc", "contract"})
+def _pick(
+    actions: Array,
+    start: int,
+    columns: Any,
+    target: Array,
+    q_table: Array,
+    chosen: Array,
+    q: Array,
+    v: Array,
+) -> None:
+    """Fill in the logged actions' entries, and the mean Q, which is NaN for bad probabilities."""
+    for row in range(len(actions)):
+        total, mean, negative, own_chance, own_value = 0.0, 0.0, False, 0.0, 0.0
+        action = actions[row] - start
+        for column in range(len(columns)):
+            cell = np.uint64(row * len(columns) + column)
+            chance, value = target[cell], q_table[cell]
+            total, mean, negative = total + chance, mean + chance * value, negative | (chance < 0)
+            own_chance = chance if column == action else own_chance
+            own_value = value if column == action else own_value
+        chosen[row], q[row] = own_chance, own_value
+        v[row] = np.nan if negative | (abs(total - 1) > 10 * ROUNDING) else mean
