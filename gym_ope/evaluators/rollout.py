@@ -157,7 +157,5 @@ def _validated(problem: Problem) -> RolloutEstimate:
     shift, first = shift_towards(backing.interval, estimate.value, doubt), estimate.uncertainties[0]
     below, above = np.maximum(first.ignorance, shift)
     widened = replace(estimate, uncertainties=(replace(first, ignorance=(below, above)),))
-    return widened.noting(
-        *(Concern("caution", text) for text, size in doubts.items() if size > 0.1),
-        *(backing.concerns if doubt == 1 else ()),
-    )
+    verdict = backing.verdict if doubt == 1 and backing.concerns else "caution"
+    return widened.noting(*(Concern(verdict, text) for text, size in doubts.items() if size > 0.1))

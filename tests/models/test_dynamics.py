@@ -75,6 +75,13 @@ def test_noise_is_carried_where_it_occurs_and_only_there():
     assert quiet.rewards.mean() == pytest.approx(0.5, rel=0.12)
 
 
+def test_a_reward_that_is_pure_noise_keeps_its_mean_and_spread():
+    data = spring_log(100)
+    model = fit_dynamics(Log(replace(data, rewards=RNG(0).normal(3, 2, data.n_steps))))
+    rewards = model.sample(ask(data.observations), RNG(1)).rewards
+    assert (rewards.mean(), rewards.std()) == pytest.approx((3, 2), abs=0.2)
+
+
 def test_a_threshold_and_its_bonus_are_learned():
     def walk(states, actions, rng):
         after = states + 0.1 * actions[:, None] + 0.03

@@ -107,7 +107,8 @@ class Payoff:
         rare = [data.terminated, np.abs(scaled) > 3]
         examples = self._examples(*self._sample(teachers, rare, _USUAL_ROWS), scaled)
         chosen = _best(examples, self._reward_families(examples), _EXACT)
-        share = random_share(_viewed(examples, chosen.columns), chosen.residuals)
+        columns = chosen.columns if len(chosen.columns) else self._views["the state"]
+        share = random_share(_viewed(examples, columns), chosen.residuals)
         self._noise = Noise(examples.inputs, share * chosen.residuals)
         return chosen
 

@@ -18,7 +18,6 @@ from gym_ope.models.dynamics.neighbours import TREE_DIMENSIONS, Predictor
 from gym_ope.models.dynamics.neural import neural
 from gym_ope.models.dynamics.noise import precisions
 from gym_ope.models.dynamics.replay import Replay, replay, step_error
-from gym_ope.models.dynamics.replay import Windows as Windows
 from gym_ope.models.dynamics.ridge import Basis, ridge
 from gym_ope.models.dynamics.stitching import Nearest
 from gym_ope.models.dynamics.transitions import Examples

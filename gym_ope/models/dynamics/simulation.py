@@ -100,9 +100,9 @@ def roll_out(problem: Problem, model: Dynamics, count: int | None = None) -> Rol
 
     if count is not None:
         return run(np.sort(np.resize(order, count)))
-    storable = max(_MOST_VALUES // model.coordinates.size, _FEWEST_STARTS * data.horizon)
-    budget = min(step_budget(model), storable)
-    most = max(min(4 * budget, storable) // data.horizon, _FEWEST_STARTS)
+    budget, storable = step_budget(model), _MOST_VALUES // model.coordinates.size
+    length = min(data.horizon, 10 * data.lengths.max())
+    most = max(min(4 * budget, storable) // length, _FEWEST_STARTS)
     starts = np.sort(order[: min(most, MOST_ROLLOUTS)])
     first = run(np.r_[starts, starts[:_REPEATED]])
     once, again = np.split(first.returns, [len(starts)])
@@ -115,7 +115,7 @@ def roll_out(problem: Problem, model: Dynamics, count: int | None = None) -> Rol
 
 def step_budget(model: Dynamics) -> int:
     """How many simulated steps are spent on reducing rollout noise."""
-    return 100_000 if model.is_slow else 500_000
+    return min(100_000 if model.is_slow else 500_000, _MOST_VALUES // model.coordinates.size)
 
 
 def _moves(
