@@ -1,7 +1,7 @@
 """`MCTSMoE` on 50 HIV episodes of 200 steps, beside the plain planner of the tests.
 
-Run `python -m benchmarks.mixture_speed` from the repository's root. Times are CPU seconds, and
-both include fitting the experts and their errors.
+Run `python -m benchmarks.mixture_speed` from the repository's root. Times are CPU seconds.
+Both planners need the same fitted models and the same interval, so those are timed apart.
 """
 
 import time
@@ -11,19 +11,30 @@ import numpy as np
 
 import gym_ope
 from gym_ope.evaluators import MCTSMoE
+from gym_ope.models.dynamics import simulate
 from gym_ope.models.log import Log
 from gym_ope.models.mixture.panel import convene
 from gym_ope.models.problem import Problem
 from tests.evaluators.plain_mixture import plan_episodes
 
-GAMMA = 0.98
+
+def timed(function, *arguments):
+    started = time.process_time()
+    return function(*arguments), time.process_time() - started
 
 
-def plainly(evaluator: MCTSMoE, data: gym_ope.Dataset, policy: gym_ope.Policy) -> list[int]:
-    problem = Problem(Log(data, GAMMA), policy)
-    panel = convene(problem.log, evaluator.experts)
+def measure(evaluator: MCTSMoE, problem: Problem) -> str:
+    _, whole = timed(evaluator.solve, problem)
+    panel, starts = convene(problem.log, evaluator.experts), np.arange(len(problem.data))
+    step = evaluator.chooser(problem, panel)
+    rollouts, fast = timed(simulate, problem, step, starts, step.rng)
     settings = evaluator.handicaps(panel), evaluator.budget, evaluator.depth
-    return plan_episodes(problem, panel, range(len(data)), *settings)[0]
+    (choices, _), slow = timed(plan_episodes, problem, panel, starts, *settings)
+    same = np.mean(rollouts.trajectories.infos["expert"] == choices)
+    return (
+        f"| {panel.experts[0].name} | {fast:.2f} | {slow:.1f} | {slow / fast:.0f}x | {same:.1%} "
+        f"| {whole:.1f} | {(whole - fast + slow) / whole:.0f}x |"
+    )
 
 
 def main() -> None:
@@ -31,17 +42,10 @@ def main() -> None:
     target, behaviour = (gym_ope.reference_policy(env, "cycle", epsilon=e) for e in (0.0, 0.4))
     data = gym_ope.collect(env, behaviour, 50, seed=0)
     MCTSMoE().evaluate(data[:5], target)  # loads the compiled code
-    print("| Experts | `MCTSMoE` | Plain | Ratio | Same choices |\n|---|---|---|---|---|")
-    for experts in [("auto", "nearest"), ("linear", "nearest")]:
-        evaluator, started = MCTSMoE(experts=experts, n_rollouts=len(data)), time.process_time()
-        estimate = evaluator.evaluate(data, target, gamma=GAMMA)
-        fast = time.process_time() - started
-        choices = plainly(evaluator, data, target)
-        slow = time.process_time() - started - fast
-        print(
-            f"| {', '.join(experts)} | {fast:.2f} | {slow:.1f} | {slow / fast:.0f}x "
-            f"| {np.mean(estimate.experts == choices):.2%} |"
-        )
+    print("| First expert | Planning | Plain | Ratio | Same choices | Whole call | Ratio |")
+    print("|---" * 7 + "|")
+    for evaluator in (MCTSMoE(), MCTSMoE(experts=["linear", "nearest"], caution=1)):
+        print(measure(evaluator, Problem(Log(data, 0.98), target)))
 
 
 if __name__ == "__main__":

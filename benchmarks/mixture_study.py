@@ -6,6 +6,7 @@ Errors are root mean squares over fresh logs, relative to the true value, with s
 """
 
 import argparse
+import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -13,9 +14,6 @@ from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
-from sklearn.linear_model import Ridge
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import PolynomialFeatures
 
 import gym_ope
 from gym_ope import Dataset, as_policy, reference_policy
@@ -51,10 +49,12 @@ def navigation() -> Domain:
 
 
 def acrobot() -> Domain:
-    env = gym.make("Acrobot-v1", max_episode_steps=200)
+    env = gym.make("Acrobot-v1", max_episode_steps=150)
     policies = (as_policy(pump, env.action_space, batched=True, epsilon=e) for e in (0.4, 0.0))
-    cubic = make_pipeline(PolynomialFeatures(3), Ridge(0.1))
-    return Domain(env, *policies, 1.0, partial(acrobot_step, env.unwrapped), 50, cubic, with_gap)
+    heavier = gym.make("Acrobot-v1").unwrapped
+    heavier.LINK_MASS_2 *= 1.25
+    true, wrong = (partial(acrobot_step, own) for own in (env.unwrapped, heavier))
+    return Domain(env, *policies, 1.0, true, 30, wrong, with_gap)
 
 
 def pump(observations: np.ndarray) -> np.ndarray:
@@ -107,16 +107,22 @@ DOMAINS: dict[str, Callable[[], Domain]] = {
 }
 
 
-def methods(domain: Domain) -> dict[str, Evaluator]:
-    pair, truth = (domain.parametric, "nearest"), domain.true_model
-    told = {"MCTS, true errors": MCTSMoE(experts=pair, true_model=truth)} if truth else {}
+def talks_methods(domain: Domain) -> dict[str, Evaluator]:
+    """One parametric model, and its mixtures with the nearest logged transition."""
+    pair = domain.parametric, "nearest"
     return {
         "parametric": ModelRollout(model=domain.parametric),
-        "nearest": ModelRollout(model="nearest"),
         "greedy": GreedyMoE(experts=pair),
-        "MCTS": MCTSMoE(experts=pair, caution=1),
+        "MCTS": MCTSMoE(caution=1, experts=pair),
         "MCTS, default caution": MCTSMoE(experts=pair),
-        **told,
+        "MCTS, true errors": MCTSMoE(true_model=domain.true_model, experts=pair),
+    }
+
+
+def methods(domain: Domain) -> dict[str, Evaluator]:
+    return {
+        **(talks_methods(domain) if domain.true_model else {}),
+        "nearest": ModelRollout(model="nearest"),
         "ModelRollout()": ModelRollout(),
         "GreedyMoE()": GreedyMoE(),
         "MCTSMoE()": MCTSMoE(),
@@ -181,6 +187,7 @@ def study(name: str, domain: Domain, evaluators: dict[str, Evaluator], seeds: ra
         if {method, *rivals} <= set(errors):
             best = min(rivals, key=lambda rival: np.mean(errors[rival] ** 2))
             print(f"MSE of {method} over {best}: {mse_ratio(errors[method], errors[best])}")
+    sys.stdout.flush()
 
 
 def main() -> None:

@@ -3,7 +3,6 @@
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from math import inf
 from numbers import Integral, Real
 from typing import Any
@@ -18,13 +17,7 @@ from gym_ope.models.dynamics import Rollouts, check_model, simulate
 from gym_ope.models.features import some_rows
 from gym_ope.models.mixture.bound import return_bounds
 from gym_ope.models.mixture.panel import Panel, convene, fit_experts
-from gym_ope.models.mixture.planner import (
-    Chooser,
-    Planner,
-    choose_greedily,
-    mixed_step,
-    rollouts_vary,
-)
+from gym_ope.models.mixture.planner import Greedy, Planner
 from gym_ope.models.mixture.record import best_record
 from gym_ope.models.problem import Problem
 
@@ -94,18 +87,16 @@ class Mixture(Evaluator[MixtureEstimate]):
         return rollout_limits(problem) if is_fitted else (-inf, inf)
 
     def estimate(self, problem: Problem) -> MixtureEstimate:
-        log, rng = problem.log, problem.log.rng("rollouts")
-        panel = convene(log, self.experts, self.metric, self.true_model, self.lipschitz)
-        step = partial(mixed_step, panel, self.chooser(problem, panel), rng)
-        is_random = rollouts_vary(problem, panel)
-        rollouts = simulate(problem, step, self._starts(problem, panel, is_random), rng)
-        if not is_random:  # A second run would give the same returns: they hold no rollout noise.
+        panel = convene(problem.log, self.experts, self.metric, self.true_model, self.lipschitz)
+        step = self.chooser(problem, panel)
+        rollouts = simulate(problem, step, self._starts(problem, panel, step.is_random), step.rng)
+        if not step.is_random:  # A second run would give the same returns, so none is noise.
             rollouts = Rollouts(rollouts.trajectories, *(np.tile(x, 2) for x in rollouts[1:]))
         return _mixture_estimate(problem, panel, rollouts)
 
     @abstractmethod
-    def chooser(self, problem: Problem, panel: Panel) -> Chooser:
-        """The rule that picks an expert for each running rollout."""
+    def chooser(self, problem: Problem, panel: Panel) -> Greedy:
+        """The step function, which picks an expert for each running rollout."""
 
     def _starts(self, problem: Problem, panel: Panel, is_random: bool) -> Array:
         data, rng = problem.data, problem.log.rng("starts")
@@ -133,8 +124,8 @@ class GreedyMoE(Mixture):
     187.5
     """
 
-    def chooser(self, problem: Problem, panel: Panel) -> Chooser:
-        return choose_greedily
+    def chooser(self, problem: Problem, panel: Panel) -> Greedy:
+        return Greedy(problem, panel)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -171,7 +162,7 @@ class MCTSMoE(Mixture):
         if not isinstance(self.caution, Real) or not 1 <= self.caution < inf:
             raise ValueError(f"caution={self.caution!r} is no factor. Give 1 for none, or more.")
 
-    def chooser(self, problem: Problem, panel: Panel) -> Chooser:
+    def chooser(self, problem: Problem, panel: Panel) -> Greedy:
         depth = self.depth or problem.data.horizon
         return Planner(problem, panel, self.handicaps(panel), self.budget, depth)
 

@@ -47,8 +47,10 @@ class Forest:
     def foreseen(self, trees: Array, experts: Array) -> tuple[Array, Batch]:
         """The node that the last search reached by each first expert, and its situation."""
         nodes = self._nodes.children[trees, experts]
-        nodes[self._nodes.ended[nodes]] = MISSING
         return nodes, take(self._situations, nodes)
+
+    def ended(self, nodes: Array) -> Array:
+        return np.asarray(self._nodes.ended[nodes])
 
     def _replant(self, roots: Sprouts, inherited: Array) -> None:
         heirs = np.flatnonzero(inherited != MISSING)
@@ -68,9 +70,7 @@ class Forest:
         rows = slice(self._size, self._size + len(sprouts.ended))
         if rows.stop > len(self._nodes.ended):
             self._enlarge(3 * rows.stop)
-        map_leaves(
-            lambda store, new: store.__setitem__(rows, new), self._situations, sprouts.situations
-        )
+        put(self._situations, rows, sprouts.situations)
         self._nodes.errors[rows], self._nodes.ended[rows] = sprouts.errors, sprouts.ended
         self._nodes.children[rows] = MISSING
         self._size = rows.stop
@@ -83,6 +83,11 @@ class Forest:
 
         self._situations = map_leaves(enlarged, self._situations)
         self._nodes = Nodes(*map(enlarged, self._nodes))
+
+
+def put(batch: Batch, rows: Array | slice, values: Batch) -> None:
+    """Overwrite these rows of a batch."""
+    map_leaves(lambda leaf, new: leaf.__setitem__(rows, new), batch, values)
 
 
 def _unvisited(errors: Array, children: Array, ended: Array) -> Nodes:
