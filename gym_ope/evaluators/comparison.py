@@ -72,7 +72,7 @@ def compare(
         estimates = {}
         for _, share in zip(track(tasks, "Workers"), shares, strict=True):
             estimates |= share
-    run = Run(data, dict(targets), gamma, seed, evaluator)  # for `report`
+    run = Run(sample.data, dict(targets), gamma, seed, evaluator, None if sample is log else data)
     return Comparison({name: estimates[name] for name, _ in targets}, behaviour_estimate(log), run)
 
 

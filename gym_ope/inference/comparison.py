@@ -17,13 +17,14 @@ BEHAVIOUR = "(behaviour)"
 
 
 class Run(NamedTuple):
-    """What `compare` was given."""
+    """What `compare` was given. Of a log that it `streamed` from a path, `data` is a sample."""
 
     data: Any
     policies: Mapping[Any, Any]
     gamma: float
     seed: int | None
     evaluator: Any
+    streamed: Any = None
 
 
 class Comparison(Mapping[Any, Estimate]):

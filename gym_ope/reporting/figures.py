@@ -51,7 +51,9 @@ def evidence_pictures(comparison: Comparison, run: Run) -> list[Picture]:
     problems = {name: Problem(log, run.policies[name]) for name in comparison.ranking[:LEADERS]}
     with seeded_globals(log.seed):
         for name, problem in problems.items():
-            _check_unchanged(name, problem, comparison[name].pessimistic_scores)
+            _ = problem.target  # Only a policy that has been asked knows if it only samples.
+            if run.streamed is None:
+                _check_unchanged(name, problem, comparison[name].pessimistic_scores)
         weighable = {name: p for name, p in problems.items() if not p.policy.samples_only}
         coverage = Picture(
             f"Where {style.printable(comparison.best)} goes",
@@ -64,7 +66,6 @@ def evidence_pictures(comparison: Comparison, run: Run) -> list[Picture]:
 
 def _check_unchanged(name: Any, problem: Problem, before: Any) -> None:
     """The scores follow from the policy's probabilities, so they show whether those moved."""
-    _ = problem.target  # Only a policy that has been asked knows whether it can only be sampled.
     now = problem.shared(pessimistic_scores)
     if before is not None and (now is None or not np.allclose(before, now, rtol=1e-3)):
         raise PolicyError(

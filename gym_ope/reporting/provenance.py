@@ -13,6 +13,7 @@ from gym_ope.batches import leaves
 from gym_ope.data import Dataset
 from gym_ope.data.combine import OPTIONAL, REQUIRED
 from gym_ope.data.header import space_to_json
+from gym_ope.data.storage import read_headers
 from gym_ope.reporting.style import printable
 
 if TYPE_CHECKING:
@@ -60,12 +61,21 @@ def log_facts(data: Dataset) -> dict[str, Any]:
 
 
 def run_facts(run: "Run") -> dict[str, Any]:
-    return {
+    settings = {
         "evaluator": repr(run.evaluator),
         "gamma": run.gamma,
         "seed": "None, so the run cannot be repeated exactly" if run.seed is None else run.seed,
-        "log fingerprint": fingerprint(run.data),
+    }
+    if run.streamed is None:
+        return {**settings, "log fingerprint": fingerprint(run.data), **log_facts(run.data)}
+    parts = read_headers(run.streamed)
+    names = " ".join(part.name for part in parts)  # Each holds its part's checksum.
+    return {
+        **settings,
+        "log fingerprint": f"{hashlib.sha256(names.encode()).hexdigest()[:16]}, of its parts",
         **log_facts(run.data),
+        "episodes": f"a random {len(run.data):,} of them are plotted",
+        "steps": f"{sum(sum(header['groups']) for header in parts.values()):,}",
     }
 
 
