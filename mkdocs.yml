@@ -29,7 +29,7 @@ plugins:
             filters:
               - "!^_"
               # Members that serve the library's other parts.
-              - "!^(HEADINGS|cells|run|solve|pessimistic_scores|log_weights|missing)$"
+              - "!^(HEADINGS|cells|run|solve|answer|checked|pessimistic_scores|log_weights|missing)$"
             show_bases: false
             show_if_no_docstring: true
             show_root_heading: true
@@ -45,13 +45,17 @@ nav:
   - Score policies:
       - agents.md
       - policies.md
+      - results.md
       - comparing.md
       - checkpoints.md
       - reports.md
       - command-line.md
   - Methods:
+      - evaluators.md
+      - model-rollout.md
       - envs.md
       - extending.md
   - Reference:
+      - benchmarks.md
       - architecture.md
       - api.md

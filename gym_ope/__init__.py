@@ -51,7 +51,16 @@ __all__ = ["envs"]
 __all__ += _HOMES
 # These need the sb3 extra, so `import *` leaves them out.
 _HOMES |= {"OffPolicyEvalCallback": "callbacks", "RecordTraining": "callbacks"}
-_MODULES = ("callbacks", "data", "errors", "evaluators", "policies", "recording", "reporting")
+_MODULES = (
+    "benchmark",
+    "callbacks",
+    "data",
+    "errors",
+    "evaluators",
+    "policies",
+    "recording",
+    "reporting",
+)
 
 
 def __getattr__(name: str) -> Any:

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -42,3 +43,16 @@ def test_every_listed_name_loads():
         assert getattr(gym_ope, name).__name__.endswith(name)
     with pytest.raises(AttributeError, match="evalute"):
         _ = gym_ope.evalute
+
+
+def test_a_callback_without_its_extra_gives_the_command_that_installs_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "stable_baselines3", None)
+    with pytest.raises(ImportError, match=r"pip install 'gym-ope\[sb3\]'"):
+        _ = gym_ope.OffPolicyEvalCallback
+
+
+def test_the_api_reference_lists_every_exported_name():
+    page = (Path(__file__).parents[1] / "docs" / "api.md").read_text()
+    listed = {line.rpartition(".")[2] for line in page.splitlines() if line.startswith(":::")}
+    modules = gym_ope, gym_ope.evaluators, gym_ope.reporting, gym_ope.benchmark
+    assert {name for module in modules for name in module.__all__} - listed == {"envs"}

@@ -55,12 +55,13 @@ def evaluate(
     table: Table,
     gamma: Gamma = 1.0,
     seed: Seed = 0,
+    jobs: Jobs = 1,
     rules: Rules = False,
 ) -> Result:
     """Estimate one policy's value, with an interval."""
-    evaluator, data = method.build(), table.open(log)
-    (target,) = acting.for_log([policy], data, rules)
-    estimate = evaluator.evaluate(data, target, gamma=gamma, seed=seed)
+    evaluator, (data, example) = method.build(), table.open_to_score(log)
+    (target,) = acting.for_log([policy], example, rules)
+    estimate = evaluator.evaluate(data, target, gamma=gamma, seed=seed, n_jobs=jobs)
     facts = {**facts_of(estimate), "gamma": gamma, "diagnostics": estimate.diagnostics}
     return Result(str(estimate), facts)
 
@@ -86,8 +87,8 @@ def compare(
         from gym_ope.reporting.page import report_path
 
         report_path(report)  # A wrong name fails before the work is done.
-    evaluator, data = method.build(), table.open(log)
-    targets = dict(zip(policies, acting.for_log(policies, data, rules), strict=True))
+    evaluator, (data, example) = method.build(), table.open_to_score(log)
+    targets = dict(zip(policies, acting.for_log(policies, example, rules), strict=True))
     result = gym_ope.compare(
         data, targets, gamma=gamma, seed=seed, evaluator=evaluator, n_jobs=jobs
     )

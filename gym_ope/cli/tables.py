@@ -69,7 +69,7 @@ class Table:
     date_format: Annotated[Text, _option("As for strptime.", metavar="FORMAT")] = None
 
     def open(self, path: Path) -> "gym_ope.Dataset":
-        given = {key: value for key, value in asdict(self).items() if value not in (None, [])}
+        given = self._given
         if path.is_file():
             keywords = {key: _keyword(key, value) for key, value in given.items() if key != "env"}
             return gym_ope.Dataset.from_table(path, **(self._facts_of_env() | keywords))
@@ -79,6 +79,18 @@ class Table:
                 "log, which describes itself. Leave the option out."
             )
         return gym_ope.load(path)
+
+    def open_to_score(self, path: Path) -> tuple["gym_ope.Dataset | Path", "gym_ope.Dataset"]:
+        """What to score, and some of its episodes. A large stored log stays on disk."""
+        from gym_ope.data.pieces import plan_pieces
+
+        if path.is_dir() and not self._given and (pieces := plan_pieces(path))[1:]:
+            return path, pieces[0].read()[0]
+        return (data := self.open(path)), data
+
+    @property
+    def _given(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if value not in (None, [])}
 
     def _facts_of_env(self) -> dict[str, Any]:
         if self.env is None:

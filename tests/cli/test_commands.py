@@ -16,6 +16,7 @@ from gym_ope.cli import app
 from gym_ope.evaluators import PDIS
 from tests.data.clinic import CSV
 from tests.decisions.support import GAMMA, GRID, grid_log, safe
+from tests.scale.logs import stored
 
 RULES = """
 import numpy as np
@@ -243,3 +244,18 @@ def test_a_report_with_no_name_does_not_overwrite_the_policy_after_it():
     assert result.exit_code == 1
     assert "report.html" in result.stderr
     assert Path("uniform.npy").read_bytes() == before
+
+
+def test_a_large_log_is_scored_and_reported_without_being_loaded(monkeypatch):
+    data = grid_log()
+    stored(data, Path("parts"))
+    monkeypatch.setattr("gym_ope.data.pieces._OBSERVATION_BYTES", 2 * data.n_steps)
+    monkeypatch.setattr(gym_ope, "load", None, raising=False)
+    options = "@safe --epsilon 0.2 --evaluator pdis --json"
+    expected = pytest.approx(PDIS().evaluate(data, safe(0.2)).value)
+    assert json.loads(run(f"evaluate parts {options}").stdout)["value"] == expected
+    rows = json.loads(run(f"compare parts {options} --report out.html").stdout)["rows"]
+    assert {row["name"]: row["value"] for row in rows}["@safe"] == expected
+    page = Path("out.html").read_text(encoding="utf-8")
+    assert "read in pieces" in page
+    assert f">{data.n_steps:,}<" in page
