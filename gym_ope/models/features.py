@@ -94,9 +94,18 @@ def encode_observations(log: Log) -> Encoder:
 
 
 class RadialBasis:
-    """A constant, the inputs, and Gaussian bumps that sum to 1, centred across the sample."""
+    """About `size` features: a constant, the inputs, and Gaussian bumps that sum to 1.
 
-    def __init__(self, sample: Array, n_bumps: int, rng: np.random.Generator) -> None:
+    Bumps alone are too coarse in many dimensions, so where there is room, each input's waves and
+    the inputs' products take up to half of it.
+    """
+
+    def __init__(self, sample: Array, size: int, rng: np.random.Generator) -> None:
+        width = sample.shape[1]
+        self._waves = 2 * width <= size // 2
+        spare = size // 2 - 2 * width * self._waves
+        self._products = np.triu_indices(width if width * (width + 1) // 2 <= spare else 0)
+        n_bumps = size - 2 * width * self._waves - len(self._products[0])
         centres: list[Array] = []
         distances = np.ones(len(sample))
         while len(centres) < max(n_bumps, 1) and distances.sum() > 0:
@@ -115,7 +124,9 @@ class RadialBasis:
         logits = self._sharpness * (2 * inputs @ self._centres.T - (self._centres**2).sum(axis=1))
         bumps = np.exp(np.maximum(logits - logits.max(axis=1, keepdims=True), -20))
         bumps /= bumps.sum(axis=1, keepdims=True)
-        return np.column_stack([np.ones(len(inputs)), 0.2 * inputs, bumps])
+        waves = [0.2 * wave(1.5 * inputs) for wave in (np.sin, np.cos) if self._waves]
+        products = 0.1 * inputs[:, self._products[0]] * inputs[:, self._products[1]]
+        return np.column_stack([np.ones(len(inputs)), 0.2 * inputs, *waves, products, bumps])
 
 
 class ActionBasis:
