@@ -93,12 +93,13 @@ def _weight_pictures(run: Run, problems: dict[Any, Problem]) -> Iterator[Picture
         name: return_distribution(run.data, problem.policy, gamma=run.gamma, seed=run.seed)
         for name, problem in problems.items()
     }
-    yield Picture(
-        "Returns",
-        "Further right is better. The curves rest on importance weights alone, so their bands "
-        "are wide where the effective sample size is low.",
-        _image(lambda ax: plot_returns(distributions, ax=ax)),
-    )
+    if supported := {n: each for n, each in distributions.items() if each.verdict != "unsupported"}:
+        yield Picture(
+            "Returns",
+            "Further right is better. The curves rest on importance weights alone, so a policy "
+            "whose weights support no estimate is left out.",
+            _image(lambda ax: plot_returns(supported, ax=ax)),
+        )
 
 
 def _image(draw: Callable[[Axes], Axes], size: tuple[float, float] = style.SIZE) -> str:

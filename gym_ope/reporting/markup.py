@@ -23,7 +23,7 @@ _TEMPLATES = Environment(
 
 def _prose(text: str) -> Markup:
     """Escaped text, with what stands between backticks set as code."""
-    return Markup(re.sub("`([^`]+)`", r"<code>\1</code>", escape(printable(text))))
+    return Markup(re.sub("`([^`]+)`", r"<code>\1</code>", str(escape(printable(text)))))
 
 
 _TEMPLATES.filters.update(printable=printable, prose=_prose)

@@ -41,11 +41,13 @@ def plot_returns(
         ax.fill_between(points, low, high, step="post", color=line["color"], alpha=0.15, lw=0)
         # With no weight there is no curve, and the band covers everything.
         heights = np.where(each.weights[0].any(), each.cdf(points), np.nan)
-        key[ax.step(points, heights, where="post", **line)[0]] = name
+        doubt = ": unsupported" if each.verdict == "unsupported" else ""
+        key[ax.step(points, heights, where="post", **line)[0]] = f"{name}{doubt}"
     heights = np.searchsorted(logged, points, side="right") / len(logged)
     key[ax.step(points, heights, where="post", color=style.GREY, linewidth=1)[0]] = "logged"
     ax.set(xlabel=f"return, with {100 * level:g}% bands", ylabel="chance of this return or less")
     ax.set(xlim=(points[0], points[-1]), ylim=(-0.02, 1.02))
+    ax.locator_params(axis="x", nbins=6)
     style.legend(ax, key)
     return ax
 

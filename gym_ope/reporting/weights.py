@@ -60,7 +60,7 @@ def draw_sizes(weights: Mapping[Any, Weights], ax: "Axes") -> "Axes":
     enough = ax.axhline(ENOUGH_EPISODES, color=style.PALE, linewidth=1, zorder=0)
     ax.set_yscale("symlog", linthresh=1, linscale=0.4)
     most = max(ENOUGH_EPISODES, *map(len, weights.values()))
-    ax.set(xlabel="step", ylabel="effective sample size, in episodes", ylim=(0, 2 * most))
+    ax.set(xlabel="step", ylabel="effective sample size", ylim=(0, 2 * most))
     ax.yaxis.set_major_formatter("{x:,.0f}")
     ax.locator_params(axis="x", integer=True, min_n_ticks=1)
     style.legend(ax, {**key, enough: f"caution below {ENOUGH_EPISODES}"})

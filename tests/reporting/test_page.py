@@ -72,6 +72,8 @@ def test_names_stay_text_in_the_page_its_figures_and_notebooks(tmp_path):
     cells = [Page(each._repr_html_()) for each in (comparison, estimate, data)]
     assert not {"script", "b", "i"} & page.tags.union(*(cell.tags for cell in cells))
     assert set(shown) <= set(page.texts) & set(cells[0].texts) & page.figure_texts()[2]
+    assert "as_policy(p, epsilon=0.1)" in page.texts  # as code, with no backticks
+    assert "_hidden" not in page.figure_texts()[4]
     assert {COST, WARD} <= page.figure_texts()[1]
     assert (cells[1].after("policy"), cells[1].after("unsupported")) == (NAMES[0], estimate.reason)
     assert cells[2].after("observation columns") == f"{COST}, {WARD}"

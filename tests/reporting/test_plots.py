@@ -81,6 +81,7 @@ def test_a_policy_with_no_weight_is_said_to_have_none(ax):
     ax.clear()
     render(plot_returns(gym_ope.return_distribution(data, target), ax=ax))
     assert np.isnan(ax.lines[0].get_ydata()).all()
+    assert keyed(ax)[0] == "target: unsupported"
 
 
 def test_returns_are_drawn_beside_the_logged_ones(ax):
