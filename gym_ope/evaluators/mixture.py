@@ -11,9 +11,15 @@ import numpy as np
 
 from gym_ope.batches import Array
 from gym_ope.evaluators.base import Evaluator
-from gym_ope.evaluators.rollout import RolloutEstimate, rollout_estimate, rollout_limits
+from gym_ope.evaluators.rollout import (
+    ModelRollout,
+    RolloutEstimate,
+    rollout_estimate,
+    rollout_limits,
+)
 from gym_ope.inference.uncertainty import Pair
 from gym_ope.models.dynamics import Rollouts, check_model, simulate
+from gym_ope.models.dynamics.history import Forgetful, with_last_step, without_last_step
 from gym_ope.models.features import some_rows
 from gym_ope.models.mixture.bound import return_bounds
 from gym_ope.models.mixture.panel import Panel, convene, fit_experts
@@ -49,17 +55,7 @@ class MixtureEstimate(RolloutEstimate):
 
 @dataclass(frozen=True, kw_only=True)
 class Mixture(Evaluator[MixtureEstimate]):
-    """What the two mixtures share. A subclass says how the expert is chosen.
-
-    Args:
-        experts: Models as `ModelRollout` takes them. By default, the regression or table that
-            does best on held-out episodes, and "nearest".
-        metric: The distance between two observations, or between the rows of two batches.
-            By default it is Euclidean, in standard deviations.
-        true_model: A model function that is used only to measure the experts' errors.
-        lipschitz: The constants (L_t, L_r) of the bound, if they are known.
-        n_rollouts: By default one for each logged start, or more where rollouts are random.
-    """
+    """What the two mixtures share. A subclass says how the expert is chosen."""
 
     experts: Sequence[Any] | None = None
     metric: Callable[..., Any] | None = None
@@ -87,9 +83,13 @@ class Mixture(Evaluator[MixtureEstimate]):
         return rollout_limits(problem) if is_fitted else (-inf, inf)
 
     def estimate(self, problem: Problem) -> MixtureEstimate:
-        panel = convene(problem.log, self.experts, self.metric, self.true_model, self.lipschitz)
-        step = self.chooser(problem, panel)
-        rollouts = simulate(problem, step, self._starts(problem, panel, step.is_random), step.rng)
+        is_default = self.experts is None and self.metric is None and self.true_model is None
+        posed = _with_history_if_it_helps(problem) if is_default else problem
+        panel = convene(posed.log, self.experts, self.metric, self.true_model, self.lipschitz)
+        step = self.chooser(posed, panel)
+        rollouts = simulate(posed, step, self._starts(posed, panel, step.is_random), step.rng)
+        if posed is not problem:
+            rollouts = Rollouts(without_last_step(rollouts[0], problem.data), *rollouts[1:])
         if not step.is_random:  # A second run would give the same returns, so none is noise.
             rollouts = Rollouts(rollouts.trajectories, *(np.tile(x, 2) for x in rollouts[1:]))
         return _mixture_estimate(problem, panel, rollouts)
@@ -114,7 +114,16 @@ class GreedyMoE(Mixture):
     """Simulate the target, at each step with the expert whose transition error is the least.
 
     Errors are estimated from held-out residuals and local Lipschitz constants. It needs no
-    propensities, and assumes that observations are Markov. `Mixture` lists the arguments.
+    propensities, and assumes that observations are Markov.
+
+    Args:
+        experts: Models as `ModelRollout` takes them. By default, the regression or table that
+            does best on held-out episodes, and "nearest".
+        metric: The distance between two observations, or between the rows of two batches.
+            By default it is Euclidean, in standard deviations.
+        true_model: A model function that is used only to measure the experts' errors.
+        lipschitz: The constants (L_t, L_r) of the bound, if they are known.
+        n_rollouts: By default one for each logged start, or more where rollouts are random.
 
     >>> import gymnasium as gym, gym_ope
     >>> env = gym.make("Navigation-v0")
@@ -172,6 +181,15 @@ class MCTSMoE(Mixture):
             return np.ones(len(panel.experts))
         is_best = np.arange(len(panel.experts)) == best_record(panel.atlas, panel.experts)
         return np.where(is_best, 1.0, self.caution)
+
+
+def _with_history_if_it_helps(problem: Problem) -> Problem:
+    """The problem as the default `ModelRollout` poses it, whose fits the interval needs anyway."""
+    if "the step before" not in ModelRollout().estimate(problem).diagnostics["method"]:
+        return problem
+    policy = Forgetful(problem.policy)
+    policy.samples_only = problem.policy.samples_only
+    return Problem(problem.log.shared(with_last_step), policy)
 
 
 def _mixture_estimate(problem: Problem, panel: Panel, rollouts: Rollouts) -> MixtureEstimate:

@@ -225,6 +225,16 @@ def test_dict_observations():
     assert MCTSMoE().evaluate(data, always).value == pytest.approx(expected, rel=1e-3)
 
 
+def test_the_step_before_reveals_a_hidden_velocity():
+    data = log_of(np.zeros((60, 1)), horizon=10, noise=1e-3)  # its state becomes the velocity
+    after = np.cumsum(data.next_observations.reshape(60, 10), axis=1).reshape(-1, 1)
+    before = after - data.next_observations
+    hidden = replace(data, observations=before, next_observations=after, rewards=before[:, 0])
+    estimate = MCTSMoE().evaluate(hidden, always)
+    assert estimate.value == pytest.approx(np.cumsum(2 - 2 / 2 ** np.arange(10)).sum(), rel=0.01)
+    assert estimate.trajectories.observation_space == hidden.observation_space
+
+
 def test_planning_does_not_favour_the_actions_that_are_easier_to_predict():
     def poor_at_pushing(error):
         def model(states, actions):
