@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PEERS := .venv/peers
 
-.PHONY: docs demo test lint
+.PHONY: docs demo test lint bench
 
 demo: .venv/core-installed
 	$(BIN)/gym-ope demo
@@ -18,6 +19,15 @@ lint: .venv/dev-installed
 docs: .venv/dev-installed
 	$(BIN)/mkdocs build --strict
 
+bench: export OMP_NUM_THREADS = 1
+bench: .venv/dev-installed $(PEERS)/installed
+	$(BIN)/python benchmarks/speed_arrays.py
+	$(BIN)/python benchmarks/speed_start.py
+	$(BIN)/python benchmarks/logging_speed.py
+	$(BIN)/python benchmarks/env_speed.py
+	$(BIN)/python benchmarks/speed_agents.py
+	$(BIN)/python benchmarks/speed_scale.py
+
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
@@ -27,4 +37,10 @@ $(BIN)/pip:
 
 .venv/dev-installed: pyproject.toml requirements-dev.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet -r requirements-dev.txt -e ".[sb3,minari]"
+	touch $@
+
+$(PEERS)/installed: benchmarks/peers/requirements.txt
+	$(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/pip install --quiet $$(grep ^torch== $<)
+	$(PEERS)/bin/pip install --quiet -r $<
 	touch $@

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any
 
@@ -75,11 +75,12 @@ def read_header(metadata: Any) -> dict[str, Any]:
     return {**header.interpret(stored), "groups": groups}
 
 
-def decode(file: Any, groups: Sequence[int] | None = None) -> Dataset:
-    """The episodes of an open `ParquetFile`, or of some of its row groups."""
+def decode(file: Any, group: int | None = None) -> Dataset:
+    """The episodes of an open `ParquetFile`, or of one of its row groups."""
     facts = read_header(file.metadata)
     wanted = [name for name in file.schema_arrow.names if name != "episode"]
-    table = file.read_row_groups(groups or range(file.num_row_groups), wanted, use_threads=False)
+    groups = range(file.num_row_groups) if group is None else [group]
+    table = file.read_row_groups(groups, wanted, use_threads=False)
     starts = np.flatnonzero(table["step"].to_numpy() == 0)
     ids = table["episode_id"].take(starts).cast(pa.string())
     ids = np.array(ids.to_pylist(), str) if facts["text_ids"] else ids.cast(pa.int64()).to_numpy()

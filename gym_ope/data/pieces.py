@@ -12,7 +12,7 @@ from gym_ope.data.combine import joined_range
 from gym_ope.data.dataset import Dataset, PathName
 
 PIECE_STEPS = 2**20
-_OBSERVATION_BYTES = 32 * 2**20
+_PIECE_BYTES = 128 * 2**20
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,8 @@ class Piece:
                 storage.verify(part)
 
     def read(self) -> Dataset:
-        logs = [storage.read_part(part, groups) for part, groups in self.groups.items()]
+        places = ((part, group) for part, groups in self.groups.items() for group in groups)
+        logs = [storage.read_part(*place) for place in places]
         data = logs[0] if len(logs) == 1 else Dataset.concatenate(logs)
         return replace(data, horizon=self.horizon, reward_range=self.reward_range)
 
@@ -41,7 +42,8 @@ def plan_pieces(path: PathName, most_steps: int = PIECE_STEPS) -> list[Piece]:
     """Pieces of about equal size, in the log's order. Only the parts' headers are read."""
     headers = storage.read_headers(Path(path).absolute())
     first = next(iter(headers.values()))
-    most_steps = min(most_steps, _OBSERVATION_BYTES // _bytes_of(first["observation_space"]) + 1)
+    width = step_bytes(first["observation_space"], first["action_space"])
+    most_steps = min(most_steps, _PIECE_BYTES // width + 1)
     total = sum(sum(facts["groups"]) for facts in headers.values())
     count, done = math.ceil(total / most_steps), 0
     shares: list[dict[Path, list[int]]] = [{} for _ in range(count)]
@@ -58,6 +60,8 @@ def plan_pieces(path: PathName, most_steps: int = PIECE_STEPS) -> list[Piece]:
     return [Piece(number, *each, horizon, reward_range) for number, each in enumerate(filled)]
 
 
-def _bytes_of(space: Space) -> int:
-    leaves = leaf_spaces(space)
-    return max(sum(math.prod(s.shape or ()) * np.dtype(s.dtype).itemsize for s in leaves), 1)
+def step_bytes(observation_space: Space, action_space: Space) -> int:
+    """About how much memory one logged step takes."""
+    leaves = leaf_spaces(observation_space)
+    observation = sum(math.prod(s.shape or ()) * np.dtype(s.dtype).itemsize for s in leaves)
+    return 2 * observation + 8 * int(np.sum(getattr(action_space, "n", 1))) + 64

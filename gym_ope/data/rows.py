@@ -76,7 +76,8 @@ def group_rows(episode: Any) -> Rows:
 
 def distinct_ids(ids: Array) -> Array:
     """`ids` if none repeats. Otherwise numbers start again from 0, and text gains '#2', '#3'."""
-    if len(np.unique(ids)) == len(ids):
+    ordered = np.sort(ids)
+    if (ordered[1:] != ordered[:-1]).all():
         return ids
     if ids.dtype.kind != "U":
         return np.arange(len(ids))

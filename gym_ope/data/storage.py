@@ -5,7 +5,7 @@ import os
 import re
 import secrets
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -125,14 +125,14 @@ def verify(part: Path) -> None:
             raise ValueError("its checksum does not match")
 
 
-def read_part(part: Path, groups: Sequence[int] | None = None) -> Dataset:
-    """A part's episodes, or those in some of its row groups."""
+def read_part(part: Path, group: int | None = None) -> Dataset:
+    """A part's episodes, or those in one of its row groups."""
     from pyarrow.parquet import ParquetFile
 
     from gym_ope.data.parquet import decode
 
     with _naming(part), ParquetFile(part) as file:
-        return decode(file, groups)
+        return decode(file, group)
 
 
 def _find_parts(path: Path) -> list[Path]:

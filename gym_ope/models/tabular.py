@@ -161,8 +161,8 @@ class TabularValues(Values):
             for member in table.pools
         )
         self._pools = [usual()] * 2 if np.array_equal(*table.pools) else [usual(), closing()]
-        self._values = np.zeros((data.horizon + 1, len(table.examples) + 1, counts.shape[1]))
-        self._settled = 0  # Every step before this one has its values.
+        # (S + 1, F) for each step from the horizon backwards. The last holds for all earlier steps.
+        self._values = [np.zeros((len(table.examples) + 1, counts.shape[1]))]
         self.control = empty_control(problem.log)
         self._solve()
 
@@ -189,7 +189,7 @@ class TabularValues(Values):
         onward = np.zeros((len(table.pairs), n_models))
         for step, discount in enumerate(problem.log.discounts):
             pool, policy = self._pool(step), self._policy(step)[:, :, None]
-            if step == 0 or step >= self._settled:
+            if step == 0 or step > problem.data.horizon - len(self._values):
                 q, v = self._action_values(step), self._at(step)[:-1, None]
                 next_v = problem.gamma * self._at(step + 1)[table.next_states]
                 next_v *= pool.member[:, None]
@@ -223,24 +223,24 @@ class TabularValues(Values):
 
     def _solve(self) -> None:
         """Backwards from the horizon, until a step changes nothing and so no earlier one would."""
-        log, table, values = self.problem.log, self.table, self._values
-        for step in reversed(range(log.data.horizon)):
-            action_values = self._action_values(step)
-            values[step, :-1] = np.einsum("sa,saf->sf", self._policy(step), action_values)
-            self._fill_control(log.rows_at(step), action_values, values[step])
+        log, horizon = self.problem.log, self.problem.data.horizon
+        for step in reversed(range(horizon)):
+            action_values, values = self._action_values(step), np.zeros_like(self._values[0])
+            values[:-1] = np.einsum("sa,saf->sf", self._policy(step), action_values)
+            self._values.append(values)
+            self._fill_control(log.rows_at(step), action_values, values)
             if step % 16 == 15 and self._is_fixed_point(step):
-                self._settled = step
-                earlier = np.flatnonzero(log.data.steps < step)
-                self._fill_control(earlier, action_values, values[step])
+                self._fill_control(np.flatnonzero(log.data.steps < step), action_values, values)
                 break
-        steps = np.maximum(log.data.lengths[log.unfinished], self._settled)
-        models = self.split.scorer[log.unfinished]
-        self.control.cut[log.unfinished] = values[steps, table.states[log.cut_points], models]
+        if len(cut := log.unfinished):
+            left = np.minimum(horizon - log.data.lengths[cut], len(self._values) - 1)
+            states, models = self.table.states[log.cut_points], self.split.scorer[cut]
+            self.control.cut[cut] = np.array(self._values)[left, states, models]
 
     def _is_fixed_point(self, step: int) -> bool:
         if self.problem.policy.uses_step or step == self.problem.data.horizon - 1:
             return False
-        now, later = self._values[step : step + 2]
+        later, now = self._values[-2:]
         return bool(np.abs(now - later).max() <= _ROUNDING * np.abs(now).max())
 
     def _fill_control(self, rows: Array, action_values: Array, values: Array) -> None:
@@ -250,7 +250,7 @@ class TabularValues(Values):
 
     def _at(self, step: int) -> Array:
         """(S + 1, F)."""
-        return np.asarray(self._values[max(step, self._settled)])
+        return self._values[min(self.problem.data.horizon - step, len(self._values) - 1)]
 
     def _pool(self, step: int) -> _Pool:
         return self._pools[step == self.problem.data.horizon - 1]

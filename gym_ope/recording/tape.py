@@ -13,6 +13,7 @@ from gym_ope.batches import leaf_spaces
 from gym_ope.data import Dataset, LogWriter, load
 from gym_ope.data.combine import REQUIRED
 from gym_ope.data.dataset import PathName
+from gym_ope.data.pieces import step_bytes
 from gym_ope.data.validation import ARRAY_SPACES
 from gym_ope.errors import LogError
 from gym_ope.recording.behaviour import Propensities
@@ -47,7 +48,8 @@ class Tape:
         self._sealed: list[Dataset] = []
         self._has_forgotten = False
         self._written_at = time.monotonic()
-        self._part_steps = min(PART_STEPS, PART_BYTES // _step_bytes(facts))
+        width = step_bytes(facts.observation_space, facts.action_space)
+        self._part_steps = min(PART_STEPS, PART_BYTES // width)
 
     def start(self, count: int) -> range:
         """The ids of `count` new episodes."""
@@ -180,11 +182,3 @@ def _refuse_unstorable(facts: Facts) -> None:
                 f"A log cannot hold elements of {space}. Wrap the env so that it uses Box, "
                 "Discrete, MultiDiscrete or MultiBinary; observations may be a Dict or Tuple."
             )
-
-
-def _step_bytes(facts: Facts) -> int:
-    sizes = (
-        int(np.prod(leaf.shape or ())) * np.dtype(leaf.dtype).itemsize
-        for leaf in leaf_spaces(facts.observation_space)
-    )
-    return 2 * sum(sizes) + 8 * int(np.sum(getattr(facts.action_space, "n", 1))) + 64

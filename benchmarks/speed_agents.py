@@ -1,0 +1,88 @@
+"""`evaluate` on CartPole beside d3rlpy's FQE, and `compare` on 20 checkpoints beside `evaluate`."""
+
+import copy
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from speed_tools import in_new_process, peer, print_head, print_row, process_megabytes, timed
+from stable_baselines3 import PPO
+
+import gym_ope
+
+ENV, GAMMA, N_STEPS = "CartPole-v1", 0.99, 50_000
+
+
+def checkpoints():
+    model, policies = PPO("MlpPolicy", ENV, n_steps=1024, seed=0), []
+    for _ in range(20):
+        model.learn(1024, reset_num_timesteps=False)
+        policies.append(copy.copy(model))
+        policies[-1].policy = PPO("MlpPolicy", ENV).policy
+        policies[-1].policy.load_state_dict(model.policy.state_dict())
+    return policies
+
+
+def greedy(model):
+    return gym_ope.as_policy(model, deterministic=True)
+
+
+def ours(data, target):
+    """The first call loads the compiled code, as the peer's imports do."""
+    gym_ope.evaluate(data[:20], target, gamma=GAMMA)
+    seconds, estimate = timed(partial(gym_ope.evaluate, data, target, gamma=GAMMA))
+    return seconds, process_megabytes(), estimate.value
+
+
+def d3rlpy(data, model, truth):
+    network = torch.nn.Sequential(model.policy.mlp_extractor.policy_net, model.policy.action_net)
+    with tempfile.TemporaryDirectory() as folder:
+        log, target = Path(folder) / "log.npz", Path(folder) / "target.pt"
+        torch.jit.trace(network, torch.zeros(1, 4)).save(target)
+        np.savez(
+            log,
+            observations=data.observations,
+            actions=data.actions,
+            rewards=data.rewards,
+            terminals=data.terminated,
+            timeouts=data.truncated,
+            starts=data.observations[data.offsets[:-1]],
+        )
+        return peer("d3rlpy_fqe", log, target, GAMMA, truth)
+
+
+def against_d3rlpy(data, models):
+    print_head("Target", "True value", "`evaluate`", "d3rlpy", "Its updates", "Times as fast")
+    for name, model in {"First checkpoint": models[0], "Last checkpoint": models[-1]}.items():
+        truth = float(gym_ope.true_value(ENV, greedy(model), gamma=GAMMA))
+        own = in_new_process(ours, data, greedy(model))
+        *theirs, updates = d3rlpy(data, model, truth)
+        cells = [
+            f"{seconds:.2f} s, {megabytes:.0f} MB, error {abs(value / truth - 1):.1%}"
+            for seconds, megabytes, value in (own, theirs)
+        ]
+        print_row(name, f"{truth:.1f}", *cells, f"{updates:,}", f"{theirs[0] / own[0]:.0f}")
+
+
+def comparing(data, models):
+    targets = list(map(greedy, models))
+    gym_ope.evaluate(data[:20], targets[0], gamma=GAMMA)
+    together, _ = timed(partial(gym_ope.compare, data, targets, gamma=GAMMA))
+    apart, _ = timed(lambda: [gym_ope.evaluate(data, each, gamma=GAMMA) for each in targets])
+    print_head("20 `evaluate` calls", "`compare`", "Times as fast")
+    print_row(f"{apart:.1f} s", f"{together:.1f} s", f"{apart / together:.1f}")
+
+
+def main():
+    models = checkpoints()
+    data = gym_ope.collect(ENV, gym_ope.as_policy(models[-1], epsilon=0.3), 2000, seed=0)
+    data = data[: np.searchsorted(data.offsets, N_STEPS)]
+    print(f"\n{data}")
+    against_d3rlpy(data, models)
+    comparing(data, models)
+
+
+if __name__ == "__main__":
+    main()
