@@ -53,6 +53,7 @@ nav:
   - Methods:
       - evaluators.md
       - model-rollout.md
+      - mixture-of-experts.md
       - envs.md
       - extending.md
   - Reference:

@@ -42,7 +42,7 @@ def fingerprint(data: Dataset) -> str:
 
 def log_facts(data: Dataset) -> dict[str, Any]:
     logged = data.log_propensities
-    known = 0 if logged is None else np.count_nonzero(~np.isnan(logged))
+    known = 0 if logged is None else int(np.count_nonzero(~np.isnan(logged)))
     unfinished = np.count_nonzero(~data.finished)
     facts = {
         "env": data.env_id,
