@@ -17,7 +17,7 @@ import numpy as np
 
 import gym_ope
 from gym_ope import Dataset, as_policy, reference_policy
-from gym_ope.evaluators import DR, IS, PDIS, Evaluator, GreedyMoE, MCTSMoE, ModelRollout
+from gym_ope.evaluators import IS, PDIS, Evaluator, GreedyMoE, MCTSMoE, ModelRollout
 from gym_ope.models.log import Log
 from gym_ope.models.problem import Problem
 
@@ -130,7 +130,6 @@ def methods(domain: Domain) -> dict[str, Evaluator]:
         "WIS": IS(weighted=True),
         "PDIS": PDIS(),
         "WPDIS": PDIS(weighted=True),
-        "WDR": DR(weighted=True),
     }
 
 
