@@ -1,7 +1,7 @@
 """Make the policies that a command names."""
 
 from dataclasses import dataclass
-from pathlib import Path
+from itertools import cycle
 from typing import Annotated, Any, TypeAlias
 
 import gymnasium as gym
@@ -27,14 +27,14 @@ class Acting:
     noise: Annotated[float, _option("Then add Gaussian noise to Box actions.")] = 0.0
     batched: Annotated[bool, _option("The function takes batches.", "--batched")] = False
     vec_normalize: Annotated[
-        list[Path] | None, _option("Saved VecNormalize statistics: one, or one for each policy.")
+        list[str] | None, _option("A VecNormalize file, or none: once, or for each policy.")
     ] = None
     frame_stack: Annotated[int | None, _option("How many frames the model reads.")] = None
 
     def for_env(self, source: str, env: gym.Env[Any, Any]) -> "gym_ope.Policy":
         if source.startswith("@"):
-            return gym_ope.reference_policy(env, source[1:], **self._options(1)[0])
-        return gym_ope.as_policy(source, env.action_space, **self._options(1)[0])
+            return gym_ope.reference_policy(env, source[1:], **self._options([source])[0])
+        return gym_ope.as_policy(source, env.action_space, **self._options([source])[0])
 
     def for_log(
         self, sources: list[str], data: "gym_ope.Dataset", rules: bool
@@ -43,22 +43,28 @@ class Acting:
         from gym_ope.progress import track
 
         policies = []
-        for source, options in zip(
-            track(sources, "Loading"), self._options(len(sources)), strict=True
-        ):
+        for source, options in zip(track(sources, "Loading"), self._options(sources), strict=True):
             with blaming(source):
                 policies.append(_for_log(source, data, rules, options))
         return policies
 
-    def _options(self, count: int) -> list[dict[str, Any]]:
-        statistics: list[Any] = self.vec_normalize or [None]
-        if len(statistics) not in (1, count):
+    def _options(self, sources: list[str]) -> list[dict[str, Any]]:
+        paths: list[Any] = self.vec_normalize or [None]
+        if len(paths) not in (1, len(sources)):
             raise PolicyError(
-                f"--vec-normalize was given {len(statistics)} times for {count} policies. "
+                f"--vec-normalize was given {len(paths)} times for {len(sources)} policies. "
                 "Give it once for all of them, or once for each, in their order."
             )
         given = {key: value for key, value in vars(self).items() if value}
-        return [given | {"vec_normalize": path} for path in statistics] * (count // len(statistics))
+        pairs = zip(sources, cycle(paths))
+        return [given | {"vec_normalize": _statistics(*pair)} for pair in pairs]
+
+
+def _statistics(source: str, path: str | None) -> Any:
+    """For a saved model, "none" vouches that it needs none. Other policies never take any."""
+    if path != "none":
+        return path
+    return False if source.endswith(".zip") else None
 
 
 def _for_log(

@@ -7,10 +7,12 @@ import numpy as np
 
 from gym_ope.batches import concatenate, is_finite_space
 from gym_ope.data import Dataset
-from gym_ope.evaluators import ModelRollout
+from gym_ope.models.dynamics import fit_dynamics
+from gym_ope.models.dynamics.simulation import roll_out
 from gym_ope.models.log import Log
 from gym_ope.models.problem import Problem
 from gym_ope.models.states import number_rows, number_states
+from gym_ope.policies.randomness import seeded_globals
 from gym_ope.reporting import style
 from gym_ope.reporting.plane import Plane
 
@@ -31,7 +33,7 @@ def plot_coverage(
     seed: int | None = 0,
     ax: "Axes | None" = None,
 ) -> "Axes":
-    """The log beside the target's episodes, as simulated by `ModelRollout`.
+    """The log beside the target's episodes, simulated in a model that is fitted to it.
 
     Where states and actions recur, each point is a pair of them: how often the log has it, and
     how often the target needs it. Otherwise, or with `columns` (two names or positions), both
@@ -52,7 +54,8 @@ def draw_coverage(
 ) -> "Axes":
     data = problem.data
     count = int(np.clip(_MOST_STEPS / data.lengths.mean(), 20, _ROLLOUTS))
-    target = ModelRollout(n_rollouts=count).solve(problem).trajectories
+    with seeded_globals(problem.log.seed):
+        target = roll_out(problem, fit_dynamics(problem.log, "auto"), count).trajectories
     recurs = is_finite_space(data.action_space) and problem.log.shared(number_states) is not None
     if recurs and columns is None:
         return _draw_pairs(data, target, ax)

@@ -13,6 +13,7 @@ from typer.testing import CliRunner
 
 import gym_ope
 from gym_ope.cli import app
+from gym_ope.data.pieces import plan_pieces
 from gym_ope.evaluators import PDIS
 from tests.data.clinic import CSV
 from tests.decisions.support import GAMMA, GRID, grid_log, safe
@@ -172,6 +173,10 @@ def test_compare_gives_each_checkpoint_its_own_statistics():
     values = {row["name"]: row["value"] for row in result["rows"]}
     assert values == pytest.approx({**expected, "(behaviour)": data.returns().mean()})
     assert result["best"] == result["ranking"][0] == max(expected, key=expected.get)
+    A2C("MlpPolicy", "CartPole-v1", seed=0).save("raw")
+    Path("coin.py").write_text("def toss(observation):\n    return [0.5, 0.5]")
+    mixed = f"{line} raw.zip coin.py:toss --vec-normalize none --vec-normalize none"
+    assert len(facts(mixed)["ranking"]) == 4
 
 
 def test_workers_find_a_policy_in_the_working_directory():
@@ -249,7 +254,7 @@ def test_a_report_with_no_name_does_not_overwrite_the_policy_after_it():
 def test_a_large_log_is_scored_and_reported_without_being_loaded(monkeypatch):
     data = grid_log()
     stored(data, Path("parts"))
-    monkeypatch.setattr("gym_ope.data.pieces._OBSERVATION_BYTES", 2 * data.n_steps)
+    monkeypatch.setattr(plan_pieces, "__defaults__", (data.n_steps // 3,))
     monkeypatch.setattr(gym_ope, "load", None, raising=False)
     options = "@safe --epsilon 0.2 --evaluator pdis --json"
     expected = pytest.approx(PDIS().evaluate(data, safe(0.2)).value)
