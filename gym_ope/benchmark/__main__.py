@@ -22,7 +22,7 @@ def main(
     tasks: Annotated[list[str] | None, typer.Argument(help="All of them by default.")] = None,
     logs: Annotated[
         int, typer.Option(min=1, help="For each task; five times as many if finite.")
-    ] = 20,
+    ] = 12,
     neural_logs: Annotated[int, typer.Option(min=0, help="Neural FQE is slow.")] = 2,
     agents: Annotated[Path, typer.Option(help="Keeps trained agents.")] = Path("benchmark-agents"),
     page: Annotated[Path | None, typer.Option(help="A Markdown page to update.")] = None,

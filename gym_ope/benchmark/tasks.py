@@ -45,7 +45,7 @@ def _finite(env_id: str, gamma: float, epsilon: float, size: int, group: str, _:
     tables = tables_of(env)
     assert tables is not None
     assert env.spec is not None
-    own = getattr(env.unwrapped, "reference_policies", dict)()
+    own: dict[str, Array] = getattr(env.unwrapped, "reference_policies", dict)()
     good = own["safe"] if "safe" in own else greedy_table(tables)
     behaviour = _soft(good, epsilon)
     targets = {"near": _soft(good, epsilon / 3), "far": _soft(good, min(epsilon + 0.4, 1))}

@@ -6,17 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from gym_ope.batches import is_finite_space
 from gym_ope.data import Dataset
 from gym_ope.evaluators.base import Evaluator
-from gym_ope.evaluators.direct import HISTORY_MATTERS, NOT_MARKOV, vouched_for, weighted_check
-from gym_ope.evaluators.rollout import ModelRollout
+from gym_ope.evaluators.direct import HISTORY_MATTERS, NOT_MARKOV, usable_check, vouched_for
+from gym_ope.evaluators.rollout import ModelRollout, prefers_table, rollout_limits
 from gym_ope.evaluators.table import tabular_estimate
-from gym_ope.evaluators.weighted import weighted_estimate
 from gym_ope.inference import Concern, Estimate
-from gym_ope.inference.diagnostics import TOO_FEW_EPISODES
 from gym_ope.models.markov import history_evidence
 from gym_ope.models.problem import Problem
-from gym_ope.models.ratios import any_ratios
 from gym_ope.models.tabular import is_tabular
 
 _CONTRADICTION_LEVEL = 0.99
@@ -46,12 +44,20 @@ class Auto(Evaluator[Estimate]):
     """
 
     def estimate(self, problem: Problem) -> Estimate:
-        return _from_table(problem) if is_tabular(problem) else _from_dynamics(problem)
+        return _from_table(problem) if _suits_a_table(problem) else _from_dynamics(problem)
+
+    def limits(self, problem: Problem) -> tuple[float, float]:
+        return super().limits(problem) if _suits_a_table(problem) else rollout_limits(problem)
 
 
 def evaluate(data: Dataset, policy: Any, *, gamma: float = 1.0, seed: int | None = 0) -> Estimate:
     """Estimate what `policy` is worth from the log `data`, with the `Auto` evaluator."""
     return Auto().evaluate(data, policy, gamma=gamma, seed=seed)
+
+
+def _suits_a_table(problem: Problem) -> bool:
+    finite = is_finite_space(problem.data.observation_space)
+    return is_tabular(problem) and (finite or problem.shared(prefers_table))
 
 
 def _from_table(problem: Problem) -> Estimate:
@@ -61,7 +67,7 @@ def _from_table(problem: Problem) -> Estimate:
     if evidence >= HISTORY_MATTERS:
         return _overruled(problem, table, NOT_MARKOV).noting(history_evidence=evidence)
     known = problem.data.log_propensities is not None
-    if known and _contradicts(problem, _usable_check(problem), table):
+    if known and _contradicts(problem, usable_check(problem), table):
         return _overruled(problem, table, _CONTRADICTED)
     return table.noting(method=f"{table.diagnostics['method']}; states recur and look Markov")
 
@@ -69,7 +75,7 @@ def _from_table(problem: Problem) -> Estimate:
 def _from_dynamics(problem: Problem) -> Estimate:
     rollouts = ModelRollout().estimate(problem)
     model = Estimate(**{field.name: getattr(rollouts, field.name) for field in fields(Estimate)})
-    model, check = replace(model, limits=problem.log.returns.possible), _usable_check(problem)
+    model, check = replace(model, limits=rollout_limits(problem)), usable_check(problem)
     method = model.diagnostics["method"]
     if check is None:
         return model.noting(method=f"{method}; too few episodes keep any importance weight")
@@ -86,28 +92,18 @@ def _from_dynamics(problem: Problem) -> Estimate:
     return _moved(leader, value).noting(method=method)
 
 
-def _usable_check(problem: Problem) -> Estimate | None:
-    """Weighted DR, unless the weights alone show that fitting it would be wasted."""
-    if (ratios := problem.shared(any_ratios)) is None or ratios.false:
-        return None
-    bare = weighted_estimate(problem, None, normalised=True, ratios=ratios)
-    return (
-        problem.shared(weighted_check) if bare.effective_sample_size >= TOO_FEW_EPISODES else None
-    )
-
-
 def _contradicts(problem: Problem, check: Estimate | None, model: Estimate) -> bool:
     if check is None or check.diagnostics["untried_action_mass"] * len(problem.data) > 1:
         return False
     low, high = check.confidence_interval(_CONTRADICTION_LEVEL)
-    model_low, model_high = model.confidence_interval(0.8)
+    model_low, model_high = model.uncertainties[0].interval(0.8)
     return model_high < low or high < model_low
 
 
 def _overruled(problem: Problem, model: Estimate, why: Concern) -> Estimate:
     """Weighted DR, drawn towards the model by as much of their gap as its own noise explains."""
     backed = vouched_for(problem, model.value)
-    if (check := _usable_check(problem)) is None:
+    if (check := usable_check(problem)) is None:
         method = f"{model.diagnostics['method']}, for want of usable weights"
         return backed.noting(why, method=method)
     gap, noise = model.value - check.value, max(check.standard_error, _width(check) / 5)

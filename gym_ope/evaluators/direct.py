@@ -5,6 +5,7 @@ from math import inf
 
 from gym_ope.evaluators.weighted import weighted_estimate
 from gym_ope.inference import Concern, Estimate, Uncertainty
+from gym_ope.inference.diagnostics import TOO_FEW_EPISODES
 from gym_ope.models.fitting import held_out_values
 from gym_ope.models.markov import history_evidence
 from gym_ope.models.problem import Problem
@@ -24,6 +25,15 @@ def weighted_check(problem: Problem) -> Estimate | None:
         return None
     control = held_out_values(problem).control
     return weighted_estimate(problem, control, normalised=True, ratios=ratios)
+
+
+def usable_check(problem: Problem) -> Estimate | None:
+    """Weighted DR, unless the weights alone show that fitting it would be wasted."""
+    if (ratios := problem.shared(any_ratios)) is None or ratios.false:
+        return None
+    bare = weighted_estimate(problem, None, normalised=True, ratios=ratios)
+    enough = bare.effective_sample_size >= TOO_FEW_EPISODES
+    return problem.shared(weighted_check) if enough else None
 
 
 def checked(problem: Problem, estimate: Estimate) -> Estimate:

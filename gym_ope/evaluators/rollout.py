@@ -10,7 +10,7 @@ import numpy as np
 
 from gym_ope.batches import is_finite_space
 from gym_ope.evaluators.base import Evaluator
-from gym_ope.evaluators.direct import vouched_for
+from gym_ope.evaluators.direct import usable_check, vouched_for
 from gym_ope.evaluators.fqe import FQE
 from gym_ope.inference import Concern, Estimate, Uncertainty
 from gym_ope.inference.uncertainty import Pair, shift_towards
@@ -64,7 +64,7 @@ class ModelRollout(Evaluator[RolloutEstimate]):
 
     def estimate(self, problem: Problem) -> RolloutEstimate:
         is_default = isinstance(self.model, str) and self.model == "auto"
-        if is_default and not problem.shared(_prefers_table):
+        if is_default and not problem.shared(prefers_table):
             if self.n_rollouts is None and not is_finite(problem.log):
                 return problem.shared(_validated)
             model = ranked_models(problem.log)[0].model
@@ -127,7 +127,7 @@ def _tabular(problem: Problem) -> Estimate:
     return estimate.noting(mass_outside_data=outside, rollout_distance=outside)
 
 
-def _prefers_table(problem: Problem) -> bool:
+def prefers_table(problem: Problem) -> bool:
     """Numbers that recur are a table, unless the target leaves it and a regression is exact."""
     log = problem.log
     if not is_finite(log) or is_finite_space(problem.data.observation_space):
@@ -137,6 +137,22 @@ def _prefers_table(problem: Problem) -> bool:
 
 
 def _validated(problem: Problem) -> RolloutEstimate:
+    """The best model's estimate. If logged propensities rule its value out, it spans theirs."""
+    estimate = _doubted(problem)
+    check = None if problem.data.log_propensities is None else usable_check(problem)
+    if check is None:
+        return estimate
+    low, high = check.confidence_interval(0.98)
+    if low <= estimate.value <= high:
+        return estimate
+    text = (
+        f"Importance weights give {check.value:.4g}, so the interval also spans theirs. "
+        "Use `gym_ope.evaluate`, which weighs the two."
+    )
+    return estimate.spanning(*check.uncertainties).noting(Concern("caution", text))
+
+
+def _doubted(problem: Problem) -> RolloutEstimate:
     """As far as the model is shown to be wrong, the interval moves out to importance weights'."""
     estimate = best_estimate(problem)
     dependence = estimate.diagnostics["history_dependence"]

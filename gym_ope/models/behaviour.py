@@ -90,7 +90,7 @@ def _classifiers(
         shares = (np.bincount(labels[training], minlength=n_classes) + 0.5) / len(training)
         chances = np.tile(shares * min(3 / np.sqrt(len(training)), 0.01), (len(rows), 1))
         if np.ptp(labels[training]) == 0:
-            return np.log(np.tile(shares, (len(rows), 1)))
+            return np.asarray(np.log(np.tile(shares, (len(rows), 1))))
         model.fit(inputs[training], labels[training])
         chances[:, model.classes_] += model.predict_proba(inputs[rows])
         return np.log(chances)

@@ -47,7 +47,7 @@ class Encoder:
         parts = leaves(sample)
         finite = [False] * len(parts) if space is None else map(is_finite_space, leaf_spaces(space))
         self._levels = [
-            [_common_levels(column) for column in _matrix(leaf).T] if is_finite else None
+            [common_levels(column) for column in _matrix(leaf).T] if is_finite else None
             for leaf, is_finite in zip(parts, finite, strict=True)
         ]
         raw = self._raw(sample)
@@ -140,7 +140,7 @@ class ActionBasis:
         count = count_actions(self._space)
         self._listed = None
         if count is not None and (count <= 32 or isinstance(self._space, spaces.Discrete)):
-            self._listed = _common_levels(number_actions(actions, self._space))
+            self._listed = common_levels(number_actions(actions, self._space))
         self._encoder = Encoder(actions, self._space, log.rng("actions"))
         size = self._encoder.sample.shape[1]
         degree = 1 if is_finite_space(self._space) else {1: 3, 2: 2, 3: 2}.get(size, 1)
@@ -170,6 +170,6 @@ def _matrix(leaf: Array) -> Array:
     return leaf.reshape(len(leaf), math.prod(leaf.shape[1:]))
 
 
-def _common_levels(column: Array) -> Array:
+def common_levels(column: Array) -> Array:
     levels, counts = np.unique(column, return_counts=True)
     return np.sort(levels[np.argsort(-counts, kind="stable")[:_MOST_LEVELS]])

@@ -68,8 +68,11 @@ class NeuralShaper(Shaper):
         from gym_ope.models.neural import train_potential
 
         log, episodes = self.design.log, np.flatnonzero(training)
-        scale = float(np.abs(log.returns.seen).max()) if log.data.rewards.any() else 0.0
+        gains, scores = self._gains[episodes], scores[episodes]
+        # The best constant potential is most of the gain, and has a closed form.
+        totals = gains.sum(axis=1)
+        level = float(least_variance(totals[:, None], scores, wary=False)[0])
         network = train_potential(
-            self._inputs, self._gains[episodes], scores[episodes], scale, log.rng("potential")
+            self._inputs, gains, scores + level * totals, log.returns.deviation, log.rng("phi")
         )
-        return lambda observations: network(self.features(observations))
+        return lambda observations: level + network(self.features(observations))

@@ -19,7 +19,7 @@ from gym_ope.models.states import number_rows, number_states
 _MOST_STATES = 128
 _MOST_BUMPS = 32
 _MOST_COEFFICIENTS = 512
-_FEWEST_EPISODES = 10
+_FEWEST_EPISODES = 5
 _PENALTIES = np.geomspace(1e2, 1e-9, 23)
 
 

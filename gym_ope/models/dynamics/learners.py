@@ -78,6 +78,22 @@ def tree(examples: Examples, **limits: int) -> Predictor:
     return by_member(examples, fit)
 
 
+def boosted(examples: Examples) -> Predictor:
+    from sklearn.ensemble import HistGradientBoostingRegressor
+
+    joined, weights = examples.inputs.joined(), examples.weights
+
+    def fit(rows: Array) -> Fitted:
+        model = HistGradientBoostingRegressor(
+            max_iter=50, max_leaf_nodes=12, max_bins=63, early_stopping=False, random_state=0
+        )
+        own = None if weights is None or np.ptp(weights) == 0 else weights[rows]
+        predict: Fitted = model.fit(joined[rows], examples.targets[rows, 0], own).predict
+        return predict
+
+    return by_member(examples, fit)
+
+
 def constant(examples: Examples) -> Predictor:
     members = map(examples.rows_of, range(len(examples.training)))
     weights = np.ones(len(examples.groups)) if examples.weights is None else examples.weights

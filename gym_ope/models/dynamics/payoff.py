@@ -8,7 +8,7 @@ import numpy as np
 
 from gym_ope.batches import Array
 from gym_ope.models.dynamics import bases
-from gym_ope.models.dynamics.learners import constant, logistic, tree
+from gym_ope.models.dynamics.learners import boosted, constant, logistic, tree
 from gym_ope.models.dynamics.motion import Learner, held_out
 from gym_ope.models.dynamics.neighbours import Predictor
 from gym_ope.models.dynamics.noise import Noise, random_share
@@ -18,6 +18,8 @@ from gym_ope.models.dynamics.transitions import Examples, Inputs, Transitions
 _RARE_ROWS = 1000
 _USUAL_ROWS = 8000
 _ENDING_ROWS = 2000
+_ROWS_FOR_BOOSTING = 300
+_POOR_FIT = 0.1  # a share of the reward's variance
 _EXACT = 1e-9  # a share of the variance that no further family is tried for
 
 
@@ -60,8 +62,8 @@ class Payoff:
         chances = self.ending(wide, members).clip(0, 1)
         if rng is not None:
             wide.states[:, -1] = ended = rng.random(len(chances)) < chances
-            noise = np.ravel(self._noise(wide, rng))
-            return self._paid(self.reward(wide, members) + noise), ended
+            size = self._scale * np.abs(np.ravel(self._noise(wide, rng)))
+            return self._scattered(self._paid(self.reward(wide, members)), size, rng), ended
         rewards = self.reward(wide, members)
         if chances.any():
             rewards += chances * (self.reward(_widened(inputs, after, 1.0), members) - rewards)
@@ -70,10 +72,20 @@ class Payoff:
     def _paid(self, scaled: Array) -> Array:
         return np.asarray((self._centre + self._scale * scaled).clip(*self._limits))
 
+    def _scattered(self, means: Array, size: Array, rng: np.random.Generator) -> Array:
+        """A step down or up that stays within the limits and, unlike clipping, keeps the mean."""
+        down, up = (
+            np.minimum(size, means - self._limits[0]),
+            np.minimum(size, self._limits[1] - means),
+        )
+        rises = rng.random(len(means)) * (down + up) < down
+        return np.asarray(means + np.where(rises, up, -down))
+
     def _sample(self, teachers: Array, rare: list[Array], usual: int) -> tuple[Array, Array]:
         """Rows that favour the rare kinds, and how many rows each one stands for."""
         samples, weights, left = [], [], teachers
-        for kind, most in [*((kind, _RARE_ROWS) for kind in rare), (left, usual)]:
+        quotas = [(kind, max(_RARE_ROWS, int(usual * kind.mean()))) for kind in rare]
+        for kind, most in [*quotas, (left, usual)]:
             rows = self._transitions.some(left & kind, most)
             samples.append(rows)
             weights.append(np.full(len(rows), (left & kind).sum() / max(len(rows), 1)))
@@ -107,10 +119,19 @@ class Payoff:
         rare = [data.terminated, np.abs(scaled) > 3]
         examples = self._examples(*self._sample(teachers, rare, _USUAL_ROWS), scaled)
         chosen = _best(examples, self._reward_families(examples), _EXACT)
+        if len(examples.groups) >= _ROWS_FOR_BOOSTING and chosen.residuals.var() > _POOR_FIT:
+            chosen = self._boosted_if_better(examples, chosen)
         columns = chosen.columns if len(chosen.columns) else self._views["the state"]
         share = random_share(_viewed(examples, columns), chosen.residuals)
         self._noise = Noise(examples.inputs, share * chosen.residuals)
         return chosen
+
+    def _boosted_if_better(self, examples: Examples, chosen: Chosen) -> Chosen:
+        """Slow to ask, but it finds the few columns that matter in a noisy reward."""
+        view, columns = list(self._views.items())[-1]
+        flagged = np.r_[columns, 2 * self._transitions.coordinates.width]
+        rival = _best(examples, [Candidate(f"boosted trees on {view}", flagged, boosted)], 0.0)
+        return min(chosen, rival, key=lambda fit: examples.weights @ fit.residuals[:, 0] ** 2)
 
     def _ending_families(self, examples: Examples) -> Iterator[Candidate]:
         yield Candidate("a constant", np.zeros(0, int), constant)
