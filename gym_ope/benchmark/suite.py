@@ -118,4 +118,6 @@ def _trial(
             low, high = estimate.interval
             labels = {"seed": seed, "target": target, "evaluator": name, "seconds": seconds}
             rows.append({**labels, "value": estimate.value, "low": low, "high": high})
+        shared.close()
+    log.close()
     return rows
