@@ -54,9 +54,12 @@ nav:
       - evaluators.md
       - model-rollout.md
       - mixture-of-experts.md
+      - scope-paper.md
       - envs.md
       - extending.md
   - Reference:
       - benchmarks.md
+      - speed.md
+      - scale.md
       - architecture.md
       - api.md
