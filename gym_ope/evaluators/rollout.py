@@ -22,6 +22,7 @@ from gym_ope.models.dynamics.fitting import is_finite, ranked_models
 from gym_ope.models.dynamics.replay import replay
 from gym_ope.models.dynamics.simulation import roll_out
 from gym_ope.models.problem import Problem
+from gym_ope.models.ratios import lacking_mass
 
 _MOST_ROLLOUTS = 1_000_000
 _OFF_THE_TABLE = 0.1
@@ -138,7 +139,7 @@ def prefers_table(problem: Problem) -> bool:
 
 def _validated(problem: Problem) -> RolloutEstimate:
     """The best model's estimate. If logged propensities rule its value out, it spans theirs."""
-    estimate = _doubted(problem)
+    estimate = _doubted(problem).noting(untried_action_mass=problem.shared(lacking_mass))
     check = None if problem.data.log_propensities is None else usable_check(problem)
     if check is None:
         return estimate

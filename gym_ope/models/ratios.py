@@ -7,6 +7,7 @@ import numpy as np
 
 from gym_ope.batches import Array, is_finite_space
 from gym_ope.inference import Concern
+from gym_ope.inference.uncertainty import error_of_mean
 from gym_ope.inference.weights import Weights
 from gym_ope.models import support
 from gym_ope.models.behaviour import fit_behaviour
@@ -14,6 +15,7 @@ from gym_ope.models.log import Log
 from gym_ope.models.problem import Problem
 
 _FREQUENCY_DRAWS = 16
+_CALIBRATION_ERROR = 0.03  # how far from 1 estimated ratios may average
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,24 @@ def any_ratios(problem: Problem) -> Ratios | None:
     same = (actions == problem.data.actions[:, None]).reshape(*weights.shape, -1).all(axis=2)
     with np.errstate(divide="ignore"):
         return _against_behaviour(problem, Ratios(np.log((weights * same).sum(axis=1))))
+
+
+def lacking_mass(problem: Problem) -> float:
+    """The chance of an untried action in an episode, where no recorded distribution shows it.
+
+    Ratios average 1 less the target's probability of what the behaviour never does.
+    """
+    data, known = problem.data, problem.shared(support.untried_mass)
+    table = data.behaviour_probabilities
+    if not is_finite_space(data.action_space) or (table is not None and not np.isnan(table.sum())):
+        return known
+    ratios = problem.shared(any_ratios)
+    assert ratios is not None
+    shortfalls = 1 - np.exp(np.minimum(ratios.logs, 20))
+    lack = float(shortfalls.mean())
+    if lack < _CALIBRATION_ERROR + 3 * error_of_mean(shortfalls):
+        return known
+    return max(known, float(1 - ((1 - lack) ** data.lengths).mean()))
 
 
 def step_weights(problem: Problem) -> Weights:

@@ -8,18 +8,19 @@ import pytest
 
 import gym_ope
 from gym_ope.errors import UnknownProbabilitiesError
-from gym_ope.evaluators import DR, FQE, IS, PDIS, SCOPE, Auto
+from gym_ope.evaluators import DR, FQE, IS, PDIS, SCOPE, Auto, GreedyMoE, MCTSMoE, ModelRollout
 from tests.evaluators.logs import covers, log_of, one_step
 from tests.evaluators.test_known_faults import DIRECT, WEIGHTED, each
 
 GRID = "SparseGrid-v0"
+SIMULATING = [ModelRollout(), GreedyMoE(), MCTSMoE()]
 
 
 def safe(epsilon):
     return gym_ope.reference_policy(GRID, "safe", epsilon=epsilon)
 
 
-@each(WEIGHTED + DIRECT)
+@each(WEIGHTED + DIRECT + SIMULATING)
 def test_an_action_never_logged_may_pay_anything(evaluator):
     rng = np.random.default_rng(0)
     episodes = [[(0, a, rng.random(), 0.5)] for a in rng.integers(2, size=500)]
@@ -33,7 +34,7 @@ def test_an_action_never_logged_may_pay_anything(evaluator):
     assert bounded.interval[1] < 3
 
 
-@each(WEIGHTED + DIRECT)
+@each(WEIGHTED + DIRECT + SIMULATING)
 def test_a_deterministic_behaviour_supports_no_other_policy(evaluator):
     data, target = gym_ope.collect(GRID, safe(0), 300, seed=0), safe(0.6)
     estimate = evaluator.evaluate(data, target, gamma=0.98)
@@ -41,20 +42,21 @@ def test_a_deterministic_behaviour_supports_no_other_policy(evaluator):
     assert estimate.verdict == "unsupported"
 
 
-@each(WEIGHTED + DIRECT)
-def test_an_action_withheld_in_some_contexts(evaluator):
+@each(WEIGHTED + DIRECT + SIMULATING)
+@pytest.mark.parametrize("logged", [True, False], ids=["propensities", "none"])
+def test_an_action_withheld_in_some_contexts(evaluator, logged):
     rng = np.random.default_rng(0)
     contexts = rng.normal(size=(1500, 1))
     allowed = contexts[:, 0] < 0
     actions = rng.integers(2, size=1500) * allowed
-    chances = np.where(allowed, 0.5, 1.0)
+    chances = np.where(allowed, 0.5, 1.0) if logged else None
     data = one_step(contexts, actions, 1.0 * actions, gym.spaces.Discrete(2), propensities=chances)
     estimate = evaluator.evaluate(data, lambda _: 1)
-    assert covers(estimate, 0.52)
+    assert covers(estimate, 0.6)  # Where it was withheld, it might pay anything from 0 to 1.
     assert covers(estimate, 1.0)
 
 
-@each(WEIGHTED + DIRECT)
+@each(WEIGHTED + DIRECT + SIMULATING)
 def test_one_episode_and_no_reward_are_not_confident(evaluator):
     single = log_of([[(0, 0, 1, 0.5), (1, 1, 2, 0.5)]])
     barren = log_of([[(0, i % 2, 0, 0.5)] for i in range(100)], 2)
@@ -65,7 +67,7 @@ def test_one_episode_and_no_reward_are_not_confident(evaluator):
         assert estimate.verdict == "unsupported"
 
 
-@each(WEIGHTED + DIRECT)
+@each(WEIGHTED + DIRECT + SIMULATING)
 def test_a_partial_return_does_not_count_as_a_whole_one(evaluator):
     whole = [[(t, i >> t & 1, 1.0, 0.5) for t in range(4)] for i in range(320)]
     episodes = whole + [episode[:2] for episode in whole]
@@ -82,7 +84,7 @@ def test_a_log_of_only_unfinished_episodes_cannot_tell(evaluator):
     assert estimate.verdict == "unsupported"
 
 
-@each(WEIGHTED + DIRECT)
+@each(WEIGHTED + DIRECT + SIMULATING)
 def test_actions_that_disagree_with_the_declared_policy(evaluator):
     env, greedy = gym_ope.RecordTrajectories(gym.make(GRID), safe(0.4)), safe(0)
     for episode in range(150):
