@@ -14,9 +14,6 @@ from gym_ope.evaluators import Evaluator
 from gym_ope.models.log import Log
 from gym_ope.models.problem import Problem
 from gym_ope.recording import collect
-from gym_ope.truth import true_value
-
-_TRUTH_EPISODES = 5000
 
 
 def run(
@@ -67,13 +64,9 @@ def run_trials(
         for seed, data in zip(seeds, datasets, strict=True)
     )
     trials = pd.DataFrame([row for rows in logs for row in rows])
-    truths = {
-        target: float(true_value(task.env, policy, gamma=task.gamma, n_episodes=_TRUTH_EPISODES))
-        for target, policy in task.targets.items()
-    }
     targets = trials["target"]
     return trials.assign(
-        task=name, group=task.group, truth=targets.map(truths), bound=targets.map(task.bounds)
+        task=name, group=task.group, truth=targets.map(task.truths), bound=targets.map(task.bounds)
     )
 
 

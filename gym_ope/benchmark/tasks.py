@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,9 @@ from gym_ope.benchmark.agents import checkpoints
 from gym_ope.benchmark.exact import efficiency_bound, greedy_table
 from gym_ope.envs.tabular import tables_of
 from gym_ope.policies import as_policy
-from gym_ope.truth import reference_policy
+from gym_ope.truth import reference_policy, true_value
 
+_TRUTH_EPISODES = 5000
 ENOUGH, SCARCE, HIDDEN, CONTINUOUS, RANKING = "enough", "scarce", "hidden", "continuous", "ranking"
 
 
@@ -33,6 +34,13 @@ class Task:
     gamma: float = 0.99
     group: str = CONTINUOUS
     bounds: dict[str, float] = field(default_factory=dict)
+
+    @cached_property
+    def truths(self) -> dict[str, float]:
+        return {
+            name: float(true_value(self.env, policy, gamma=self.gamma, n_episodes=_TRUTH_EPISODES))
+            for name, policy in self.targets.items()
+        }
 
 
 def _soft(table: Array, epsilon: float) -> Array:

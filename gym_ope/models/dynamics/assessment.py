@@ -29,6 +29,7 @@ from gym_ope.models.problem import Problem
 
 HISTORY_MATTERS = 0.05
 _WIDEST_HISTORY = 32
+_LAWFUL = 1e-4  # a held-out error so small that the model has found the law of motion
 _NOTICEABLE = 0.02  # a share of rollouts
 _ERROR_CARRIED = 0.1  # deviations of the return, for each unit of held-out error
 
@@ -80,7 +81,9 @@ def _estimate(problem: Problem) -> RolloutEstimate:
     log, ranked = problem.log, ranked_models(problem.log)
     rollouts = roll_out(problem, ranked[0].model)
     sampled = sampled_estimate(problem, rollouts)
-    refits, covered = refit_errors(problem, ranked, rollouts), coverage(log, rollouts.trajectories)
+    refits = refit_errors(problem, ranked, rollouts)
+    is_lawful = ranked[0].replay.error < _LAWFUL and not is_noisy(ranked[0].model)
+    covered = coverage(log, rollouts.trajectories, trust_endings=is_lawful)
     deviation = max(float(rollouts.returns.std()), log.returns.deviation)
     fitting = hypot(refits.fitting, refits.family, _replay_error(log, ranked[0], rollouts))
     error = hypot(sampled.standard_error, fitting)

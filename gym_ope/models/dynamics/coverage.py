@@ -58,11 +58,12 @@ class Surveyor:
         return np.concatenate(parts)
 
 
-def coverage(log: Log, trajectories: Dataset) -> Coverage:
+def coverage(log: Log, trajectories: Dataset, *, trust_endings: bool = False) -> Coverage:
     """Doubt about a rollout grows with the furthest that it has been from the data.
 
     It first opens the rest of its return to what the logged rewards allow, and at twice the
-    distance to all that is possible.
+    distance to all that is possible. With `trust_endings`, an episode may still end sooner than
+    its rollout, or pay otherwise, but does not outlast it.
     """
     surveyor = log.shared(Surveyor)
     is_wide = log.shared(Transitions, None).coordinates.width > TREE_DIMENSIONS
@@ -80,6 +81,14 @@ def coverage(log: Log, trajectories: Dataset) -> Coverage:
     def at_stake(doubt: Array, bounds: ReturnRange) -> Array:
         fresh = np.diff(doubt, axis=1, prepend=0.0)
         low, high = (discounts * end[: len(discounts)] for end in (bounds.low, bounds.high))
+        if trust_endings:
+            left = np.r_[log.discounts, 0][some.lengths]
+            low = np.minimum(
+                low - (left * np.minimum(bounds.low[some.lengths], 0))[:, None], to_come
+            )
+            high = np.maximum(
+                high - (left * np.maximum(bounds.high[some.lengths], 0))[:, None], to_come
+            )
         least = _ALWAYS_AT_STAKE * (high - low)
         losses = (fresh * np.maximum(gap, least) for gap in (to_come - low, high - to_come))
         return np.array([loss.sum(axis=1).mean() for loss in losses])
