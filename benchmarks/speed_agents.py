@@ -7,7 +7,15 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from speed_tools import in_new_process, peer, print_head, print_row, process_megabytes, timed
+from speed_tools import (
+    best_times,
+    in_new_process,
+    peer,
+    print_head,
+    print_row,
+    process_megabytes,
+    timed,
+)
 from stable_baselines3 import PPO
 
 import gym_ope
@@ -66,13 +74,20 @@ def against_d3rlpy(data, models):
         print_row(name, f"{truth:.1f}", *cells, f"{updates:,}", f"{theirs[0] / own[0]:.0f}")
 
 
-def comparing(data, models):
-    targets = list(map(greedy, models))
+def comparing(name, data, targets, repeats=1):
     gym_ope.evaluate(data[:20], targets[0], gamma=GAMMA)
-    together, _ = timed(partial(gym_ope.compare, data, targets, gamma=GAMMA))
-    apart, _ = timed(lambda: [gym_ope.evaluate(data, each, gamma=GAMMA) for each in targets])
-    print_head("20 `evaluate` calls", "`compare`", "Times as fast")
-    print_row(f"{apart:.1f} s", f"{together:.1f} s", f"{apart / together:.1f}")
+    together, apart = best_times(
+        partial(gym_ope.compare, data, targets, gamma=GAMMA),
+        lambda: [gym_ope.evaluate(data, each, gamma=GAMMA) for each in targets],
+        repeats=repeats,
+    )
+    print_row(name, f"{apart:.2f} s", f"{together:.2f} s", f"{apart / together:.1f}")
+
+
+def comparing_tables():
+    safe = partial(gym_ope.reference_policy, "SparseGrid-v0", "safe")
+    data = gym_ope.collect("SparseGrid-v0", safe(epsilon=0.5), 50_000, seed=0)
+    comparing("Tables on the sparse grid", data, [safe(epsilon=i / 40) for i in range(20)], 3)
 
 
 def main():
@@ -81,7 +96,9 @@ def main():
     data = data[: np.searchsorted(data.offsets, N_STEPS)]
     print(f"\n{data}")
     against_d3rlpy(data, models)
-    comparing(data, models)
+    print_head("20 policies", "20 `evaluate` calls", "`compare`", "Times as fast")
+    comparing("Checkpoints on CartPole", data, list(map(greedy, models)))
+    comparing_tables()
 
 
 if __name__ == "__main__":

@@ -11,16 +11,18 @@ from pathlib import Path
 from speed_tools import ROOT, print_head, print_row
 
 TIMED = """
-import time, gym_ope
+import time, gymnasium, gym_ope
 from speed_tools import process_megabytes
+space = gymnasium.spaces.Discrete(2)
 data = gym_ope.collect("{}", {}, 200, seed=0)
 start = time.process_time()
 gym_ope.evaluate(data, {}, gamma=0.98)
 print(time.process_time() - start, process_megabytes())
 """
+COIN = "gym_ope.as_policy(lambda rows: 0.0 * rows[:, :2] + [{}, {}], space, batched=True)"
 FIRST_CALLS = {
     "FrozenLake": TIMED.format("FrozenLake-v1", *["[[0.25] * 4] * 16"] * 2),
-    "CartPole": TIMED.format("CartPole-v1", "lambda _: [0.5, 0.5]", "lambda _: [0.4, 0.6]"),
+    "CartPole": TIMED.format("CartPole-v1", COIN.format(0.5, 0.5), COIN.format(0.4, 0.6)),
 }
 
 
