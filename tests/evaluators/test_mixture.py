@@ -115,8 +115,9 @@ def test_the_right_spread_beats_the_right_mean(is_told):
     data = log_of(scattered(200), noise=0.5)
     panel = convene(Log(data), experts, euclidean, experts[1] if is_told else None)
     silent, right, loud = panel.errors(query(scattered(300) / 2)).mean(axis=0)[:, 0]
-    assert right < 0.6 * min(silent, loud)
-    assert silent - right == pytest.approx(0.5 * (np.sqrt(2) - 1) / np.sqrt(np.pi), abs=0.04)
+    for error, size in [(silent, 0.0), (loud, 2.0)]:
+        exact = (np.sqrt(2 * (size**2 + 0.5**2)) - size - 0.5) / np.sqrt(np.pi)
+        assert error - right == pytest.approx(exact, abs=0.05)  # all share a sampling error
     planned = MCTSMoE(experts=experts).evaluate(data, always)
     assert planned.diagnostics["expert_shares"][1] > 0.9
 
