@@ -8,6 +8,7 @@ import numpy as np
 
 from gym_ope.batches import is_finite_space
 from gym_ope.data import Dataset
+from gym_ope.data.dataset import PathName
 from gym_ope.evaluators.base import Evaluator
 from gym_ope.evaluators.direct import HISTORY_MATTERS, NOT_MARKOV, usable_check, vouched_for
 from gym_ope.evaluators.rollout import ModelRollout, prefers_table, rollout_limits
@@ -50,9 +51,16 @@ class Auto(Evaluator[Estimate]):
         return super().limits(problem) if _suits_a_table(problem) else rollout_limits(problem)
 
 
-def evaluate(data: Dataset, policy: Any, *, gamma: float = 1.0, seed: int | None = 0) -> Estimate:
-    """Estimate what `policy` is worth from the log `data`, with the `Auto` evaluator."""
-    return Auto().evaluate(data, policy, gamma=gamma, seed=seed)
+def evaluate(
+    data: Dataset | PathName,
+    policy: Any,
+    *,
+    gamma: float = 1.0,
+    seed: int | None = 0,
+    n_jobs: int | None = None,
+) -> Estimate:
+    """Estimate what `policy` is worth from a log, or its path, with the `Auto` evaluator."""
+    return Auto().evaluate(data, policy, gamma=gamma, seed=seed, n_jobs=n_jobs)
 
 
 def _suits_a_table(problem: Problem) -> bool:

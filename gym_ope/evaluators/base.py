@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 from gym_ope.data import Dataset
 from gym_ope.data.dataset import PathName
 from gym_ope.inference import Concern, Estimate
+from gym_ope.inference.diagnostics import TOO_MUCH_OUTSIDE
 from gym_ope.inference.uncertainty import shift_across
 from gym_ope.models import support
 from gym_ope.models.log import Log
@@ -79,12 +80,19 @@ class Evaluator(ABC, Generic[Result]):
                 "unbiased mean. Pass weighted=True, or use `gym_ope.evaluate`."
             )
             estimate = estimate.noting(Concern("caution", text))
+        outside = estimate.diagnostics.get("mass_outside_data", 0.0)
         if inf in map(abs, estimate.interval):
             text = (
                 "Nothing in the log bounds the rewards that the target may meet. "
                 "Declare the log's `reward_range` to get a finite interval."
             )
             estimate = estimate.noting(Concern("unsupported", text))
+        elif problem.data.reward_range is None and outside > TOO_MUCH_OUTSIDE:
+            text = (
+                "The interval assumes that rewards outside the data lie within the logged ones. "
+                "Declare the log's `reward_range` if they may not."
+            )
+            estimate = estimate.noting(Concern("caution", text))
         return estimate
 
     def limits(self, problem: Problem) -> tuple[float, float]:

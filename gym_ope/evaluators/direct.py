@@ -11,7 +11,7 @@ from gym_ope.models.markov import history_evidence
 from gym_ope.models.problem import Problem
 from gym_ope.models.ratios import any_ratios
 
-HISTORY_MATTERS = 3.5  # in standard errors
+HISTORY_MATTERS = 4.0  # in standard errors
 NOT_MARKOV = Concern(
     "caution",
     "Outcomes depend on the episode's past or its clock, and not only on the observation, so the "

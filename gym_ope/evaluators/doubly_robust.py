@@ -69,8 +69,8 @@ class MRDR(WeightedEvaluator[Estimate]):
         log, split = problem.log, problem.log.folds(self.folds)
         weights = problem.shared(step_weights)
         base = held_out_values(problem, self.folds).control if self.baseline else None
-        scores = scorer(problem).scores(base, normalised=self.weighted)
-        design = Design(log, weights, normalised=self.weighted)
+        scores = scorer(problem).scores(base, normalised=False)
+        design = Design(log, weights)
         linear = LinearControl(design, state_features(log, self.features), problem)
         fits = [
             least_variance(linear.gains[used], scores[used], wary=self.baseline)

@@ -118,7 +118,7 @@ class SCOPE(WeightedEvaluator[SCOPEEstimate]):
         shaper, log = self._shaper(problem), problem.log
 
         def fit_on_everything() -> Phi:
-            scores = scorer(problem).scores(self._base(problem), normalised=self.weighted)
+            scores = scorer(problem).scores(self._base(problem), normalised=False)
             return shaper.fit(scores, log.everything.training[:, 0])
 
         potential = Potential(problem, fit_on_everything, self._on_state_values)
@@ -141,7 +141,7 @@ class SCOPE(WeightedEvaluator[SCOPEEstimate]):
 
     def _shaper(self, problem: Problem) -> Shaper:
         log, given = problem.log, self.potential
-        design = Design(log, problem.shared(step_weights), normalised=self.weighted)
+        design = Design(log, problem.shared(step_weights))
         if not isinstance(given, str):
             phi = given if callable(given) else lambda states: take(np.asarray(given), states)
             return GivenShaper(design, StateFeatures(log, phi))
@@ -162,7 +162,7 @@ class SCOPE(WeightedEvaluator[SCOPEEstimate]):
     def _control(
         self, problem: Problem, shaper: Shaper, split: Split, base: Control | None
     ) -> Control:
-        scores = scorer(problem).scores(base, normalised=self.weighted)
+        scores = scorer(problem).scores(base, normalised=False)
         return shaper.control(scores, split).plus(base)
 
     def _repeated_splits(self, problem: Problem, shaper: Shaper, share: float) -> _Splits:

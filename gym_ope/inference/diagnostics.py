@@ -11,6 +11,7 @@ from gym_ope.inference.weights import Weights
 
 ENOUGH_EPISODES = 30
 TOO_FEW_EPISODES = 5
+TOO_MUCH_OUTSIDE = 0.25
 _HEAVY_TAIL = 0.7
 _NEGLIGIBLE_DISCOUNT = 0.01
 
@@ -70,4 +71,4 @@ def outside_concerns(mass: float) -> list[Concern]:
         f"About {min(mass, 1):.0%} of the target's episodes go where the log does not. "
         "Log more episodes, with a policy that explores there."
     )
-    return [Concern("unsupported" if mass > 0.25 else "caution", text)]
+    return [Concern("unsupported" if mass > TOO_MUCH_OUTSIDE else "caution", text)]

@@ -8,7 +8,7 @@ import numpy as np
 from gym_ope.batches import Array, is_finite_space
 from gym_ope.inference import Concern
 from gym_ope.inference.uncertainty import error_of_mean
-from gym_ope.inference.weights import Weights
+from gym_ope.inference.weights import Weights, count_lengths, log_censoring
 from gym_ope.models import support
 from gym_ope.models.behaviour import fit_behaviour
 from gym_ope.models.log import Log
@@ -99,10 +99,7 @@ def weights_from(log: Log, log_ratios: Array, *, whole_episode: bool = False) ->
 
 
 def _log_censoring(log: Log) -> Array:
-    """The episodes that reach step t also stand for those cut off just before it."""
-    lengths = log.data.lengths
-    cut = np.bincount(lengths[log.unfinished], minlength=lengths.max() + 1)[:-1]
-    return np.asarray(np.log1p(cut / np.bincount(log.data.steps)))
+    return log_censoring(count_lengths(log.data.lengths, log.unfinished))
 
 
 def _against_behaviour(problem: Problem, target: Ratios) -> Ratios:

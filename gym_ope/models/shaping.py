@@ -85,9 +85,9 @@ class Design:
     The score gains `sum_t gamma^t (w_{t-1} v_t - w_t q_t)`, with w_{-1} = 1, whose mean is 0.
     """
 
-    def __init__(self, log: Log, weights: Weights, *, normalised: bool) -> None:
+    def __init__(self, log: Log, weights: Weights) -> None:
         data, self.log = log.data, log
-        scale = weights.normaliser if normalised else weights.scale
+        scale = weights.scale
         self.after = weights.scaled * (scale * log.discounts[: len(scale)])[data.steps]
         self.before = np.zeros(data.n_steps + len(log.open_ends))
         self.before[1 : data.n_steps] = log.gamma * self.after[:-1]

@@ -70,7 +70,7 @@ def test_the_closed_form_minimises_the_variance():
 def test_gains_are_what_a_potential_adds_to_the_scores(data):
     problem = Problem(Log(data, 0.98), TARGET)
     features = problem.log.shared(default_features)
-    design = Design(problem.log, problem.shared(step_weights), normalised=False)
+    design = Design(problem.log, problem.shared(step_weights))
     beta = np.random.default_rng(0).normal(size=features.width)
     shaped = SCOPE(potential=lambda states: features(states) @ beta).solve(problem)
     expected = PDIS().solve(problem).value + (LinearControl(design, features).gains @ beta).mean()

@@ -7,7 +7,7 @@ import numpy as np
 
 from gym_ope.data import Dataset
 from gym_ope.inference import Estimate, Uncertainty
-from gym_ope.inference.diagnostics import outside_concerns, size_concerns
+from gym_ope.inference.diagnostics import TOO_MUCH_OUTSIDE, outside_concerns, size_concerns
 from gym_ope.inference.uncertainty import Pair, error_of_mean, shift_towards
 from gym_ope.models.dynamics.coordinates import Coordinates
 from gym_ope.models.dynamics.coverage import coverage
@@ -92,7 +92,7 @@ def _estimate(problem: Problem) -> RolloutEstimate:
     unseen = _rare_outcomes(log, sampled.value, rollouts, refits.extremes)
     size = min(len(log.data), (deviation / error) ** 2 if deviation and error else inf)
     size *= 1 - covered.mass_outside
-    limits = _limits(log, rollouts)
+    limits = _limits(log, rollouts, covered.mass_outside)
     is_open = np.isinf(limits) & (covered.mass_outside > _NOTICEABLE)
     below, above = np.where(is_open, inf, covered.ignorance)
     assert sampled.influence is not None
@@ -137,11 +137,16 @@ def _rare_outcomes(log: Log, value: float, rollouts: Rollouts, extremes: Pair) -
     return shift_towards((min(known) + usual, max(known) - usual), value, mass)
 
 
-def _limits(log: Log, rollouts: Rollouts) -> Pair:
-    """A side on which the rollouts outdo the log's range has no known bound."""
+def _limits(log: Log, rollouts: Rollouts, mass_outside: float) -> Pair:
+    """A side on which the rollouts outdo the log's range has no known bound.
+
+    Nor has either, if they leave a log that never shows an ending: a goal may lie out there.
+    """
     (low, high), logged = log.returns.possible, log.data.rewards
     if log.data.reward_range is not None:
         return low, high
+    if mass_outside > TOO_MUCH_OUTSIDE and not log.data.terminated.any():
+        return -inf, inf
     least, most = np.quantile(rollouts.trajectories.rewards, [0.01, 0.99])
     margin = 0.25 * np.ptp(logged)
     return (
