@@ -44,7 +44,7 @@ def main() -> None:
     MCTSMoE().evaluate(data[:5], target)  # loads the compiled code
     print("| First expert | Planning | Plain | Ratio | Same choices | Whole call | Ratio |")
     print("|---" * 7 + "|")
-    for evaluator in (MCTSMoE(), MCTSMoE(experts=["linear", "nearest"], caution=1)):
+    for evaluator in (MCTSMoE(), MCTSMoE(experts=["linear", "nearest"], switch_penalty=1)):
         print(measure(evaluator, Problem(Log(data, 0.98), target)))
 
 

@@ -113,8 +113,8 @@ def talks_methods(domain: Domain) -> dict[str, Evaluator]:
     return {
         "parametric": ModelRollout(model=domain.parametric),
         "greedy": GreedyMoE(experts=pair),
-        "MCTS": MCTSMoE(caution=1, experts=pair),
-        "MCTS, default caution": MCTSMoE(experts=pair),
+        "MCTS": MCTSMoE(switch_penalty=1, experts=pair),
+        "MCTS, default penalty": MCTSMoE(experts=pair),
         "MCTS, true errors": MCTSMoE(true_model=domain.true_model, experts=pair),
     }
 
@@ -178,7 +178,7 @@ def study(name: str, domain: Domain, evaluators: dict[str, Evaluator], seeds: ra
     for method, *rivals in [
         ("MCTS", "parametric", "nearest"),
         ("MCTS", "greedy"),
-        ("MCTS, default caution", "parametric", "nearest"),
+        ("MCTS, default penalty", "parametric", "nearest"),
         ("MCTS, true errors", "MCTS"),
         ("MCTSMoE()", "ModelRollout()", "nearest"),
         ("MCTSMoE()", "MCTS"),

@@ -33,6 +33,6 @@ if __name__ == "__main__":
     }
     rows = [
         [task, *(f"{row.mse:.3g} ({row.coverage:.0%})" for row in cells.itertuples())]
-        for task, cells in run(EVALUATORS, tasks, replications=200).groupby("task", sort=False)
+        for task, cells in run(EVALUATORS, tasks, n_logs=200).groupby("task", sort=False)
     ]
     print(markdown(["Behaviour / target epsilon, episodes", *EVALUATORS], rows))

@@ -20,7 +20,7 @@ def run(
     evaluators: Mapping[str, Evaluator[Any]],
     tasks: Iterable[str] | Mapping[str, Task] | None = None,
     *,
-    replications: int = 20,
+    n_logs: int = 20,
     first_seed: int = 1000,
     agents: str | Path = "benchmark-agents",
     n_jobs: int = 1,
@@ -35,13 +35,13 @@ def run(
         agents: Where the agents that tasks train are kept.
 
     >>> from gym_ope.evaluators import DR
-    >>> table = run({"DR": DR()}, ["SparseGrid 1000"], replications=3)
+    >>> table = run({"DR": DR()}, ["SparseGrid 1000"], n_logs=3)
     >>> table["target"].tolist(), bool(table["mse"].iloc[0] < 0.1)
     (['near', 'far'], True)
     """
     if not isinstance(tasks, Mapping):
         tasks = {name: built_in(name, agents) for name in (TASKS if tasks is None else tasks)}
-    seeds = range(first_seed, first_seed + replications)
+    seeds = range(first_seed, first_seed + n_logs)
     trials = [run_trials(name, task, evaluators, seeds, n_jobs) for name, task in tasks.items()]
     return summarise(pd.concat(trials))
 

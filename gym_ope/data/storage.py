@@ -174,7 +174,7 @@ def _naming(part: Path) -> Iterator[None]:
     except NewerFormatError as error:
         raise LogError(
             f"{part} has log format {error}, and this version of gym-ope reads format {FORMAT}. "
-            "Upgrade with: pip install --upgrade gym-ope"
+            "Upgrade gym-ope to read it."
         ) from None
     except PermissionError:
         raise

@@ -1,11 +1,12 @@
 """Low-grade glioma under chemotherapy. A research benchmark, not a clinical tool."""
 
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
-import numba
 import numpy as np
 
+from gym_ope.compiled import compiled
 from gym_ope.envs import checks, drawing
 from gym_ope.envs.base import Array, NativeVectorEnv, Policies, SingleEnv
 from gym_ope.envs.continuous import ContinuousSimulator, run_kernel
@@ -41,7 +42,7 @@ def _rates(state: Array, _: None) -> Slopes:
     )
 
 
-@numba.njit(cache=True, error_model="numpy")
+@partial(compiled, error_model="numpy")
 def _continuous_month(states: Array, doses: Array) -> Array:
     after = states.copy()
     for row in range(len(after)):
@@ -50,7 +51,7 @@ def _continuous_month(states: Array, doses: Array) -> Array:
     return after
 
 
-@numba.njit(cache=True)
+@compiled
 def _discrete_month(states: Array, doses: Array) -> Array:
     """One unit step for each variable in turn, which sees the new values of those before it."""
     after = states.copy()

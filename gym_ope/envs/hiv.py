@@ -1,12 +1,13 @@
 """The six-state HIV treatment model. A research benchmark, not a clinical tool."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
-import numba
 import numpy as np
 
+from gym_ope.compiled import compiled
 from gym_ope.envs import checks, drawing
 from gym_ope.envs.base import Array, NativeVectorEnv, Policies, SingleEnv
 from gym_ope.envs.continuous import ContinuousSimulator, run_kernel
@@ -61,7 +62,7 @@ def _rates(state: Array, p: Any) -> Slopes:
     )
 
 
-@numba.njit(cache=True, error_model="numpy")
+@partial(compiled, error_model="numpy")
 def _treat(states: Array, actions: Array, constants: Array) -> Array:
     treated = states.copy()
     for row in range(len(states)):

@@ -32,14 +32,14 @@ class DR(WeightedEvaluator[Estimate]):
     """
 
     regressor: Any = None
-    folds: int = FOLDS
+    n_folds: int = FOLDS
 
     def estimate(self, problem: Problem) -> Estimate:
         problem.shared(step_weights)  # Refuse a target without probabilities before any fitting.
         values = (
-            held_out_values(problem, self.folds)
+            held_out_values(problem, self.n_folds)
             if self.regressor is None
-            else fit_values(problem, problem.log.folds(self.folds), self.regressor)
+            else fit_values(problem, problem.log.folds(self.n_folds), self.regressor)
         )
         estimate = weighted_estimate(problem, values.control, normalised=self.weighted)
         return estimate.noting(method=f"Q from {values.name}")
@@ -63,12 +63,12 @@ class MRDR(WeightedEvaluator[Estimate]):
 
     features: Callable[[Batch], Array] | None = None
     baseline: bool = True
-    folds: int = FOLDS
+    n_folds: int = FOLDS
 
     def estimate(self, problem: Problem) -> Estimate:
-        log, split = problem.log, problem.log.folds(self.folds)
+        log, split = problem.log, problem.log.folds(self.n_folds)
         weights = problem.shared(step_weights)
-        base = held_out_values(problem, self.folds).control if self.baseline else None
+        base = held_out_values(problem, self.n_folds).control if self.baseline else None
         scores = scorer(problem).scores(base, normalised=False)
         design = Design(log, weights)
         linear = LinearControl(design, state_features(log, self.features), problem)

@@ -148,7 +148,7 @@ class MCTSMoE(Mixture):
     Args:
         budget: The most iterations of each search. `len(experts) ** depth` finds the optimum.
         depth: How many steps each search looks ahead; None is to the horizon.
-        caution: A factor on the estimated errors of every expert but the one with the best
+        switch_penalty: A factor on the estimated errors of every expert but the one with the best
             held-out multi-step record. With 1, the search minimises the bound as it stands.
 
     >>> import gymnasium as gym, gym_ope
@@ -161,15 +161,17 @@ class MCTSMoE(Mixture):
 
     budget: int = 32
     depth: int | None = 5
-    caution: float = 4.0
+    switch_penalty: float = 4.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
         _check_count("budget", self.budget)
         if self.depth is not None:
             _check_count("depth", self.depth)
-        if not isinstance(self.caution, Real) or not 1 <= self.caution < inf:
-            raise ValueError(f"caution={self.caution!r} is no factor. Give 1 for none, or more.")
+        if not isinstance(self.switch_penalty, Real) or not 1 <= self.switch_penalty < inf:
+            raise ValueError(
+                f"switch_penalty={self.switch_penalty!r} is no factor. Give 1 for none, or more."
+            )
 
     def chooser(self, problem: Problem, panel: Panel) -> Greedy:
         depth = self.depth or problem.data.horizon
@@ -177,15 +179,15 @@ class MCTSMoE(Mixture):
 
     def handicaps(self, panel: Panel) -> Array:
         """The factor on each expert's errors in the search."""
-        if self.true_model is not None or self.caution == 1:
+        if self.true_model is not None or self.switch_penalty == 1:
             return np.ones(len(panel.experts))
         is_best = np.arange(len(panel.experts)) == best_record(panel.atlas, panel.experts)
-        return np.where(is_best, 1.0, self.caution)
+        return np.where(is_best, 1.0, self.switch_penalty)
 
 
 def _with_history_if_it_helps(problem: Problem) -> Problem:
     """The problem as the default `ModelRollout` poses it, whose fits the interval needs anyway."""
-    if "the step before" not in ModelRollout().estimate(problem).diagnostics["method"]:
+    if not ModelRollout().estimate(problem).diagnostics.get("uses_last_step"):
         return problem
     policy = Forgetful(problem.policy)
     policy.samples_only = problem.policy.samples_only

@@ -54,7 +54,7 @@ class SCOPEEstimate(Estimate):
     def split_quantile(self, share: float = 0.05) -> float:
         """The paper's lower bound. The splits share one log, so it is no confidence bound."""
         if len(self.split_values) == 0:
-            raise ValueError("This estimate was cross-fitted. Set train_share and repeats.")
+            raise ValueError("This estimate was cross-fitted. Set train_share and n_repeats.")
         return float(np.quantile(self.split_values, share))
 
     def __getstate__(self) -> dict[str, Any]:
@@ -84,7 +84,7 @@ class SCOPE(WeightedEvaluator[SCOPEEstimate]):
         baseline: Shrink phi towards the fitted state value, rather than towards 0.
         doubly_robust: Shape the residuals of `DR`, rather than the rewards.
         train_share: The paper's Algorithm 1, in place of cross-fitting: fit on this share of the
-            episodes and score the rest, `repeats` times. "search" picks the least variance.
+            episodes and score the rest, `n_repeats` times. "search" picks the least variance.
 
     >>> import gym_ope
     >>> behaviour = gym_ope.reference_policy("SparseGrid-v0", "safe", epsilon=0.3)
@@ -99,9 +99,9 @@ class SCOPE(WeightedEvaluator[SCOPEEstimate]):
     potential: Any = "linear"
     baseline: bool = True
     doubly_robust: bool = False
-    folds: int = FOLDS
+    n_folds: int = FOLDS
     train_share: float | Literal["search"] | None = None
-    repeats: int = 1
+    n_repeats: int = 1
 
     def __post_init__(self) -> None:
         if isinstance(self.potential, str) and self.potential not in ("linear", "neural"):
@@ -111,8 +111,8 @@ class SCOPE(WeightedEvaluator[SCOPEEstimate]):
         share = self.train_share
         if share not in (None, "search") and not (isinstance(share, float) and 0 < share < 1):
             raise ValueError(f'train_share={share!r} is not in (0, 1). Give a share, or "search".')
-        if self.repeats < 1:
-            raise ValueError(f"repeats={self.repeats} gives no split. Give at least 1.")
+        if self.n_repeats < 1:
+            raise ValueError(f"n_repeats={self.n_repeats} gives no split. Give at least 1.")
 
     def estimate(self, problem: Problem) -> SCOPEEstimate:
         shaper, log = self._shaper(problem), problem.log
@@ -123,7 +123,7 @@ class SCOPE(WeightedEvaluator[SCOPEEstimate]):
 
         potential = Potential(problem, fit_on_everything, self._on_state_values)
         if self.train_share is None:
-            control = self._control(problem, shaper, log.folds(self.folds), self._base(problem))
+            control = self._control(problem, shaper, log.folds(self.n_folds), self._base(problem))
             estimate = weighted_estimate(problem, control, normalised=self.weighted)
             return SCOPEEstimate(**vars(estimate), potential=potential)
         shares = _SHARES if isinstance(self.train_share, str) else [self.train_share]
@@ -155,7 +155,7 @@ class SCOPE(WeightedEvaluator[SCOPEEstimate]):
         """The control variate that the shaping is added to."""
         if not self._on_state_values and not self.doubly_robust:
             return None
-        values = fit_values(problem, split) if split else held_out_values(problem, self.folds)
+        values = fit_values(problem, split) if split else held_out_values(problem, self.n_folds)
         control = values.control
         return control if self.doubly_robust else control._replace(q=control.v)
 
@@ -172,7 +172,7 @@ class SCOPE(WeightedEvaluator[SCOPEEstimate]):
         if len(data) - size < 1:
             raise LogError(f"{len(data)} episodes are too few to split. Leave train_share out.")
         values, errors, times_held, total = [], [], np.zeros(len(data)), None
-        for _ in range(self.repeats):
+        for _ in range(self.n_repeats):
             held = rng.permutation(len(data)) >= size
             split = Split(~held[:, None], np.zeros(len(data), np.int64))
             control = self._control(problem, shaper, split, self._base(problem, split))

@@ -78,7 +78,7 @@ class Log(Cache):
     def folds(self, count: int = FOLDS) -> Split:
         """Cross-fitting: each episode is scored by a model trained on the other folds."""
         if count < 2:
-            raise ValueError(f"folds={count} leaves nothing to fit on. Give at least 2.")
+            raise ValueError(f"n_folds={count} leaves nothing to fit on. Give at least 2.")
         count = min(count, len(self.data))
         scorer = self.rng("folds").permutation(len(self.data)) % count
         return Split(scorer[:, None] != np.arange(count), scorer)

@@ -26,12 +26,12 @@ class PolicyCheck:
 
     description: str
     n_states: int
-    draws: int
+    n_draws: int
     p_value: float
 
     def __str__(self) -> str:
         return (
-            f"{self.description}: agrees with {self.draws:,} actions in each of "
+            f"{self.description}: agrees with {self.n_draws:,} actions in each of "
             f"{self.n_states} states (p = {self.p_value:.2g})."
         )
 
@@ -43,7 +43,7 @@ def check_policy(
     *,
     act: Callable[[Any], Any] | None = None,
     n_states: int = 8,
-    draws: int = 1000,
+    n_draws: int = 1000,
     seed: int = 0,
     **options: Any,
 ) -> PolicyCheck:
@@ -63,11 +63,11 @@ def check_policy(
     """
     from gym_ope.policies.frequencies import findings  # scipy.stats is slow to import.
 
-    if n_states < 1 or draws < _FEWEST_DRAWS:
+    if n_states < 1 or n_draws < _FEWEST_DRAWS:
         raise PolicyError(f"Give n_states of at least 1, and at least {_FEWEST_DRAWS} draws.")
     if isinstance(source, str):
         with gym.make(source) as env:
-            sizes: dict[str, Any] = {"n_states": n_states, "draws": draws, "seed": seed}
+            sizes: dict[str, Any] = {"n_states": n_states, "n_draws": n_draws, "seed": seed}
             return check_policy(policy, env, action_space, act=act, **sizes, **options)
     policy = as_policy(policy, getattr(source, "action_space", action_space), **options)
     if hasattr(source, "observation_space"):
@@ -76,7 +76,7 @@ def check_policy(
     played = replay(policy, *_episodes(policy, source, n_states, rng))
     rows = rng.permutation(len(played.context))[:n_states]
     context = played.context.take(rows)
-    actions = _real_actions(policy, context, act, draws, rng)
+    actions = _real_actions(policy, context, act, n_draws, rng)
     found = [
         (finding, index)
         for index, row in enumerate(rows)
@@ -92,7 +92,7 @@ def check_policy(
             f"{take(context.observations, index)!s:.200}, {worst.detail}. Give as_policy the "
             "deterministic, epsilon, noise and vec_normalize that the agent acts with."
         )
-    return PolicyCheck(policy.description, len(rows), draws, p_value)
+    return PolicyCheck(policy.description, len(rows), n_draws, p_value)
 
 
 def _episodes(
@@ -141,11 +141,11 @@ def _moderate(value: Any) -> Any:
 
 
 def _real_actions(
-    policy: Policy, context: Context, act: Any, draws: int, rng: np.random.Generator
+    policy: Policy, context: Context, act: Any, n_draws: int, rng: np.random.Generator
 ) -> Array:
-    """(draws, rows, ...) actions, from separate calls."""
+    """(n_draws, rows, ...) actions, from separate calls."""
     if act is not None:
         states = elements(context.observations)
-        actions = [stack([act(s) for s in states], policy.action_space) for _ in range(draws)]
+        actions = [stack([act(s) for s in states], policy.action_space) for _ in range(n_draws)]
         return np.stack(actions)
-    return policy.agent_actions(context, draws, rng)
+    return policy.agent_actions(context, n_draws, rng)

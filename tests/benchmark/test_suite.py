@@ -26,7 +26,7 @@ def test_a_users_evaluator_and_task_are_measured():
     env = gym.make("SparseGrid-v0")
     targets = {str(e): reference_policy(env, "safe", epsilon=e) for e in (0.1, 0.4, 0.7)}
     tasks = {"mine": Task(env, targets["0.7"], targets, 100, 0.98)}
-    table = run({"Auto": Auto(), "contrary": Contrary()}, tasks, replications=3)
+    table = run({"Auto": Auto(), "contrary": Contrary()}, tasks, n_logs=3)
     good, bad = (table[table["evaluator"] == name] for name in ("Auto", "contrary"))
     assert (good["spearman"].mean(), bad["spearman"].mean()) == pytest.approx((1, -1))
     assert bad["regret"].tolist() == pytest.approx([np.ptp(bad["truth"])] * 3)
@@ -35,7 +35,7 @@ def test_a_users_evaluator_and_task_are_measured():
 
 
 def test_results_do_not_depend_on_the_workers():
-    one, two = (run({"Auto": Auto()}, ["SparseGrid 10"], replications=2, n_jobs=n) for n in (1, 2))
+    one, two = (run({"Auto": Auto()}, ["SparseGrid 10"], n_logs=2, n_jobs=n) for n in (1, 2))
     assert one["mse"].tolist() == two["mse"].tolist()
 
 

@@ -152,7 +152,11 @@ def test_the_better_record_is_left_only_for_a_much_smaller_error():
         mixture = MCTSMoE(experts=[off_by(error, 1.0), off_by(0.1, 0.1)], **options)
         return mixture.evaluate(log_of(scattered(100)), always).diagnostics["expert_shares"][0]
 
-    assert share_of_rival(0.05) == 0 < min(share_of_rival(0.05, caution=1), share_of_rival(0.001))
+    assert (
+        share_of_rival(0.05)
+        == 0
+        < min(share_of_rival(0.05, switch_penalty=1), share_of_rival(0.001))
+    )
 
 
 @pytest.mark.parametrize(
@@ -305,7 +309,7 @@ def test_a_seed_fixes_the_result():
         ({"budget": None}, "budget=None"),
         ({"depth": 2.5}, "depth=2.5"),
         ({"n_rollouts": 10**9}, "n_rollouts"),
-        ({"caution": 0.5}, "caution=0.5"),
+        ({"switch_penalty": 0.5}, "switch_penalty=0.5"),
         ({"lipschitz": 1.0}, "pair of constants"),
         ({"lipschitz": (1.0, np.nan)}, "pair of constants"),
         ({"true_model": "linear"}, "cannot be called"),

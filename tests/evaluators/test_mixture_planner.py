@@ -62,14 +62,16 @@ def test_three_experts_are_chosen_as_one_tree_at_a_time_would(budget, depth):
     assert estimate.trajectories.terminated.any()
 
 
-@pytest.mark.parametrize("caution", [1, 4])
-def test_estimated_errors_and_a_policy_with_memory_give_the_plain_choices(caution):
+@pytest.mark.parametrize("switch_penalty", [1, 4])
+def test_estimated_errors_and_a_policy_with_memory_give_the_plain_choices(switch_penalty):
     env, data, _ = navigation(8, start_variation=0.4)
 
     def zigzag(state, history):
         return int(state[0] > 11 or sum(step.action for step in history[-5:]) == 0)
 
-    evaluator = MCTSMoE(experts=[env.crude_model, "nearest"], caution=caution, budget=8)
+    evaluator = MCTSMoE(
+        experts=[env.crude_model, "nearest"], switch_penalty=switch_penalty, budget=8
+    )
     assert_plans_plainly(evaluator, data, zigzag, 1.0)
 
 
@@ -122,7 +124,7 @@ def test_on_navigation_planning_beats_greed_and_both_experts(seed, is_told):
     problem = Problem(Log(data), target)
     others = [GreedyMoE(**options), *(ModelRollout(model=model) for model in experts)]
     least = min(abs(other.solve(problem).value - 141) for other in others)
-    for planner in (MCTSMoE(**options), MCTSMoE(caution=1, **options)):
+    for planner in (MCTSMoE(**options), MCTSMoE(switch_penalty=1, **options)):
         assert abs(planner.solve(problem).value - 141) < 0.7 * least
 
 

@@ -45,7 +45,7 @@ def test_error_and_coverage_over_many_logs():
         {"potential": lambda states: np.full(len(states), 47.0)},
         {"doubly_robust": True},
         {"weighted": True},
-        {"train_share": 0.3, "repeats": 4},
+        {"train_share": 0.3, "n_repeats": 4},
     ],
     ids=lambda options: "-".join(options),
 )
@@ -87,7 +87,7 @@ def test_the_learned_potential_is_near_the_state_value(data):
 
 
 def test_algorithm_one(data):
-    estimate = score(data, SCOPE(train_share="search", repeats=5, baseline=False))
+    estimate = score(data, SCOPE(train_share="search", n_repeats=5, baseline=False))
     variances = estimate.diagnostics["variance_by_share"]
     assert estimate.diagnostics["train_share"] == min(variances, key=variances.get) < 0.8
     assert len(set(estimate.split_values)) == 5
@@ -99,8 +99,8 @@ def test_algorithm_one(data):
     [
         ({"potential": "cubic"}, "unknown"),
         ({"train_share": 1.5}, "train_share"),
-        ({"repeats": 0}, "at least 1"),
-        ({"folds": 1}, "at least 2"),
+        ({"n_repeats": 0}, "at least 1"),
+        ({"n_folds": 1}, "at least 2"),
         ({"features": lambda states: [1.0]}, "one finite row"),
         ({"potential": lambda states: np.eye(12)[states]}, "one number"),
     ],

@@ -109,7 +109,7 @@ def test_check_policy_passes_a_true_account_of_a_loop_and_fails_a_false_one():
     with pytest.raises(PolicyError, match="no chance"):
         check_policy(lambda s: 0, vectors(3), THREE, act=loop)
     with pytest.raises(PolicyError, match="component 0"):
-        check_policy(lambda s: [0, 0], Noise(TORQUE), act=lambda s: [0.01, 0], draws=100)
+        check_policy(lambda s: [0, 0], Noise(TORQUE), act=lambda s: [0.01, 0], n_draws=100)
 
 
 def test_check_policy_finds_a_density_that_disagrees_with_its_own_draws():

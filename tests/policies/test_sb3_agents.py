@@ -26,7 +26,7 @@ def test_a_saved_model_is_recognised_and_matches_its_agent(name, tmp_path):
     policy = as_policy(tmp_path / "agent.zip")
     samples = name not in ("TD3", "DDPG", "ARS")
     assert policy.description == f"{name}, {'sampling' if samples else 'deterministic'}"
-    assert check_policy(policy, draws=500 if samples else 100, n_states=4).p_value > 1e-6
+    assert check_policy(policy, n_draws=500 if samples else 100, n_states=4).p_value > 1e-6
     greedy = pickle.loads(cloudpickle.dumps(as_policy(model, deterministic=True)))
     expected = model.predict(STATES, deterministic=True)[0]
     np.testing.assert_allclose(greedy.predict(STATES)[0], expected, atol=1e-5)
@@ -50,7 +50,7 @@ def test_a_saved_model_is_recognised_and_matches_its_agent(name, tmp_path):
 )
 def test_other_action_spaces_match_the_agent(name, space):
     model = make_model(name, Noise(space))
-    assert check_policy(model, Noise(space), draws=400, n_states=4).p_value > 1e-6
+    assert check_policy(model, Noise(space), n_draws=400, n_states=4).p_value > 1e-6
     action, _ = as_policy(model).predict(STATES[0])
     assert action in space
 
@@ -69,13 +69,13 @@ def test_log_probabilities_are_sb3s_and_survive_its_next_call(space):
 def test_check_policy_notices_a_loop_that_runs_deterministically():
     model = make_model("PPO")
     with pytest.raises(PolicyError, match="PPO, sampling does not match"):
-        check_policy(model, act=lambda s: model.predict(s, deterministic=True)[0], draws=100)
+        check_policy(model, act=lambda s: model.predict(s, deterministic=True)[0], n_draws=100)
 
 
 @pytest.mark.parametrize("name", ["PPO", "SAC"])
 def test_exploration_over_a_gaussian_agent_matches_its_draws(name):
     model = make_model(name, Noise(TORQUE))
-    check = check_policy(model, noise=0.2, epsilon=0.1, draws=400, n_states=3)
+    check = check_policy(model, noise=0.2, epsilon=0.1, n_draws=400, n_states=3)
     assert check.description == f"{name}, sampling, noise 0.2, epsilon 0.1"
 
 
@@ -163,9 +163,9 @@ def test_gsde_is_refused_unless_it_is_redrawn_at_every_step(name):
     model = make_model(name, Noise(TORQUE), use_sde=True, **rarely)
     with pytest.raises(UnknownProbabilitiesError, match="gSDE, whose noise persists"):
         as_policy(model)
-    assert check_policy(model, deterministic=True, draws=100).p_value == 1
+    assert check_policy(model, deterministic=True, n_draws=100).p_value == 1
     model.sde_sample_freq = 1
-    assert check_policy(model, draws=400, n_states=3).p_value > 1e-6
+    assert check_policy(model, n_draws=400, n_states=3).p_value > 1e-6
 
 
 def test_loading_and_checking_leave_the_global_generators_alone(tmp_path):
@@ -176,7 +176,7 @@ def test_loading_and_checking_leave_the_global_generators_alone(tmp_path):
         action()
         return random.random(), np.random.random(), torch.rand(1).item()  # noqa: NPY002
 
-    checked = draws_after(lambda: check_policy(tmp_path / "agent.zip", draws=100))
+    checked = draws_after(lambda: check_policy(tmp_path / "agent.zip", n_draws=100))
     assert checked == draws_after(lambda: None)
 
 

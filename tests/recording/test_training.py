@@ -11,8 +11,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.noise import NormalActionNoise, OrnsteinUhlenbeckActionNoise
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFrameStack, VecNormalize
 
-from gym_ope import LogError, load
-from gym_ope.recording import RecordTraining
+from gym_ope import LogError, RecordTraining, load
 from tests.recording.support import Keyed, MaskedCounter, Pictured, assert_counts, limited
 
 ON_POLICY = {"seed": 0, "n_steps": 16}

@@ -10,6 +10,7 @@ import gym_ope
 
 SCRIPT = """
 import gym_ope
+gym_ope.collect("Cancer-v0", lambda state: 1, 1)
 table = [[0.25] * 4] * 16
 data = gym_ope.collect("FrozenLake-v1", table, 100, seed=0)
 print(gym_ope.__file__, gym_ope.evaluate(data, table).value)

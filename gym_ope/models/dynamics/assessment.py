@@ -66,7 +66,9 @@ def best_estimate(problem: Problem) -> RolloutEstimate:
             estimate = _estimate(Problem(longer, Forgetful(problem.policy)))
             method = f"{estimate.diagnostics['method']}; the state includes the step before"
             trajectories = without_last_step(estimate.trajectories, problem.data)
-            return replace(estimate, trajectories=trajectories).noting(method=method)
+            return replace(estimate, trajectories=trajectories).noting(
+                method=method, uses_last_step=True
+            )
     return _estimate(problem)
 
 

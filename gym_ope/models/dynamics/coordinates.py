@@ -15,8 +15,7 @@ from gym_ope.batches import (
     leaves,
     take,
 )
-from gym_ope.models.features import chunks, some_rows
-from gym_ope.models.features import common_levels as common_levels
+from gym_ope.models.features import chunks, common_levels, some_rows
 from gym_ope.models.log import Log
 
 WIDEST = 512  # more columns than this are reduced to principal components

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from gymnasium.spaces import Discrete
+
 from gym_ope.models.dynamics.base import Dynamics
 from gym_ope.models.dynamics.functions import FunctionDynamics
 from gym_ope.models.dynamics.learned import LearnedDynamics, Rules
@@ -70,6 +72,8 @@ def _named(log: Log, name: str, episodes: Episodes) -> Dynamics:
             if is_finite(log)
             else ranked_models(log, episodes)[0].model
         )
+    if name == "nearest" and isinstance(log.data.observation_space, Discrete) and is_finite(log):
+        return Tabular(log.shared(Transitions, episodes))  # No state is nearer than any other.
     if name in _STITCHING:
         return _STITCHING[name](log.shared(Transitions, episodes))
     return _learned(log, _FAMILIES[name], episodes)
