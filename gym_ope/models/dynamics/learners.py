@@ -1,5 +1,6 @@
 """Regressions that are fitted once for each member, when that member is first asked."""
 
+import warnings
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -104,6 +105,7 @@ def constant(examples: Examples) -> Predictor:
 def logistic(examples: Examples, features: Callable[[Inputs], Array], penalty: float) -> Predictor:
     """The chance of a flag, by logistic regression on these features."""
     from scipy.special import expit
+    from sklearn.exceptions import ConvergenceWarning
     from sklearn.linear_model import LogisticRegression
 
     design, flags = features(examples.inputs), examples.targets[:, 0]
@@ -115,7 +117,9 @@ def logistic(examples: Examples, features: Callable[[Inputs], Array], penalty: f
         if np.ptp(flags[rows]) == 0:
             return np.pad(60 * (flags[rows[:1]] - 0.5), (0, design.shape[1] - 1))
         model = LogisticRegression(C=1 / penalty, solver="newton-cholesky", tol=1e-6, max_iter=200)
-        model.fit(design[rows, 1:], flags[rows], sample_weight=weights[rows])
+        # Held-out error judges the fit, however far the solver got.
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+            model.fit(design[rows, 1:], flags[rows], sample_weight=weights[rows])
         return np.concatenate([model.intercept_, model.coef_[0]])
 
     def predict(inputs: Inputs, members: Array) -> Array:
