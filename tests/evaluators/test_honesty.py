@@ -9,6 +9,7 @@ import pytest
 import gym_ope
 from gym_ope.errors import UnknownProbabilitiesError
 from gym_ope.evaluators import DR, FQE, IS, PDIS, SCOPE, Auto, GreedyMoE, MCTSMoE, ModelRollout
+from gym_ope.evaluators.direct import HISTORY_MATTERS
 from tests.evaluators.logs import covers, log_of, one_step
 from tests.evaluators.test_known_faults import DIRECT, WEIGHTED, each
 
@@ -150,3 +151,34 @@ def test_gamma_is_checked(gamma):
 def test_only_a_dataset_is_a_log():
     with pytest.raises(gym_ope.LogError, match="Expected a Dataset"):
         PDIS().evaluate("logs", [[0.5, 0.5]])
+
+
+def test_a_hidden_trait_is_noticed_and_a_visible_one_is_not():
+    evidence = []
+    for hidden in (True, False):
+        env = gym.make("Sepsis-v0", hide_diabetes=hidden)
+        policy = gym_ope.reference_policy(env, "clinician", epsilon=0.3)
+        estimate = gym_ope.evaluate(gym_ope.collect(env, policy, 1000, seed=0), policy)
+        evidence.append(estimate.diagnostics["history_evidence"])
+    assert evidence[0] > HISTORY_MATTERS > evidence[1]
+
+
+def test_a_goal_that_the_log_never_reaches_is_allowed_for():
+    env = gym.make("MountainCarContinuous-v0", max_episode_steps=150)
+    idle = gym_ope.as_policy(lambda _: [0.0], env.action_space, noise=0.3)
+    data = gym_ope.collect(env, idle, 15, seed=0)
+
+    def pump(state):
+        return [1.0 if state[1] >= 0 else -1.0]
+
+    truth = gym_ope.true_value(env, pump, n_episodes=5)
+    assert data.rewards.max() <= 0 < truth
+    assert covers(gym_ope.evaluate(data, pump), truth)
+
+
+def test_noise_does_not_move_the_mean_of_a_bounded_reward():
+    rng = np.random.default_rng(0)
+    contexts, actions = rng.normal(size=(4000, 1)), rng.integers(2, size=4000)
+    rewards = 1.0 * (rng.random(4000) < np.where(actions, 0.95, 0.5))
+    data = one_step(contexts, actions, rewards, gym.spaces.Discrete(2))
+    assert ModelRollout().evaluate(data, lambda _: 1).value == pytest.approx(0.95, abs=0.02)

@@ -108,3 +108,11 @@ def test_algorithm_one(data):
 def test_bad_options_are_explained(data, options, message):
     with pytest.raises(ValueError, match=message):
         score(data, SCOPE(**options))
+
+
+@pytest.mark.parametrize("kind", [MRDR, SCOPE])
+def test_normalising_does_not_spoil_a_fitted_control(kind):
+    behaviour, target = (gym_ope.reference_policy(GRID, "safe", epsilon=e) for e in (0.5, 0.3))
+    problem = Problem(Log(gym_ope.collect("DenseGrid-v0", behaviour, 2000, seed=0), 0.97), target)
+    plain, normalised = (kind(weighted=w).solve(problem).standard_error for w in (False, True))
+    assert normalised < 1.5 * plain
