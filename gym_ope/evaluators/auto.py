@@ -75,7 +75,7 @@ def _from_table(problem: Problem) -> Estimate:
     if evidence >= HISTORY_MATTERS:
         return _overruled(problem, table, NOT_MARKOV).noting(history_evidence=evidence)
     known = problem.data.log_propensities is not None
-    if known and _contradicts(problem, usable_check(problem), table):
+    if known and _contradicts(problem, problem.shared(usable_check), table):
         return _overruled(problem, table, _CONTRADICTED)
     return table.noting(method=f"{table.diagnostics['method']}; states recur and look Markov")
 
@@ -83,7 +83,7 @@ def _from_table(problem: Problem) -> Estimate:
 def _from_dynamics(problem: Problem) -> Estimate:
     rollouts = ModelRollout().estimate(problem)
     model = Estimate(**{field.name: getattr(rollouts, field.name) for field in fields(Estimate)})
-    model, check = replace(model, limits=rollout_limits(problem)), usable_check(problem)
+    model, check = replace(model, limits=rollout_limits(problem)), problem.shared(usable_check)
     method = model.diagnostics["method"]
     if check is None:
         return model.noting(method=f"{method}; too few episodes keep any importance weight")
@@ -110,10 +110,9 @@ def _contradicts(problem: Problem, check: Estimate | None, model: Estimate) -> b
 
 def _overruled(problem: Problem, model: Estimate, why: Concern) -> Estimate:
     """Weighted DR, drawn towards the model by as much of their gap as its own noise explains."""
-    backed = vouched_for(problem, model.value)
-    if (check := usable_check(problem)) is None:
+    if (check := problem.shared(usable_check)) is None:
         method = f"{model.diagnostics['method']}, for want of usable weights"
-        return backed.noting(why, method=method)
+        return vouched_for(problem, model.value).noting(why, method=method)
     gap, noise = model.value - check.value, max(check.standard_error, _width(check) / 5)
     trust = min(1.0, (noise / abs(gap)) ** 2) if abs(gap) > noise else 1.0
     method = f"{1 - trust:.0%} weighted DR and {trust:.0%} {model.diagnostics['method']}"

@@ -69,7 +69,7 @@ class MRDR(WeightedEvaluator[Estimate]):
         log, split = problem.log, problem.log.folds(self.n_folds)
         weights = problem.shared(step_weights)
         base = held_out_values(problem, self.n_folds).control if self.baseline else None
-        scores = scorer(problem).scores(base, normalised=False)
+        scores = scorer(problem).scores(base)
         design = Design(log, weights)
         linear = LinearControl(design, state_features(log, self.features), problem)
         fits = [

@@ -13,8 +13,9 @@ from gym_ope.data import Dataset
 from gym_ope.data.behaviour import ROUNDING
 from gym_ope.errors import LogError, PolicyError
 from gym_ope.inference.kernel import Control, episode_scores
-from gym_ope.inference.weights import Weights, count_lengths, log_censoring
+from gym_ope.inference.weights import Weights
 from gym_ope.models.log import Log
+from gym_ope.models.ratios import censoring_by_step
 
 _BLOCK_ROWS = 2**18
 _MOST_UNROLLED = 16
@@ -44,7 +45,7 @@ def dr_value(
         _table("probabilities", probabilities, shape),
         _table("q_values", q_values, shape),
     )
-    censoring = _censoring(log)
+    censoring = censoring_by_step(log)[data.steps] if len(log.unfinished) else None
     # Only self-normalisation ties episodes together. Without it, small blocks spare memory.
     size = data.n_steps if weighted else _BLOCK_ROWS
     firsts = np.searchsorted(data.offsets, np.arange(0, data.n_steps, size))
@@ -91,14 +92,6 @@ def _score_sum(
     factors, control = scale * log.discounts[: len(scale)], Control(q, v, np.zeros(len(weights)))
     terms = offsets, weights.scaled, factors, data.rewards[rows], control, log.gamma
     return float(episode_scores(*terms)[0].sum())
-
-
-def _censoring(log: Log) -> Array | None:
-    if len(log.unfinished) == 0:
-        return None
-    return np.asarray(
-        log_censoring(count_lengths(log.data.lengths, log.unfinished))[log.data.steps]
-    )
 
 
 def _table(name: str, values: Any, shape: tuple[int, int]) -> Array:

@@ -140,7 +140,7 @@ def prefers_table(problem: Problem) -> bool:
 def _validated(problem: Problem) -> RolloutEstimate:
     """The best model's estimate. If logged propensities rule its value out, it spans theirs."""
     estimate = _doubted(problem).noting(untried_action_mass=problem.shared(lacking_mass))
-    check = None if problem.data.log_propensities is None else usable_check(problem)
+    check = None if problem.data.log_propensities is None else problem.shared(usable_check)
     if check is None:
         return estimate
     low, high = check.confidence_interval(0.98)

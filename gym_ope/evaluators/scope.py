@@ -118,7 +118,7 @@ class SCOPE(WeightedEvaluator[SCOPEEstimate]):
         shaper, log = self._shaper(problem), problem.log
 
         def fit_on_everything() -> Phi:
-            scores = scorer(problem).scores(self._base(problem), normalised=False)
+            scores = scorer(problem).scores(self._base(problem))
             return shaper.fit(scores, log.everything.training[:, 0])
 
         potential = Potential(problem, fit_on_everything, self._on_state_values)
@@ -162,7 +162,7 @@ class SCOPE(WeightedEvaluator[SCOPEEstimate]):
     def _control(
         self, problem: Problem, shaper: Shaper, split: Split, base: Control | None
     ) -> Control:
-        scores = scorer(problem).scores(base, normalised=False)
+        scores = scorer(problem).scores(base)
         return shaper.control(scores, split).plus(base)
 
     def _repeated_splits(self, problem: Problem, shaper: Shaper, share: float) -> _Splits:

@@ -148,7 +148,7 @@ class _Weigher:
             untried = np.r_[logged, untried_by_step(problem, scorer.weights)]
             control = self._control(problem)
         normalised, step_sums = scorer.normalised_terms(control)
-        return normalised, scorer.scores(control, normalised=False), step_sums, untried
+        return normalised, scorer.scores(control), step_sums, untried
 
     def means(self, totals: Totals, step_sums: Array, log: Log) -> Array:
         return self.scorer(log, totals).mean_terms(step_sums)

@@ -55,13 +55,13 @@ class Scorer:
         )
         return np.asarray(running + weights.carried_sums(by_step))
 
-    def scores(self, control: Control | None, *, normalised: bool) -> Array:
-        """Each episode's score, whose mean is the estimate."""
-        return self._run(self.weights.normaliser if normalised else self.weights.scale, control)[0]
+    def scores(self, control: Control | None) -> Array:
+        """Each episode's unbiased score."""
+        return self._run(self.weights.scale, control)[0]
 
     def estimate(self, control: Control | None, *, normalised: bool) -> Estimate:
         """The mean score, or its self-normalised form."""
-        scores = None if normalised else self.scores(control, normalised=False)
+        scores = None if normalised else self.scores(control)
         return self.summary(*self.normalised(control), scores)
 
     def summary(self, value: float, influence: Array, scores: Array | None) -> Estimate:

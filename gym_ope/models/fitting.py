@@ -7,6 +7,7 @@ from gym_ope.models.fitted_q import FittedQ
 from gym_ope.models.learners import RegressorLearner
 from gym_ope.models.log import FOLDS, Split
 from gym_ope.models.problem import Problem
+from gym_ope.models.regressors import is_regressor
 from gym_ope.models.tabular import TabularValues, is_tabular
 from gym_ope.models.values import Values
 
@@ -19,7 +20,7 @@ def fit_values(problem: Problem, split: Split, regressor: Any = None) -> Values:
         from gym_ope.models.neural import NeuralLearner
 
         return FittedQ(problem, split, NeuralLearner)
-    if not all(hasattr(regressor, method) for method in ("fit", "predict", "get_params")):
+    if not is_regressor(regressor):
         raise ValueError(
             f"regressor={regressor!r} is not a scikit-learn regressor. "
             'Give one, or "neural", or leave it out.'

@@ -9,6 +9,7 @@ import numpy as np
 from gym_ope.batches import Array
 from gym_ope.models.features import ActionBasis, RadialBasis
 from gym_ope.models.log import Log
+from gym_ope.models.regressors import seeded_clone
 from gym_ope.policies import Distribution
 
 _PENALTIES = np.geomspace(1e-4, 1e3, 15)[:, None, None]
@@ -65,17 +66,9 @@ class RegressorLearner(Learner):
         self._inputs = self.for_actions(sample.states, sample.actions)[0][0]
 
     def fit(self, targets: Array, pool: int) -> list[Any]:
-        from sklearn.base import clone
-
         models = []
         for column, weights in zip(targets.T, self.sample.weights[pool].T, strict=True):
-            model, used = clone(self.regressor), weights > 0
-            unseeded = [
-                name
-                for name, value in model.get_params().items()
-                if name.endswith("random_state") and value is None
-            ]
-            model.set_params(**dict.fromkeys(unseeded, self.log.seed))
+            model, used = seeded_clone(self.regressor, self.log.seed), weights > 0
             models.append(model.fit(self._inputs[used], column[used]) if used.any() else None)
         return models
 

@@ -90,7 +90,7 @@ def weights_from(log: Log, log_ratios: Array, *, whole_episode: bool = False) ->
     """Products of ratios up to each step, or over each whole episode at all of its steps."""
     data = log.data
     if len(log.unfinished):
-        log_ratios = log_ratios + log.shared(_log_censoring)[data.steps]
+        log_ratios = log_ratios + log.shared(censoring_by_step)[data.steps]
     if whole_episode:
         totals = np.add.reduceat(log_ratios, data.offsets[:-1])
         log_ratios = np.zeros(data.n_steps)
@@ -98,7 +98,7 @@ def weights_from(log: Log, log_ratios: Array, *, whole_episode: bool = False) ->
     return Weights.from_log_ratios(data.offsets, log_ratios, data.finished)
 
 
-def _log_censoring(log: Log) -> Array:
+def censoring_by_step(log: Log) -> Array:
     return log_censoring(count_lengths(log.data.lengths, log.unfinished))
 
 

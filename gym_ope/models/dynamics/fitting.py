@@ -16,6 +16,7 @@ from gym_ope.models.dynamics.selection import LINEAR, LOCAL_LINEAR, NEURAL, Rank
 from gym_ope.models.dynamics.stitching import Nearest, Tabular
 from gym_ope.models.dynamics.transitions import Transitions
 from gym_ope.models.log import Log
+from gym_ope.models.regressors import is_regressor
 from gym_ope.models.states import count_actions, number_states
 
 _FAMILIES = {"linear": LINEAR, "local_linear": LOCAL_LINEAR, "neural": NEURAL}
@@ -40,7 +41,7 @@ class _ByIdentity:
 def check_model(model: Any) -> None:
     if isinstance(model, type):
         raise ValueError(f"model is the class {model.__name__}. Pass {model.__name__}() instead.")
-    if not (model in NAMES if isinstance(model, str) else _is_regressor(model) or callable(model)):
+    if not (model in NAMES if isinstance(model, str) else is_regressor(model) or callable(model)):
         raise ValueError(
             f"model={model!r} is not a dynamics model. Give one of {', '.join(map(repr, NAMES))}, "
             "a scikit-learn regressor, or a function of (observations, actions)."
@@ -80,7 +81,7 @@ def _named(log: Log, name: str, episodes: Episodes) -> Dynamics:
 
 
 def _own(log: Log, key: _ByIdentity, episodes: Episodes) -> Dynamics:
-    if _is_regressor(key.model):
+    if is_regressor(key.model):
         learner = partial(scikit, regressor=key.model, seed=log.seed)
         return _learned(log, Family(type(key.model).__name__, learner, is_slow=True), episodes)
     rules = log.shared(_rules, episodes)
@@ -103,7 +104,3 @@ def _rules(log: Log, episodes: Episodes) -> Rules:
 def is_finite(log: Log) -> bool:
     listed = count_actions(log.data.action_space) is not None
     return listed and log.shared(number_states) is not None
-
-
-def _is_regressor(model: Any) -> bool:
-    return all(hasattr(model, method) for method in ("fit", "predict", "get_params"))

@@ -10,6 +10,7 @@ import numpy as np
 from gym_ope.batches import Array
 from gym_ope.models.dynamics.neighbours import Predictor, by_value
 from gym_ope.models.dynamics.transitions import Examples, Inputs
+from gym_ope.models.regressors import seeded_clone
 
 Fitted = Callable[[Array], Array]
 
@@ -33,9 +34,7 @@ def scikit(examples: Examples, regressor: Any, seed: int) -> Predictor:
     from sklearn.multioutput import MultiOutputRegressor
     from sklearn.utils import get_tags
 
-    settings = regressor.get_params()
-    unseeded = [key for key in settings if key.endswith("random_state") and settings[key] is None]
-    model = clone(regressor).set_params(**dict.fromkeys(unseeded, seed))
+    model = seeded_clone(regressor, seed)
     targets = examples.targets
     if targets.shape[1] == 1:
         targets = targets[:, 0]
