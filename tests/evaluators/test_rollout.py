@@ -238,3 +238,24 @@ def test_the_seed_and_the_number_of_rollouts_are_respected():
     assert one.interval == same.interval != other.interval
     with pytest.raises(ValueError, match="n_rollouts=0"):
         ModelRollout(n_rollouts=0)
+
+
+def test_simulated_states_stop_at_a_floor_that_only_the_log_shows():
+    rng = np.random.default_rng(0)
+    actions, stock = rng.integers(2, size=(100, 10)), [rng.uniform(0, 4, 100)]
+    for orders in actions.T:
+        stock.append(np.maximum(stock[-1] + 2 * orders - rng.exponential(1.5, 100), 0))
+    levels = np.transpose(stock)
+    data = gym_ope.Dataset.from_arrays(
+        episode=np.repeat(np.arange(100), 10),
+        observations=levels[:, :-1].reshape(-1, 1),
+        actions=actions.ravel(),
+        rewards=-levels[:, 1:].ravel(),
+        next_observations=levels[:, 1:].reshape(-1, 1),
+        terminated=np.zeros(1000, bool),
+        truncated=np.arange(1000) % 10 == 9,
+        observation_space=spaces.Box(-50, 50, (1,), np.float64),
+        action_space=TWO,
+    )
+    simulated = ModelRollout().evaluate(data, lambda _: 0).trajectories
+    assert simulated.next_observations.min() == pytest.approx(0, abs=1e-9)

@@ -95,7 +95,8 @@ def _estimate(problem: Problem) -> RolloutEstimate:
     size = min(len(log.data), (deviation / error) ** 2 if deviation and error else inf)
     size *= 1 - covered.mass_outside
     limits = _limits(log, rollouts, covered.mass_outside)
-    is_open = np.isinf(limits) & (covered.mass_outside > _NOTICEABLE)
+    # Rewards far beyond the log's may be a runaway model's, so neither side is then bounded by it.
+    is_open = np.isinf(limits).any() & (covered.mass_outside > _NOTICEABLE)
     below, above = np.where(is_open, inf, covered.ignorance)
     assert sampled.influence is not None
     return replace(

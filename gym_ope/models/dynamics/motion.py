@@ -14,6 +14,7 @@ from gym_ope.models.dynamics.transitions import MOST_ROWS, Examples, Inputs, Tra
 Learner = Callable[[Examples], Predictor]
 _MOST_CIRCLE_COLUMNS = 64
 _MOST_RESIDUALS = 8000
+_ARRIVALS_AT_A_WALL = 20
 
 
 class Family(NamedTuple):
@@ -43,7 +44,7 @@ class Changes:
         self.examples = transitions.examples(
             self.rows, inputs, (changes - self.centre) / self.scale
         )
-        self._state_limits = _padded(np.vstack([inputs.states, self.after]), 3.0)
+        self._state_limits = _state_limits(inputs.states, self.after)
         self._change_limits = _padded(self.examples.targets, 1.0)
         self._circles = _circles(self.after, transitions)
 
@@ -88,6 +89,17 @@ def held_out(predictor: Predictor, examples: Examples, rows: Array | None = None
 
 def _clip(values: Array, low: Array, high: Array) -> Array:
     return np.asarray(np.minimum(np.maximum(values, low), high))
+
+
+def _state_limits(before: Array, after: Array) -> tuple[Array, Array]:
+    """An extreme that is reached from many different values is a wall, such as an empty stock."""
+    states = np.vstack([before, after])
+    limits = _padded(states, 3.0)
+    for limit, extremes in zip(limits, (states.min(axis=0), states.max(axis=0)), strict=True):
+        for column, arrives in enumerate((after == extremes).T):
+            if len(np.unique(before[arrives, column])) >= _ARRIVALS_AT_A_WALL:
+                limit[column] = extremes[column]
+    return limits
 
 
 def _padded(values: Array, share: float) -> tuple[Array, Array]:
