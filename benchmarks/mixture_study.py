@@ -18,6 +18,7 @@ import numpy as np
 import gym_ope
 from gym_ope import Dataset, as_policy, reference_policy
 from gym_ope.evaluators import IS, PDIS, Evaluator, GreedyMoE, MCTSMoE, ModelRollout
+from gym_ope.evaluators.base import solve
 from gym_ope.models.log import Log
 from gym_ope.models.problem import Problem
 
@@ -139,7 +140,7 @@ def replicate(domain: Domain, evaluators: dict[str, Evaluator], seed: int) -> li
     problem, rows = Problem(Log(domain.damage(data), domain.gamma, seed), domain.target), []
     for evaluator in evaluators.values():
         started = time.process_time()
-        estimate = evaluator.solve(problem)
+        estimate = solve(evaluator, problem)
         rows.append((estimate.value, *estimate.interval, time.process_time() - started))
     return rows
 

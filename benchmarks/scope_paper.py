@@ -15,6 +15,7 @@ from matplotlib.figure import Figure
 import gym_ope
 from gym_ope.benchmark.tables import markdown
 from gym_ope.evaluators import DR, IS, MRDR, PDIS, SCOPE, Auto, Evaluator
+from gym_ope.evaluators.base import solve
 from gym_ope.evaluators.weighted import weighted_estimate
 from gym_ope.models.features import encode_observations
 from gym_ope.models.fitted_q import FittedQ
@@ -83,7 +84,7 @@ def errors(evaluators, logs, episodes=EPISODES, density=0.0, horizon=100):
     for seed in range(logs):
         data = gym_ope.collect(env, behaviour, episodes, seed=seed)
         problem = Problem(Log(data, GAMMA, seed), target)
-        values.append({name: e.solve(problem).value for name, e in evaluators.items()})
+        values.append({name: solve(e, problem).value for name, e in evaluators.items()})
     return ((pd.DataFrame(values) - truth) ** 2).mean()
 
 

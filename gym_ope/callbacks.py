@@ -10,7 +10,7 @@ from stable_baselines3.common.callbacks import BaseCallback, EventCallback
 
 from gym_ope.data import Dataset, load
 from gym_ope.data.dataset import PathName
-from gym_ope.evaluators.base import Evaluator
+from gym_ope.evaluators.base import Evaluator, solve
 from gym_ope.evaluators.comparison import chosen_evaluator
 from gym_ope.inference import Estimate
 from gym_ope.models.log import Log
@@ -89,7 +89,7 @@ class OffPolicyEvalCallback(EventCallback):
         if self.eval_freq <= 0 or self.n_calls % self.eval_freq:
             return True
         with generators_preserved():
-            estimate = self.evaluator.solve(self._problem())
+            estimate = solve(self.evaluator, self._problem())
         self.estimates.append(estimate)
         self.evaluations_timesteps.append(self.num_timesteps)
         self.last_mean_reward = estimate.value

@@ -26,7 +26,7 @@ def main(
     neural_logs: Annotated[int, typer.Option(min=0, help="Neural FQE is slow.")] = 2,
     agents: Annotated[Path, typer.Option(help="Keeps trained agents.")] = Path("benchmark-agents"),
     page: Annotated[Path | None, typer.Option(help="A Markdown page to update.")] = None,
-    n_jobs: int = 1,
+    n_jobs: int | None = None,
 ) -> None:
     """Measure the accuracy and coverage of Auto and its baselines."""
     trials = []

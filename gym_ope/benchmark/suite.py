@@ -11,6 +11,7 @@ from joblib import Parallel, delayed
 
 from gym_ope.benchmark.tasks import TASKS, Task
 from gym_ope.evaluators import Evaluator
+from gym_ope.evaluators.base import solve
 from gym_ope.models.log import Log
 from gym_ope.models.problem import Problem
 from gym_ope.recording import collect
@@ -23,7 +24,7 @@ def run(
     n_logs: int = 20,
     first_seed: int = 1000,
     agents: str | Path = "benchmark-agents",
-    n_jobs: int = 1,
+    n_jobs: int | None = None,
 ) -> pd.DataFrame:
     """One row for each task, target and evaluator.
 
@@ -53,7 +54,11 @@ def built_in(name: str, agents: str | Path) -> Task:
 
 
 def run_trials(
-    name: str, task: Task, evaluators: Mapping[str, Evaluator[Any]], seeds: range, n_jobs: int
+    name: str,
+    task: Task,
+    evaluators: Mapping[str, Evaluator[Any]],
+    seeds: range,
+    n_jobs: int | None,
 ) -> pd.DataFrame:
     """One row for each seed, target and evaluator."""
     datasets = (collect(task.env, task.behaviour, task.n_episodes, seed=seed) for seed in seeds)
@@ -106,7 +111,7 @@ def _trial(
         for name, evaluator in evaluators.items():
             started = time.process_time()
             problem = Problem(Log(log.data, log.gamma, seed), policy) if timed else shared
-            estimate = evaluator.solve(problem)
+            estimate = solve(evaluator, problem)
             seconds = time.process_time() - started if timed else np.nan
             low, high = estimate.interval
             labels = {"seed": seed, "target": target, "evaluator": name, "seconds": seconds}

@@ -7,6 +7,7 @@ import typer
 import gym_ope
 from gym_ope.cli.plumbing import Result
 from gym_ope.cli.scoring import Seed, evaluator_classes, facts_of
+from gym_ope.evaluators.base import solve
 
 _ENV, _GAMMA = "SparseGrid-v0", 0.98
 
@@ -25,7 +26,7 @@ def demo(
     data = gym_ope.collect(_ENV, behaviour, episodes, seed=seed)
     exact = gym_ope.true_value(_ENV, target, gamma=_GAMMA).value
     problem = Problem(Log(data, _GAMMA, seed), target)
-    estimates = [kind().solve(problem) for kind in track(evaluator_classes(), "Evaluators")]
+    estimates = [solve(kind(), problem) for kind in track(evaluator_classes(), "Evaluators")]
     estimates.sort(key=lambda estimate: estimate.interval[0] - estimate.interval[1])  # widest first
     rows = [("evaluator", "estimate", "exact", "error", "95% interval", "verdict")]
     for estimate in estimates:

@@ -3,6 +3,7 @@
 from gym_ope.evaluators.auto import Auto, evaluate
 from gym_ope.evaluators.base import Evaluator
 from gym_ope.evaluators.comparison import compare
+from gym_ope.evaluators.confounding import sensitivity
 from gym_ope.evaluators.distribution import return_distribution
 from gym_ope.evaluators.doubly_robust import DR, MRDR
 from gym_ope.evaluators.fqe import FQE
@@ -13,7 +14,6 @@ from gym_ope.evaluators.marginal import DoubleRL, DualDICE
 from gym_ope.evaluators.mixture import GreedyMoE, MCTSMoE
 from gym_ope.evaluators.rollout import ModelRollout
 from gym_ope.evaluators.scope import SCOPE
-from gym_ope.evaluators.sensitivity import sensitivity
 
 __all__ = [
     "DR",

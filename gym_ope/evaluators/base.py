@@ -1,25 +1,14 @@
 """What every evaluator shares."""
 
 from abc import ABC, abstractmethod
-from contextlib import closing
-from dataclasses import replace
-from math import inf
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic
 
 from gym_ope.data import Dataset
 from gym_ope.data.dataset import PathName
-from gym_ope.inference import Concern, Estimate
-from gym_ope.inference.diagnostics import TOO_MUCH_OUTSIDE
-from gym_ope.inference.uncertainty import shift_across
-from gym_ope.models import support
-from gym_ope.models.log import Log
+from gym_ope.evaluators.checks import Result, checked
 from gym_ope.models.problem import Problem
-from gym_ope.models.safety import pessimistic_scores
-from gym_ope.models.states import number_states
-from gym_ope.models.stream import Stream, open_log
+from gym_ope.models.stream import open_log
 from gym_ope.policies.randomness import seeded_globals
-
-Result = TypeVar("Result", bound=Estimate)
 
 
 class Evaluator(ABC, Generic[Result]):
@@ -44,56 +33,9 @@ class Evaluator(ABC, Generic[Result]):
         `data` may be the path of a stored log. A large one is then read in pieces, which `n_jobs`
         joblib workers share out; docs/scale.md says which evaluators use only a sample of it.
         """
-        return self.answer(open_log(data, gamma, seed, n_jobs), policy)
+        from gym_ope.evaluators.streaming import solve_log
 
-    def answer(self, log: Log | Stream, policy: Any) -> Result:
-        """`evaluate` on an open log, which keeps what has been fitted for other policies."""
-        from gym_ope.evaluators.streaming import solve_stream
-
-        if isinstance(log, Stream):
-            return solve_stream(self, log, policy)
-        with closing(Problem(log, policy)) as problem:
-            return self.solve(problem)
-
-    def solve(self, problem: Problem) -> Result:
-        """`evaluate` on a problem, which keeps what has been fitted for other evaluators."""
-        with seeded_globals(problem.log.seed):  # for functions that draw from them
-            estimate = self.estimate(problem)
-        return self.checked(problem, estimate)
-
-    def checked(self, problem: Problem, estimate: Result) -> Result:
-        """The result of `estimate`, with the checks that hold for any method."""
-        estimate = replace(
-            estimate,
-            evaluator=self.name,
-            policy=problem.policy.description,
-            limits=self.limits(problem),
-            pessimistic_scores=problem.shared(pessimistic_scores),
-        )
-        estimate = _allow_for_untried_actions(problem, estimate)
-        if (doubt := problem.log.shared(support.disagreement)) is not None:
-            estimate = estimate.noting(doubt)
-        low, high = estimate.limits
-        if max(low - estimate.value, estimate.value - high) > 1e-6 * (high - low + abs(high)):
-            text = (
-                "The value is not a possible return: the weights' noise is too large for an "
-                "unbiased mean. Pass weighted=True, or use `gym_ope.evaluate`."
-            )
-            estimate = estimate.noting(Concern("caution", text))
-        outside = estimate.diagnostics.get("mass_outside_data", 0.0)
-        if inf in map(abs, estimate.interval):
-            text = (
-                "Nothing in the log bounds the rewards that the target may meet. "
-                "Declare the log's `reward_range` to get a finite interval."
-            )
-            estimate = estimate.noting(Concern("unsupported", text))
-        elif problem.data.reward_range is None and outside > TOO_MUCH_OUTSIDE:
-            text = (
-                "The interval assumes that rewards outside the data lie within the logged ones. "
-                "Declare the log's `reward_range` if they may not."
-            )
-            estimate = estimate.noting(Concern("caution", text))
-        return estimate
+        return solve_log(self, open_log(data, gamma, seed, n_jobs), policy)
 
     def limits(self, problem: Problem) -> tuple[float, float]:
         """The range of possible returns."""
@@ -108,31 +50,8 @@ class Evaluator(ABC, Generic[Result]):
         """
 
 
-def _allow_for_untried_actions(problem: Problem, estimate: Result) -> Result:
-    data, log = problem.data, problem.log
-    mass = estimate.diagnostics.get("untried_action_mass")
-    mass = problem.shared(support.untried_mass) if mass is None else mass
-    if mass <= 1e-9:
-        return estimate
-    n_episodes = estimate.diagnostics.get("episodes_used", len(data))
-    limits, matters = estimate.limits, mass * n_episodes > 1 or mass > 0.02
-    # An action's rewards in nearby states say what it can pay, but only if states have neighbours.
-    unexplored = log.shared(support.never_logged) is not None or log.shared(number_states)
-    if matters and unexplored and data.reward_range is None:
-        limits = (-inf, inf)
-    shift = shift_across(limits, mass)
-    widened = tuple(
-        replace(
-            part, ignorance=(max(part.ignorance[0], shift[0]), max(part.ignorance[1], shift[1]))
-        )
-        for part in estimate.uncertainties
-    )
-    text = (
-        f"In about {min(mass, 1):.0%} of episodes the target takes an action that the behaviour "
-        "policy does not. Log with a policy that explores, such as `as_policy(p, epsilon=0.1)`."
-    )
-    concerns = [Concern("unsupported" if mass > 0.02 else "caution", text)] if matters else []
-    estimate = replace(
-        estimate, limits=limits, uncertainties=widened, concerns=(*concerns, *estimate.concerns)
-    )
-    return estimate.noting(untried_action_mass=mass)
+def solve(evaluator: Evaluator[Result], problem: Problem) -> Result:
+    """`evaluate` on a problem, which keeps what has been fitted for other evaluators."""
+    with seeded_globals(problem.log.seed):  # for functions that draw from them
+        estimate = evaluator.estimate(problem)
+    return checked(problem, estimate, evaluator.name, evaluator.limits(problem))

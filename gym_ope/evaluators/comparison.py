@@ -15,7 +15,7 @@ from gym_ope.data.dataset import PathName
 from gym_ope.errors import PolicyError
 from gym_ope.evaluators.auto import Auto
 from gym_ope.evaluators.base import Evaluator
-from gym_ope.evaluators.streaming import mean_return
+from gym_ope.evaluators.streaming import mean_return, solve_log
 from gym_ope.inference import Estimate
 from gym_ope.inference.comparison import BEHAVIOUR, Comparison, Run
 from gym_ope.inference.weighted import Scorer
@@ -34,7 +34,7 @@ def compare(
     gamma: float = 1.0,
     seed: int | None = 0,
     evaluator: Evaluator[Any] | None = None,
-    n_jobs: int = 1,
+    n_jobs: int | None = None,
 ) -> Comparison:
     """Estimate each policy's value, and rank them beside the policy that made the log.
 
@@ -102,7 +102,7 @@ def _score(
     estimates = {}
     for name, policy in targets:
         with blaming(name):
-            estimates[name] = evaluator.answer(log, policy)
+            estimates[name] = solve_log(evaluator, log, policy)
     return estimates
 
 

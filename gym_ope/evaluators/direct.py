@@ -36,7 +36,7 @@ def usable_check(problem: Problem) -> Estimate | None:
     return problem.shared(weighted_check) if enough else None
 
 
-def checked(problem: Problem, estimate: Estimate) -> Estimate:
+def doubting_history(problem: Problem, estimate: Estimate) -> Estimate:
     """Where the past predicts a model's residuals, its own interval cannot be trusted."""
     evidence = problem.shared(history_evidence)
     estimate = estimate.noting(history_evidence=evidence)

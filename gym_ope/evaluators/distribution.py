@@ -7,7 +7,7 @@ import numpy as np
 
 from gym_ope.batches import Array
 from gym_ope.data import Dataset
-from gym_ope.evaluators.base import Evaluator
+from gym_ope.evaluators.base import Evaluator, solve
 from gym_ope.evaluators.weighted import weighted_estimate
 from gym_ope.inference import Estimate
 from gym_ope.inference.distribution import ReturnDistribution
@@ -63,7 +63,7 @@ class _WeightedMean(Evaluator[Estimate]):
 
 
 def weigh_episodes(problem: Problem, ratios: Ratios) -> WeighedEpisodes:
-    estimate = _WeightedMean(ratios).solve(problem)
+    estimate = solve(_WeightedMean(ratios), problem)
     log_weights = [
         weights_from(problem.log, logs, whole_episode=True).log_final[problem.data.finished]
         for logs in (ratios.logs, *ratios.rivals)

@@ -7,13 +7,15 @@ from typing import Any
 import numpy as np
 
 from gym_ope.batches import Array, Batch
-from gym_ope.evaluators.weighted import WeightedEvaluator, scorer, weighted_estimate
+from gym_ope.evaluators.weighted import WeightedEvaluator, scorer
 from gym_ope.inference import Estimate
+from gym_ope.inference.kernel import Control
 from gym_ope.models.fitting import fit_values, held_out_values
 from gym_ope.models.log import FOLDS
 from gym_ope.models.problem import Problem
 from gym_ope.models.ratios import step_weights
 from gym_ope.models.shaping import Design, LinearControl, least_variance, state_features
+from gym_ope.models.values import Values
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,13 +38,16 @@ class DR(WeightedEvaluator[Estimate]):
 
     def estimate(self, problem: Problem) -> Estimate:
         problem.shared(step_weights)  # Refuse a target without probabilities before any fitting.
-        values = (
-            held_out_values(problem, self.n_folds)
-            if self.regressor is None
-            else fit_values(problem, problem.log.folds(self.n_folds), self.regressor)
-        )
-        estimate = weighted_estimate(problem, values.control, normalised=self.weighted)
-        return estimate.noting(method=f"Q from {values.name}")
+        values = self._values(problem)
+        return self._estimate_with(problem, values.control).noting(method=f"Q from {values.name}")
+
+    def control(self, problem: Problem) -> Control:
+        return self._values(problem).control
+
+    def _values(self, problem: Problem) -> Values:
+        if self.regressor is None:
+            return held_out_values(problem, self.n_folds)
+        return fit_values(problem, problem.log.folds(self.n_folds), self.regressor)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +71,9 @@ class MRDR(WeightedEvaluator[Estimate]):
     n_folds: int = FOLDS
 
     def estimate(self, problem: Problem) -> Estimate:
+        return self._estimate_with(problem, self.control(problem))
+
+    def control(self, problem: Problem) -> Control:
         log, split = problem.log, problem.log.folds(self.n_folds)
         weights = problem.shared(step_weights)
         base = held_out_values(problem, self.n_folds).control if self.baseline else None
@@ -76,5 +84,4 @@ class MRDR(WeightedEvaluator[Estimate]):
             least_variance(linear.gains[used], scores[used], wary=self.baseline)
             for used in split.training.T
         ]
-        control = linear.control(np.array(fits), split.scorer).plus(base)
-        return weighted_estimate(problem, control, normalised=self.weighted)
+        return linear.control(np.array(fits), split.scorer).plus(base)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gym_ope.evaluators.base import Evaluator
-from gym_ope.evaluators.direct import checked, vouched_for
+from gym_ope.evaluators.direct import doubting_history, vouched_for
 from gym_ope.evaluators.table import tabular_estimate
 from gym_ope.inference import Estimate
 from gym_ope.models.fitting import fit_values, full_values
@@ -37,6 +37,6 @@ class FQE(Evaluator[Estimate]):
             else fit_values(problem, problem.log.everything, self.regressor)
         )
         if isinstance(values, TabularValues):
-            return checked(problem, problem.shared(tabular_estimate))
+            return doubting_history(problem, problem.shared(tabular_estimate))
         value = float(values.control.v[problem.data.offsets[:-1]].mean())
         return vouched_for(problem, value).noting(method=f"Q from {values.name}")

@@ -1,8 +1,9 @@
 """Importance sampling with no control variate."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
-from gym_ope.evaluators.weighted import WeightedEvaluator, weighted_estimate
+from gym_ope.evaluators.weighted import WeightedEvaluator
 from gym_ope.inference import Estimate
 from gym_ope.models.problem import Problem
 
@@ -21,8 +22,10 @@ class IS(WeightedEvaluator[Estimate]):
     True
     """
 
+    whole_episode: ClassVar[bool] = True
+
     def estimate(self, problem: Problem) -> Estimate:
-        return weighted_estimate(problem, None, normalised=self.weighted, whole_episode=True)
+        return self._estimate_with(problem, None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,4 +43,4 @@ class PDIS(WeightedEvaluator[Estimate]):
     """
 
     def estimate(self, problem: Problem) -> Estimate:
-        return weighted_estimate(problem, None, normalised=self.weighted)
+        return self._estimate_with(problem, None)

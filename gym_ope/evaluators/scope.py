@@ -9,7 +9,7 @@ import numpy as np
 
 from gym_ope.batches import Array, Batch, leaves, stack, take
 from gym_ope.errors import LogError
-from gym_ope.evaluators.weighted import WeightedEvaluator, scorer, weighted_estimate
+from gym_ope.evaluators.weighted import WeightedEvaluator, scorer
 from gym_ope.inference import Estimate
 from gym_ope.inference.kernel import Control
 from gym_ope.models.features import encode_observations
@@ -123,8 +123,7 @@ class SCOPE(WeightedEvaluator[SCOPEEstimate]):
 
         potential = Potential(problem, fit_on_everything, self._on_state_values)
         if self.train_share is None:
-            control = self._control(problem, shaper, log.folds(self.n_folds), self._base(problem))
-            estimate = weighted_estimate(problem, control, normalised=self.weighted)
+            estimate = self._estimate_with(problem, self._cross_fitted(problem, shaper))
             return SCOPEEstimate(**vars(estimate), potential=potential)
         shares = _SHARES if isinstance(self.train_share, str) else [self.train_share]
         tried = [self._repeated_splits(problem, shaper, share) for share in shares]
@@ -134,6 +133,16 @@ class SCOPE(WeightedEvaluator[SCOPEEstimate]):
             variance_by_share={splits.share: splits.variance for splits in tried},
         )
         return SCOPEEstimate(**vars(estimate), potential=potential, split_values=best.values)
+
+    @property
+    def scores_every_episode(self) -> bool:
+        return self.train_share is None
+
+    def control(self, problem: Problem) -> Control:
+        return self._cross_fitted(problem, self._shaper(problem))
+
+    def _cross_fitted(self, problem: Problem, shaper: Shaper) -> Control:
+        return _shaped(problem, shaper, problem.log.folds(self.n_folds), self._base(problem))
 
     @property
     def _on_state_values(self) -> bool:
@@ -159,12 +168,6 @@ class SCOPE(WeightedEvaluator[SCOPEEstimate]):
         control = values.control
         return control if self.doubly_robust else control._replace(q=control.v)
 
-    def _control(
-        self, problem: Problem, shaper: Shaper, split: Split, base: Control | None
-    ) -> Control:
-        scores = scorer(problem).scores(base)
-        return shaper.control(scores, split).plus(base)
-
     def _repeated_splits(self, problem: Problem, shaper: Shaper, share: float) -> _Splits:
         """Each episode's control variate is the mean over the splits that held it out."""
         data, rng = problem.data, problem.log.rng("splits")
@@ -175,7 +178,7 @@ class SCOPE(WeightedEvaluator[SCOPEEstimate]):
         for _ in range(self.n_repeats):
             held = rng.permutation(len(data)) >= size
             split = Split(~held[:, None], np.zeros(len(data), np.int64))
-            control = self._control(problem, shaper, split, self._base(problem, split))
+            control = _shaped(problem, shaper, split, self._base(problem, split))
             estimate = self._on_episodes(problem, control, held)
             values.append(estimate.value)
             errors.append(estimate.standard_error)
@@ -189,5 +192,9 @@ class SCOPE(WeightedEvaluator[SCOPEEstimate]):
     def _on_episodes(self, problem: Problem, control: Control, chosen: Array) -> Estimate:
         rows = chosen[problem.data.episodes]
         part = Control(control.q[rows], control.v[rows], control.cut[chosen])
-        estimate = weighted_estimate(problem.restricted(chosen), part, normalised=self.weighted)
+        estimate = self._estimate_with(problem.restricted(chosen), part)
         return replace(estimate, influence=None)
+
+
+def _shaped(problem: Problem, shaper: Shaper, split: Split, base: Control | None) -> Control:
+    return shaper.control(scorer(problem).scores(base), split).plus(base)

@@ -3,31 +3,30 @@
 The evaluator first answers for a sample. The sums in its answer are then taken over every episode.
 """
 
-from collections.abc import Callable, Hashable
 from contextlib import closing
 from copy import copy
 from dataclasses import dataclass, replace
-from functools import cached_property, partial, reduce
-from math import sqrt
-from typing import Any, TypeVar, cast
+from functools import partial, reduce
+from typing import Any
 
 import numpy as np
 
 from gym_ope.batches import Array
 from gym_ope.evaluators.auto import Auto
-from gym_ope.evaluators.base import Evaluator, Result
+from gym_ope.evaluators.base import Evaluator, solve
+from gym_ope.evaluators.checks import Result, checked
 from gym_ope.evaluators.direct import weighted_check
+from gym_ope.evaluators.doubly_robust import DR
 from gym_ope.evaluators.fqe import FQE
-from gym_ope.evaluators.table import tabular_estimate
+from gym_ope.evaluators.importance import PDIS
+from gym_ope.evaluators.table import summarise_table, table_scores, tabular_estimate
 from gym_ope.evaluators.weighted import WeightedEvaluator, chance_of_any, untried_by_step
 from gym_ope.inference import Estimate
-from gym_ope.inference.kernel import Control
-from gym_ope.inference.uncertainty import error_of_mean
 from gym_ope.inference.weighted import Scorer
 from gym_ope.inference.weights import Totals, Weights
 from gym_ope.models.digest import Digest, digest_of, digest_values
 from gym_ope.models.log import Log
-from gym_ope.models.problem import Problem, Scoring
+from gym_ope.models.problem import Problem
 from gym_ope.models.ratios import step_ratios, weights_from
 from gym_ope.models.stream import Stream, Whole
 from gym_ope.models.support import untried_mass
@@ -36,70 +35,52 @@ from gym_ope.models.values import Occupancy
 from gym_ope.policies import Policy
 from gym_ope.policies.randomness import seeded_globals
 
-Shared = TypeVar("Shared")
+
+def solve_log(evaluator: Evaluator[Result], log: Log | Stream, policy: Any) -> Result:
+    """`evaluate` on an open log, which keeps what has been fitted for other policies."""
+    with closing(Problem(log.sample if isinstance(log, Stream) else log, policy)) as problem:
+        if isinstance(log, Stream):
+            return _solve_stream(evaluator, log, problem)
+        return solve(evaluator, problem)
 
 
-def solve_stream(evaluator: Evaluator[Result], stream: Stream, policy: Any) -> Result:
-    """`Evaluator.solve` for a stream. The diagnostic `episodes_used` says what was read."""
-    problem = Problem(stream.sample, policy)
-    with seeded_globals(problem.log.seed):
-        if isinstance(evaluator, WeightedEvaluator):
-            estimate = _weighted(stream, problem, evaluator.estimate)
-        elif evaluator in (Auto(), FQE()) and is_tabular(problem):
-            problem = _TableProblem(stream, problem.policy)
-            estimate = evaluator.estimate(problem)
-        else:
-            estimate = evaluator.estimate(problem)
+def _solve_stream(evaluator: Evaluator[Result], stream: Stream, sample: Problem) -> Result:
+    """The diagnostic `episodes_used` says what was read."""
+    with seeded_globals(sample.log.seed):
+        if evaluator in (Auto(), FQE()) and is_tabular(sample):
+            sample.override(tabular_estimate, partial(_tabular, stream))
+            sample.override(weighted_check, partial(_weighted_check, stream))
+        estimate = evaluator.estimate(sample)
+        if isinstance(evaluator, WeightedEvaluator) and evaluator.scores_every_episode:
+            estimate = _weighted(stream, sample, evaluator, estimate)
     if "episodes_used" not in estimate.diagnostics:
-        used, method = len(problem.data), estimate.diagnostics.get("method", evaluator.name)
+        used, method = len(sample.data), estimate.diagnostics.get("method", evaluator.name)
         note = f"{method}; on a random {used:,} of the log's {stream.whole.n_episodes:,} episodes"
         estimate = estimate.noting(episodes_used=used, method=note)
-    with closing(problem):
-        return evaluator.checked(problem, estimate)
-
-
-class _TableProblem(Problem):
-    """A sample whose table, and the weighted estimate that checks it, are the whole log's."""
-
-    def __init__(self, stream: Stream, policy: Policy) -> None:
-        super().__init__(stream.sample, policy)
-        self._stream = stream
-
-    def shared(self, make: Callable[..., Shared], *arguments: Hashable) -> Shared:
-        if make is tabular_estimate:
-            return cast(Shared, self._table)
-        return (
-            cast(Shared, self._check)
-            if make is weighted_check
-            else super().shared(make, *arguments)
-        )
-
-    @cached_property
-    def _table(self) -> Estimate:
-        return _tabular(self._stream, self)
-
-    @cached_property
-    def _check(self) -> Estimate | None:
-        if self.policy.samples_only:
-            return weighted_check(self)
-        return _weighted(self._stream, self, cast(Callable[[Problem], Estimate], weighted_check))
+    return checked(sample, estimate, evaluator.name, evaluator.limits(sample))
 
 
 def mean_return(stream: Stream) -> Estimate:
     """The self-normalised estimate with every ratio equal to 1."""
-    return _in_passes(stream, _Weigher(stream.whole), normalised=True)[0]
+    return _in_passes(stream, _Weigher(stream.whole, PDIS()), normalised=True)[0]
 
 
-def _weighted(stream: Stream, sample: Problem, method: Callable[[Problem], Result]) -> Result:
-    """`method` on the whole log, if it is a choice of exact weights and a control variate."""
-    sample.scoring = None
-    estimate, whole = method(sample), stream.whole
-    scoring = cast(Scoring | None, sample.scoring)
-    if scoring is None or not whole.has_propensities or not sample.shared(step_ratios).exact:
+def _weighted_check(stream: Stream, sample: Problem) -> Estimate | None:
+    estimate = weighted_check(sample)
+    if estimate is None or sample.policy.samples_only:
         return estimate
-    fit = None if scoring.control is None else method
-    weigher = _Weigher(whole, sample.policy, scoring.whole_episode, fit)
-    summary, untried = _in_passes(stream, weigher, normalised=scoring.normalised)
+    return _weighted(stream, sample, DR(weighted=True), estimate)
+
+
+def _weighted(
+    stream: Stream, sample: Problem, evaluator: WeightedEvaluator[Any], estimate: Result
+) -> Result:
+    """The sample's `estimate` with the whole log's sums, if its weights are exact."""
+    whole = stream.whole
+    if not whole.has_propensities or not sample.shared(step_ratios).exact:
+        return estimate
+    weigher = _Weigher(whole, evaluator, sample.policy)
+    summary, untried = _in_passes(stream, weigher, normalised=evaluator.weighted)
     return replace(estimate, **vars(summary)).noting(
         **{**estimate.diagnostics, **summary.diagnostics, "untried_action_mass": untried},
         episodes_used=whole.n_episodes,
@@ -128,12 +109,11 @@ def _in_passes(stream: Stream, weigher: "_Weigher", *, normalised: bool) -> tupl
 
 @dataclass(frozen=True)
 class _Weigher:
-    """What a worker does with a piece in each pass. `fit` cross-fits its control variate."""
+    """What a worker does with a piece in each pass. A control variate is fitted within it."""
 
     whole: Whole
+    evaluator: WeightedEvaluator[Any]
     policy: Policy | None = None
-    whole_episode: bool = False
-    fit: Callable[[Problem], Estimate] | None = None
 
     def totals(self, log: Log) -> Totals:
         return self._weights(log).totals(len(self.whole.log_censoring))
@@ -146,7 +126,8 @@ class _Weigher:
         if problem is not None:
             logged = problem.shared(untried_mass) * len(log.data) / totals.n_episodes
             untried = np.r_[logged, untried_by_step(problem, scorer.weights)]
-            control = self._control(problem)
+            with seeded_globals(log.seed), closing(problem):
+                control = self.evaluator.control(problem)
         normalised, step_sums = scorer.normalised_terms(control)
         return normalised, scorer.scores(control), step_sums, untried
 
@@ -157,46 +138,28 @@ class _Weigher:
         weights = self._weights(log, problem).within(totals, log.data.steps)
         return Scorer(weights, log.data.rewards, log.gamma, log.returns)
 
-    def _control(self, problem: Problem) -> Control | None:
-        if self.fit is not None:
-            with seeded_globals(problem.log.seed), closing(problem):
-                self.fit(problem)
-        return None if problem.scoring is None else problem.scoring.control
-
     def _weights(self, log: Log, problem: Problem | None = None) -> Weights:
         # Episodes that were cut off are made up for across the whole log, and not in each piece.
         logs, uncensored = self.whole.log_censoring[log.data.steps], copy(log)
         uncensored.unfinished = np.zeros(0, np.int64)
         if self.policy is not None:
             logs += (problem or Problem(log, self.policy)).shared(step_ratios).logs
-        return weights_from(uncensored, logs, whole_episode=self.whole_episode)
+        return weights_from(uncensored, logs, whole_episode=self.evaluator.whole_episode)
 
 
 def _tabular(stream: Stream, sample: Problem) -> Estimate:
-    """The whole log's table and sampling error, in two passes.
-
-    The allowance for what is scarce or unseen stays that of the sample, which has seen less.
-    """
-    estimate, digest = tabular_estimate(sample), digest_of(stream)
+    """The whole log's table and its error, in two passes."""
+    digest = digest_of(stream)
     if digest is None or (values := digest_values(digest, sample)) is None:
-        return estimate
-    n_episodes, (visits, starts, _) = stream.whole.n_episodes, digest.sums
-    ratio, value = values.occupancy.ratio, float(starts @ values.control.v / n_episodes)
-    influence = np.empty(n_episodes)
+        return tabular_estimate(sample)
+    scores = np.empty(stream.whole.n_episodes)
     score = partial(_table_scores, digest, values.control.v, values.occupancy)
-    for episodes, scores in stream.each(score, "Scoring"):
-        influence[episodes] = scores - value
-    (own,), sampled = estimate.uncertainties, error_of_mean(cast(Array, estimate.influence))
-    scarce = own.standard_error**2 - sampled**2 if sampled < own.standard_error else 0.0
-    error = sqrt(error_of_mean(influence) ** 2 + scarce)
-    uncertainty = replace(own, centre=value, standard_error=error)
-    size = n_episodes * min(float(visits @ ratio / max(visits @ ratio**2, 1e-300)), 1.0)
-    return replace(estimate, value=value, uncertainties=(uncertainty,), influence=influence).noting(
-        effective_sample_size=size, episodes_used=n_episodes
-    )
+    for episodes, own in stream.each(score, "Scoring"):
+        scores[episodes] = own
+    return summarise_table(values, scores, sample).noting(episodes_used=len(scores))
 
 
 def _table_scores(digest: Digest, start_values: Array, occupancy: Occupancy, log: Log) -> Array:
-    places, starts = digest.places(log), log.data.offsets[:-1]
-    residuals = Occupancy(*(part[places] for part in occupancy)).residuals(log.data.rewards)
-    return np.asarray(start_values[places[starts]] + np.add.reduceat(residuals, starts))
+    places = digest.places(log)
+    by_row = Occupancy(*(part[places] for part in occupancy))
+    return table_scores(log.data, start_values[places[log.data.offsets[:-1]]], by_row)

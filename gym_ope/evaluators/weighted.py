@@ -2,27 +2,44 @@
 
 from dataclasses import dataclass, replace
 from math import inf
+from typing import ClassVar
 
 import numpy as np
 
 from gym_ope.batches import Array
-from gym_ope.evaluators.base import Evaluator, Result
+from gym_ope.evaluators.base import Evaluator
+from gym_ope.evaluators.checks import Result
 from gym_ope.inference import Estimate, Uncertainty
 from gym_ope.inference.kernel import Control
 from gym_ope.inference.weighted import Scorer
 from gym_ope.inference.weights import Weights
-from gym_ope.models.problem import Problem, Scoring
+from gym_ope.models.problem import Problem
 from gym_ope.models.ratios import Ratios, step_ratios, step_weights, weights_from
 from gym_ope.models.support import untried_mass, untried_probability
 
 
 @dataclass(frozen=True, kw_only=True)
 class WeightedEvaluator(Evaluator[Result]):
+    """A stream repeats these choices on each piece, with the whole log's weights."""
+
     weighted: bool = False
+    whole_episode: ClassVar[bool] = False
 
     @property
     def name(self) -> str:
         return f"weighted {super().name}" if self.weighted else super().name
+
+    @property
+    def scores_every_episode(self) -> bool:
+        return True
+
+    def control(self, problem: Problem) -> Control | None:
+        return None
+
+    def _estimate_with(self, problem: Problem, control: Control | None) -> Estimate:
+        return weighted_estimate(
+            problem, control, normalised=self.weighted, whole_episode=self.whole_episode
+        )
 
 
 def scorer(problem: Problem, weights: Weights | None = None) -> Scorer:
@@ -40,7 +57,6 @@ def weighted_estimate(
 ) -> Estimate:
     """Score the log, and widen the interval for each doubt about the ratios."""
     ratios = problem.shared(step_ratios) if ratios is None else ratios
-    problem.scoring = Scoring(control, normalised, whole_episode)
     usual = not whole_episode and not problem.policy.samples_only
     weights = (
         problem.shared(step_weights)

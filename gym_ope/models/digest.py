@@ -93,7 +93,7 @@ def digest_values(digest: Digest, sample: Problem) -> TabularValues | None:
     log, (usual, last) = Log(data, sample.gamma), sample.log.pools
     log.seed, log.returns = sample.log.seed, sample.log.returns
     log.pools = ~closing | usual.all(), closing | last.all()
-    log.assume(number_states, number_rows(log.points))
+    log.override(number_states, lambda log: number_rows(log.points))
     problem, repeats = Problem(log, sample.policy), Repeats(visits, starts)
     return TabularValues(problem, log.everything, repeats) if is_tabular(problem) else None
 

@@ -33,6 +33,13 @@ def full_values(problem: Problem) -> Values:
     return fit_values(problem, problem.log.everything)
 
 
+def table_values(problem: Problem) -> TabularValues:
+    """`full_values`, for a problem that `is_tabular`."""
+    values = problem.shared(full_values)
+    assert isinstance(values, TabularValues)
+    return values
+
+
 def held_out_values(problem: Problem, folds: int = FOLDS) -> Values:
     """The default values, cross-fitted."""
     return problem.shared(_cross_fitted, folds)

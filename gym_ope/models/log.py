@@ -28,18 +28,20 @@ class Split(NamedTuple):
 class Cache:
     def __init__(self) -> None:
         self._results: dict[Hashable, Any] = {}
+        self._makers: dict[Callable[..., Any], Callable[..., Any]] = {}
 
     def shared(self, make: Callable[..., Result], *arguments: Hashable) -> Result:
         """`make(self, *arguments)`, computed once."""
         key = (make, *arguments)
         if key not in self._results:
-            self._results[key] = make(self, *arguments)
+            maker: Callable[..., Any] = self._makers.get(make, make)
+            self._results[key] = maker(self, *arguments)
         result: Result = self._results[key]
         return result
 
-    def assume(self, make: Callable[..., Any], result: Any) -> None:
-        """Let `shared(make)` give a result that was found elsewhere."""
-        self._results[make,] = result
+    def override(self, make: Callable[..., Result], other: Callable[..., Result]) -> None:
+        """Let `shared(make)` call `other`, which knows more than this part of a log does."""
+        self._makers[make] = other
 
     def close(self) -> None:
         """Free the results now. They refer back to this cache, so nothing else soon would."""

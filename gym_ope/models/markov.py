@@ -4,9 +4,8 @@ import numpy as np
 from scipy.special import chdtrc, ndtri
 
 from gym_ope.batches import Array, distinct_rows
-from gym_ope.models.fitting import full_values
+from gym_ope.models.fitting import table_values
 from gym_ope.models.problem import Problem
-from gym_ope.models.tabular import TabularValues
 
 _MOST_ROWS = 200_000
 _FEWEST_VISITS = 10
@@ -20,8 +19,7 @@ def history_evidence(problem: Problem) -> float:
     step, each within the visits to one state and action. It also tests whether unusual outcomes
     cluster in episodes, as they do under a hidden trait.
     """
-    values, data = problem.shared(full_values), problem.data
-    assert isinstance(values, TabularValues)
+    values, data = table_values(problem), problem.data
     occupancy = values.occupancy
     rows = np.flatnonzero((occupancy.ratio[:_MOST_ROWS] > 0) & problem.log.pools[0][:_MOST_ROWS])
     if len(rows) < 2 * _FEWEST_VISITS:

@@ -1,31 +1,20 @@
 """One question: what is this policy worth, on this log?"""
 
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from gym_ope.batches import Array, concatenate, take
 from gym_ope.data import Dataset
-from gym_ope.inference.kernel import Control
 from gym_ope.models.log import Cache, Log
 from gym_ope.models.states import number_states
 from gym_ope.policies import Context, Distribution, Policy, Replay, as_policy, decide, replay
 from gym_ope.policies.distributions import join
 
 
-class Scoring(NamedTuple):
-    """The choices that make a weighted evaluator."""
-
-    control: Control | None
-    normalised: bool
-    whole_episode: bool
-
-
 class Problem(Cache):
     """A log and a target policy, with what has been fitted for the pair."""
-
-    scoring: Scoring | None = None  # the latest, which a stream repeats with its own weights
 
     def __init__(self, log: Log, policy: Any) -> None:
         super().__init__()

@@ -145,6 +145,6 @@ def _in_all(absences: tuple[Any, ...]) -> Array | None:
 
 def _on_log(function: Callable[[Log], Result], whole: Whole, piece: Piece) -> Result:
     log = whole.log(piece.read())
-    log.assume(never_logged, whole.never_logged)
+    log.override(never_logged, lambda _: whole.never_logged)
     with closing(log):
         return function(log)

@@ -151,7 +151,7 @@ class TabularValues(Values):
         self.problem, self.split, self.table = problem, split, table
         self._models = split.scorer[data.episodes]
         repeats = repeats or Repeats(np.ones(data.n_steps), np.ones(len(data)))
-        self._starts, shape = repeats.starts, (len(data), len(table.pairs))
+        self.repeats, shape = repeats, (len(data), len(table.pairs))
         counts, rewards = (
             sparse.csr_array((values, table.row_codes, data.offsets), shape).T @ split.training
             for values in (repeats.rows, repeats.rows * data.rewards)
@@ -180,7 +180,7 @@ class TabularValues(Values):
     @cached_property
     def flow(self) -> Flow:
         table, problem = self.table, self.problem
-        training, returns = self.split.training * self._starts[:, None], problem.log.returns
+        training, returns = self.split.training * self.repeats.starts[:, None], problem.log.returns
         starts = _summing(table.states[problem.data.offsets[:-1]], len(table.examples))
         mass, n_models = starts @ training / np.maximum(training.sum(axis=0), 1), training.shape[1]
         lost, shifts = np.zeros(n_models), np.zeros((2, 2, n_models))

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gym_ope.evaluators import DR, FQE, IS, MRDR, PDIS, SCOPE
+from gym_ope.evaluators.base import solve
 from gym_ope.evaluators.weighted import scorer
 from gym_ope.models.fitting import held_out_values
 from gym_ope.models.log import Log
@@ -44,7 +45,7 @@ def test_doubly_robust_agrees_with_its_recursion():
             row -= 1
             later = v[row] + target[state, action] / chance * (reward + 0.9 * later - q[row])
         total += later
-    assert DR().solve(problem).value == pytest.approx(total / 30)
+    assert solve(DR(), problem).value == pytest.approx(total / 30)
 
 
 def test_self_normalised_influence_is_the_derivative_in_an_episode():

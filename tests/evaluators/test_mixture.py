@@ -12,6 +12,7 @@ from stable_baselines3 import PPO
 import gym_ope
 from gym_ope import Dataset, as_policy, reference_policy
 from gym_ope.evaluators import GreedyMoE, MCTSMoE, ModelRollout
+from gym_ope.evaluators.base import solve
 from gym_ope.models.dynamics import Query
 from gym_ope.models.log import Log
 from gym_ope.models.mixture.panel import convene
@@ -277,7 +278,7 @@ def test_stochastic_processes_keep_up_with_the_best_model(env_id, options, name,
     env = gym.make(env_id, **options)
     data = gym_ope.collect(env, reference_policy(env, name, epsilon=0.4), n_episodes, seed=0)
     problem = Problem(Log(data), reference_policy(env, name))
-    planned, single = MCTSMoE(n_rollouts=4000).solve(problem), ModelRollout().solve(problem)
+    planned, single = solve(MCTSMoE(n_rollouts=4000), problem), solve(ModelRollout(), problem)
     noise = planned.trajectories.returns().std() / np.sqrt(4000)
     assert planned.value == pytest.approx(single.value, abs=5 * noise)
     assert planned.interval[0] < gym_ope.true_value(env, problem.policy) < planned.interval[1]

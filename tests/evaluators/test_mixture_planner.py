@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import gym_ope
 from gym_ope.evaluators import GreedyMoE, MCTSMoE, ModelRollout
+from gym_ope.evaluators.base import solve
 from gym_ope.models.log import Log
 from gym_ope.models.mixture.bound import Lipschitz, StepWeights, return_bounds
 from gym_ope.models.mixture.forest import Forest, Sprouts
@@ -123,9 +124,9 @@ def test_on_navigation_planning_beats_greed_and_both_experts(seed, is_told):
     options = {"experts": experts, "true_model": env.transition if is_told else None}
     problem = Problem(Log(data), target)
     others = [GreedyMoE(**options), *(ModelRollout(model=model) for model in experts)]
-    least = min(abs(other.solve(problem).value - 141) for other in others)
+    least = min(abs(solve(other, problem).value - 141) for other in others)
     for planner in (MCTSMoE(**options), MCTSMoE(switch_penalty=1, **options)):
-        assert abs(planner.solve(problem).value - 141) < 0.7 * least
+        assert abs(solve(planner, problem).value - 141) < 0.7 * least
 
 
 def test_true_errors_and_constants_make_the_bound_exact():

@@ -5,6 +5,7 @@ import pytest
 
 import gym_ope
 from gym_ope.evaluators import DR, FQE, IS, MRDR, PDIS, SCOPE, DoubleRL
+from gym_ope.evaluators.base import solve
 from gym_ope.models.log import Log
 from gym_ope.models.problem import Problem
 from gym_ope.models.ratios import step_weights
@@ -30,7 +31,7 @@ def test_error_and_coverage_over_many_logs():
     paper = SCOPE(train_share=0.3, baseline=False)
     evaluators = [SCOPE(), paper, PDIS(), IS(weighted=True), DR(), MRDR(), FQE(), DoubleRL()]
     problems = [Problem(Log(pool[i::80], 0.98, i), TARGET) for i in range(80)]
-    results = [[evaluator.solve(problem) for problem in problems] for evaluator in evaluators]
+    results = [[solve(evaluator, problem) for problem in problems] for evaluator in evaluators]
     scope, split, pdis, *_ = (np.mean([(e.value - TRUTH) ** 2 for e in row]) for row in results)
     assert scope < min(pdis / 100, split)
     assert min(np.mean([covers(e, TRUTH) for e in row]) for row in results) >= 0.9
@@ -72,8 +73,8 @@ def test_gains_are_what_a_potential_adds_to_the_scores(data):
     features = problem.log.shared(default_features)
     design = Design(problem.log, problem.shared(step_weights))
     beta = np.random.default_rng(0).normal(size=features.width)
-    shaped = SCOPE(potential=lambda states: features(states) @ beta).solve(problem)
-    expected = PDIS().solve(problem).value + (LinearControl(design, features).gains @ beta).mean()
+    shaped = solve(SCOPE(potential=lambda states: features(states) @ beta), problem)
+    expected = solve(PDIS(), problem).value + (LinearControl(design, features).gains @ beta).mean()
     assert shaped.value == pytest.approx(expected)
 
 
@@ -114,5 +115,5 @@ def test_bad_options_are_explained(data, options, message):
 def test_normalising_does_not_spoil_a_fitted_control(kind):
     behaviour, target = (gym_ope.reference_policy(GRID, "safe", epsilon=e) for e in (0.5, 0.3))
     problem = Problem(Log(gym_ope.collect("DenseGrid-v0", behaviour, 2000, seed=0), 0.97), target)
-    plain, normalised = (kind(weighted=w).solve(problem).standard_error for w in (False, True))
+    plain, normalised = (solve(kind(weighted=w), problem).standard_error for w in (False, True))
     assert normalised < 1.5 * plain

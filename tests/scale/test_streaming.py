@@ -15,6 +15,7 @@ from gym_ope.data import LogWriter, parquet
 from gym_ope.data.pieces import plan_pieces
 from gym_ope.evaluators import DR, FQE, IS, MAGIC, MRDR, PDIS, SCOPE, Auto
 from gym_ope.evaluators.comparison import behaviour_estimate
+from gym_ope.evaluators.streaming import solve_log
 from gym_ope.models import stream as streams
 from gym_ope.models.log import Log
 from tests.evaluators.logs import covers, log_of, random_episodes
@@ -60,7 +61,7 @@ def test_pieces_give_the_answers_of_the_loaded_log(kind, tmp_path):
     data = LOGS[kind]()
     stream = stream_of(stored(data, tmp_path))
     for evaluator in EXACT:
-        streamed = evaluator.answer(stream, TARGET)
+        streamed = solve_log(evaluator, stream, TARGET)
         assert "random" not in streamed.diagnostics.get("method", "")
         assert_same(streamed, evaluator.evaluate(data, TARGET, gamma=GAMMA))
     assert_same(behaviour_estimate(stream), behaviour_estimate(Log(data, GAMMA)))
@@ -75,7 +76,9 @@ def test_any_small_log_streams_exactly(seed, longest, greedy, tmp_path_factory):
     data = log_of(random_episodes(rng, behaviour, 40, longest), 3, cut=[1, 30])
     stream = stream_of(stored(data, tmp_path_factory.mktemp("log")), 3)
     for evaluator in (IS(), PDIS(weighted=True), FQE()):
-        assert_same(evaluator.answer(stream, target), evaluator.evaluate(data, target, gamma=GAMMA))
+        assert_same(
+            solve_log(evaluator, stream, target), evaluator.evaluate(data, target, gamma=GAMMA)
+        )
 
 
 @pytest.mark.parametrize("env_id", ["Blackjack-v1", "Taxi-v4"])
@@ -90,7 +93,7 @@ def test_tables_stream_tuples_and_masks(env_id, tmp_path):
 
     data = gym_ope.collect(env_id, uniform, 1500 if count == 2 else 300, seed=0, horizon=8)
     target = uniform if data.masks is None else allowed
-    streamed = FQE().answer(stream_of(stored(data, tmp_path)), target)
+    streamed = solve_log(FQE(), stream_of(stored(data, tmp_path)), target)
     assert "random" not in streamed.diagnostics["method"]
     assert_same(streamed, FQE().evaluate(data, target, gamma=GAMMA))
 
@@ -100,13 +103,13 @@ def test_a_sample_changes_no_value_that_is_a_sum(tmp_path):
     stream = stream_of(stored(data, tmp_path, 8), whole_sample=False)
     assert len(stream.sample.data) == pytest.approx(500, abs=4)
     for evaluator in (PDIS(), Auto()):
-        streamed = evaluator.answer(stream, TARGET)
+        streamed = solve_log(evaluator, stream, TARGET)
         loaded = evaluator.evaluate(data, TARGET, gamma=GAMMA)
         assert streamed.value == pytest.approx(loaded.value, rel=1e-9)
-        assert loaded.standard_error * 0.999 < streamed.standard_error < loaded.standard_error * 1.3
+        assert np.diff(streamed.interval) == pytest.approx(np.diff(loaded.interval), rel=0.01)
     truth = float(gym_ope.true_value("DenseGrid-v0", TARGET, gamma=GAMMA))
     for evaluator in (DR(), MRDR(), SCOPE(weighted=True)):
-        streamed = evaluator.answer(stream, TARGET)
+        streamed = solve_log(evaluator, stream, TARGET)
         loaded = evaluator.evaluate(data, TARGET, gamma=GAMMA)
         assert streamed.diagnostics["episodes_used"] == 2000
         assert streamed.standard_error == pytest.approx(loaded.standard_error, rel=0.3)
@@ -119,7 +122,7 @@ def test_what_cannot_stream_says_that_it_used_a_sample(tmp_path):
     cases = [(MAGIC(), data), (SCOPE(train_share=0.3), data), (PDIS(), unknown)]
     for index, (evaluator, log) in enumerate(cases):
         stream = stream_of(stored(log, tmp_path / str(index)), 3, whole_sample=False)
-        estimate = evaluator.answer(stream, TARGET)
+        estimate = solve_log(evaluator, stream, TARGET)
         assert f"a random {len(stream.sample.data)} of the log's 600 episodes" in repr(estimate)
 
 
@@ -162,7 +165,7 @@ def test_memory_follows_a_piece_and_not_the_log(evaluator, tmp_path):
         for _ in range(count):
             LogWriter(tmp_path / str(count)).append(part)
         tracemalloc.start()
-        evaluator.answer(stream_of(tmp_path / str(count), count, whole_sample=False), uniform)
+        solve_log(evaluator, stream_of(tmp_path / str(count), count, whole_sample=False), uniform)
         highest = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return highest

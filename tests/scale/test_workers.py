@@ -13,6 +13,7 @@ from distributed import Client, LocalCluster
 import gym_ope
 from gym_ope.data.pieces import Piece
 from gym_ope.evaluators import DR, Auto
+from gym_ope.evaluators.streaming import solve_log
 from tests.scale.logs import GAMMA, grid_log, grid_policy, stored, stream_of
 
 TARGET = grid_policy(0.3)
@@ -20,7 +21,7 @@ TARGET = grid_policy(0.3)
 
 def results(path, n_jobs):
     stream = stream_of(path, 3, whole_sample=False, n_jobs=n_jobs)
-    estimates = [evaluator.answer(stream, TARGET) for evaluator in (DR(), Auto())]
+    estimates = [solve_log(evaluator, stream, TARGET) for evaluator in (DR(), Auto())]
     policies = {"near": TARGET, "far": grid_policy(0.1)}
     estimates.append(gym_ope.compare(path, policies, gamma=GAMMA, n_jobs=n_jobs)["far"])
     data = gym_ope.collect("DenseGrid-v0", TARGET, 5000, seed=0, n_jobs=n_jobs)
