@@ -4,10 +4,10 @@ from collections.abc import Callable
 from itertools import combinations_with_replacement
 from math import comb
 
-import numba
 import numpy as np
 
 from gym_ope.batches import Array
+from gym_ope.compiled import compiled
 from gym_ope.models.dynamics.ridge import Basis
 from gym_ope.models.dynamics.transitions import Examples, Inputs
 
@@ -103,7 +103,7 @@ def _extended(
     return Basis(features, np.r_[0.0, np.full(n_plain - 1, _LINEAR_PENALTY), penalties])
 
 
-@numba.njit(cache=True)
+@compiled
 def _products(variables: Array, factors: Array, out: Array) -> None:
     """Each term is an earlier term times one variable."""
     width = variables.shape[1]

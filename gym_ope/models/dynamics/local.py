@@ -1,9 +1,11 @@
 """Regressions that are solved afresh around each query."""
 
-import numba
+from functools import partial
+
 import numpy as np
 
 from gym_ope.batches import Array
+from gym_ope.compiled import compiled
 from gym_ope.models.dynamics.neighbours import Neighbours, Predictor
 from gym_ope.models.dynamics.transitions import Examples, Inputs
 
@@ -66,13 +68,13 @@ def bending_metric(examples: Examples, smooth: Predictor) -> Array:
     return np.asarray(axes * (np.abs(sizes) / max(sizes.mean(), 1e-30) + 0.01) ** 0.45)
 
 
-@numba.njit(cache=True, fastmath=True)
+@partial(compiled, fastmath=True)
 def _matern(squared_distance: float) -> float:
     r = np.sqrt(max(squared_distance, 0.0)) / _LENGTH
     return float((1 + r + r * r / 3) * np.exp(-r) + _LEVEL)
 
 
-@numba.njit(cache=True, fastmath=True)
+@partial(compiled, fastmath=True)
 def _krige(
     points: Array, targets: Array, queries: Array, rows: Array, reaches: Array, noise: float
 ) -> Array:
@@ -100,7 +102,7 @@ def _krige(
     return results
 
 
-@numba.njit(cache=True, fastmath=True, inline="always")
+@partial(compiled, fastmath=True, inline="always")
 def _dot(first: Array, i: int, second: Array, j: int, length: int) -> float:
     total = 0.0
     for column in range(length):

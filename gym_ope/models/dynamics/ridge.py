@@ -1,13 +1,14 @@
 """Ridge regression on fixed features, with every refit solved from one pass over the rows."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
-import numba
 import numpy as np
 from scipy.linalg.lapack import dposv
 
 from gym_ope.batches import Array
+from gym_ope.compiled import compiled
 from gym_ope.models.dynamics.neighbours import Predictor, by_value
 from gym_ope.models.dynamics.transitions import Examples, Inputs
 from gym_ope.models.log import FOLDS
@@ -95,7 +96,7 @@ def _solve(grams: Array, moments: Array, penalties: Array) -> Array:
     return weights
 
 
-@numba.njit(cache=True, fastmath=True)
+@partial(compiled, fastmath=True)
 def _apply(features: Array, weights: Array, members: Array, cells: Array) -> Array:
     results = np.empty((len(features), weights.shape[2]))
     for row in range(len(features)):

@@ -10,12 +10,13 @@ Costs are never negative, so a walk stops once it costs as much as the best one.
 nothing left to find below it is closed, and no sequence is walked twice.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 
 from gym_ope.batches import Array
+from gym_ope.compiled import compiled
 
 MISSING = -1
 
@@ -41,7 +42,7 @@ class Searches(NamedTuple):
     choices: Array
 
 
-@njit(cache=True, nogil=True)
+@compiled
 def advance(nodes: Nodes, searches: Searches, weights: Array) -> tuple[Array, Array]:
     """Run each search until it is over or needs a new node. Returns the edges that need one."""
     wanted = np.empty((2, len(searches.roots)), np.int64)
@@ -63,14 +64,14 @@ def advance(nodes: Nodes, searches: Searches, weights: Array) -> tuple[Array, Ar
     return wanted[0, :count], wanted[1, :count]
 
 
-@njit(cache=True, inline="always")
+@partial(compiled, inline="always")
 def _cost(nodes: Nodes, node: int, expert: int, weights: Array, level: int) -> float:
     transition: float = weights[level, 0] * nodes.errors[node, expert, 0]
     reward: float = weights[level, 1] * nodes.errors[node, expert, 1]
     return transition + reward
 
 
-@njit(cache=True, inline="always")
+@partial(compiled, inline="always")
 def _walk(nodes: Nodes, node: int, best: float, weights: Array, path: Array) -> tuple[int, float]:
     """Fill `path` with edges. Returns its last level and its cost: -1 if a node is missing."""
     cost = 0.0
@@ -92,7 +93,7 @@ def _walk(nodes: Nodes, node: int, best: float, weights: Array, path: Array) -> 
     return level, cost
 
 
-@njit(cache=True, inline="always")
+@partial(compiled, inline="always")
 def _select(nodes: Nodes, node: int, best: float, weights: Array, level: int) -> int:
     visits, fewest = 0, nodes.visits[node, 0]
     for expert in range(nodes.visits.shape[1]):
@@ -112,7 +113,7 @@ def _select(nodes: Nodes, node: int, best: float, weights: Array, level: int) ->
     return chosen
 
 
-@njit(cache=True, inline="always")
+@partial(compiled, inline="always")
 def _back_up(nodes: Nodes, path: Array, last: int, cost: float) -> None:
     exhausted = True
     for level in range(last, -1, -1):
@@ -124,7 +125,7 @@ def _back_up(nodes: Nodes, path: Array, last: int, cost: float) -> None:
             exhausted &= nodes.closed[node, other]
 
 
-@njit(cache=True, inline="always")
+@partial(compiled, inline="always")
 def _has_rival(nodes: Nodes, root: int, choice: int, best: float, weights: Array) -> bool:
     """Whether any other first expert could still win."""
     for expert in range(nodes.closed.shape[1]):

@@ -19,8 +19,13 @@ from gym_ope.policies.distributions import (
     point_mass,
 )
 from gym_ope.policies.distributions.discrete import off_and_on
+from gym_ope.policies.sb3.dense import dense_outputs
 
 Family: TypeAlias = Literal["recurrent", "maskable", "actor-critic", "gaussian actor", "greedy"]
+_NAN = (
+    "The network returned NaN. Check the observation, and whether the policy's weights "
+    "have diverged."
+)
 
 
 def family_of(network: Any) -> Family:
@@ -44,20 +49,33 @@ def model_decision(
     network = model.policy
     if network.training:
         network.set_training_mode(False)
+    epsilon = float(getattr(model, "exploration_rate", 0.0))
+    if (outputs := dense_outputs(network, observations)) is not None:
+        return Decision(_from_outputs(network, family, outputs, epsilon))
     tensors, _ = network.obs_to_tensor(observations)
     try:
         with torch.no_grad():
             if family == "greedy":
-                return Decision(_greedy(network, tensors, getattr(model, "exploration_rate", 0.0)))
+                actions = _numpy(network._predict(tensors, deterministic=True))
+                return Decision(_greedy(network, actions, epsilon))
             return _stochastic(network, family, tensors, masks, lstm)
     except ValueError as error:
         # torch.distributions refuses NaN parameters, without saying in which row.
         if "invalid values" not in str(error):
             raise
-        raise validation.RowError(
-            "The network returned NaN. Check the observation, and whether the policy's weights "
-            "have diverged."
-        ) from error
+        raise validation.RowError(_NAN) from error
+
+
+def _from_outputs(network: Any, family: Family, outputs: Array, epsilon: float) -> Distribution:
+    space = network.action_space
+    validation.refuse_rows(np.isnan(outputs), lambda _: _NAN)
+    if family == "greedy":
+        return _greedy(network, outputs if isinstance(space, Box) else outputs.argmax(1), epsilon)
+    if not isinstance(space, Box):
+        return _from_logits(outputs, space)
+    mean = validation.finite(outputs).reshape(-1, *space.shape)
+    std = np.exp(_numpy(network.log_std.detach())).reshape(space.shape)
+    return ClippedGaussian(mean, std * np.ones_like(mean), space)
 
 
 def _stochastic(
@@ -79,12 +97,11 @@ def _stochastic(
     return Decision(_read(head, space))
 
 
-def _greedy(network: Any, tensors: Any, epsilon: float) -> Distribution:
+def _greedy(network: Any, actions: Array, epsilon: float) -> Distribution:
     """A network with one action a state. DQN's epsilon gets a coin for each row."""
     space = network.action_space
-    actions = _numpy(network._predict(tensors, deterministic=True))
     if not isinstance(space, Box):
-        return Categorical.greedy(actions, int(space.n), epsilon=float(epsilon))
+        return Categorical.greedy(actions, int(space.n), epsilon=epsilon)
     actions = validation.finite(actions).reshape(len(actions), *space.shape)
     return point_mass(network.unscale_action(actions) if network.squash_output else actions, space)
 
@@ -100,7 +117,10 @@ def _read(head: Any, space: Space) -> Distribution:
         return kind(validation.finite(mean), std, space)
     if isinstance(parts, list):
         return from_logits(np.concatenate([_numpy(p.logits) for p in parts], axis=1), space)
-    logits = _numpy(parts.logits)
+    return _from_logits(_numpy(parts.logits), space)
+
+
+def _from_logits(logits: Array, space: Space) -> Distribution:
     return from_logits(off_and_on(logits) if isinstance(space, MultiBinary) else logits, space)
 
 
