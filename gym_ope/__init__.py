@@ -1,7 +1,6 @@
 """Off-policy evaluation for Gymnasium and Stable-Baselines3."""
 
 from importlib import import_module
-from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from gym_ope import envs
@@ -68,8 +67,6 @@ def __getattr__(name: str) -> Any:
         return import_module(f"gym_ope.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'gym_ope' has no attribute {name!r}")
-    if _HOMES[name] == "callbacks" and find_spec("stable_baselines3") is None:
-        raise ImportError(f"{name} needs Stable-Baselines3. Run: pip install 'gym-ope[sb3]'")
     return getattr(import_module(f"gym_ope.{_HOMES[name]}"), name)
 
 

@@ -6,18 +6,22 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from stable_baselines3.common.callbacks import BaseCallback, EventCallback
 
 from gym_ope.data import Dataset, load
 from gym_ope.data.dataset import PathName
 from gym_ope.evaluators.base import Evaluator, solve
 from gym_ope.evaluators.comparison import chosen_evaluator
+from gym_ope.extras import needs_extra
 from gym_ope.inference import Estimate
 from gym_ope.models.log import Log
 from gym_ope.models.problem import Problem
 from gym_ope.policies import as_policy
-from gym_ope.policies.sb3.archive import generators_preserved
-from gym_ope.recording.training import RecordTraining
+
+with needs_extra("sb3", "A training callback"):
+    from stable_baselines3.common.callbacks import BaseCallback, EventCallback
+
+    from gym_ope.policies.sb3.archive import generators_preserved
+    from gym_ope.recording.training import RecordTraining
 
 __all__ = ["OffPolicyEvalCallback", "RecordTraining"]
 

@@ -45,10 +45,14 @@ def test_every_listed_name_loads():
         _ = gym_ope.evalute
 
 
-def test_a_callback_without_its_extra_gives_the_command_that_installs_it(monkeypatch):
-    monkeypatch.setitem(sys.modules, "stable_baselines3", None)
-    with pytest.raises(ImportError, match=r"pip install 'gym-ope\[sb3\]'"):
-        _ = gym_ope.OffPolicyEvalCallback
+@pytest.mark.parametrize(
+    "code", ["import gym_ope.callbacks", "from gym_ope import OffPolicyEvalCallback"]
+)
+def test_a_callback_without_its_extra_gives_the_command_that_installs_it(code, monkeypatch):
+    monkeypatch.delitem(sys.modules, "gym_ope.callbacks", raising=False)
+    monkeypatch.setitem(sys.modules, "stable_baselines3.common.callbacks", None)
+    with pytest.raises(ImportError, match=r'stable_baselines3.*pip install "gym-ope\[sb3\]"$'):
+        exec(code)
 
 
 def test_the_api_reference_lists_every_exported_name():
