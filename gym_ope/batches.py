@@ -45,7 +45,16 @@ def count_rows(batch: Batch) -> int:
 
 def take(batch: Batch, rows: Any) -> Batch:
     """Index the rows of a batch. An integer gives one unbatched element."""
-    return map_leaves(lambda leaf: leaf[rows], batch)
+    if type(batch) is not np.ndarray:
+        return None if batch is None else map_leaves(lambda leaf: _take(leaf, rows), batch)
+    return _take(batch, rows)
+
+
+def _take(leaf: Any, rows: Any) -> Any:
+    """On whole rows `take` is several times as quick as indexing, unless the array has gaps."""
+    are_positions = type(leaf) is type(rows) is np.ndarray and rows.dtype.kind == "i"
+    is_block = are_positions and leaf.ndim > 1 and leaf.flags.c_contiguous
+    return leaf.take(rows, 0) if is_block else leaf[rows]
 
 
 def concatenate(batches: Sequence[Batch]) -> Batch:

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from gymnasium import spaces
 
-from gym_ope.batches import Array, Batch, Space, is_finite_space
+from gym_ope.batches import Array, Batch, Space, is_finite_space, leaf_spaces
 from gym_ope.data import header
 from gym_ope.data.dataset import Dataset
 
@@ -56,11 +56,7 @@ def encode(data: Dataset, stamp: str) -> Any:
     firsts = np.unique(np.r_[data.episodes[::group_rows], len(data)]).tolist()
     groups = [_group(table, data, stamp, range(*ends)) for ends in pairwise(firsts)]
     sink = pa.BufferOutputStream()
-    # Where states do not recur, a dictionary of values triples the time and saves no space.
-    coded = is_finite_space(data.observation_space) or ["episode", "episode_id"]
-    with pq.ParquetWriter(
-        sink, groups[0].schema, compression="zstd", use_dictionary=coded
-    ) as writer:
+    with pq.ParquetWriter(sink, groups[0].schema, **_packing(data.observation_space)) as writer:
         for group in groups:
             writer.write_table(group, row_group_size=len(group))
     return sink.getvalue()
@@ -97,6 +93,19 @@ def decode(file: Any, group: int | None = None) -> Dataset:
     }
     episode = np.repeat(ids, np.diff(starts, append=len(table)))
     return header.build(facts, episode=episode, infos=infos, **columns)
+
+
+def _packing(space: Space) -> dict[str, Any]:
+    """Where states do not recur, a dictionary of values triples the time and saves no space.
+
+    Nor do real numbers compress, so they get a codec that gives up quickly.
+    """
+    is_real = all(np.dtype(leaf.dtype).kind == "f" for leaf in leaf_spaces(space))
+    return {
+        "use_dictionary": is_finite_space(space) or ["episode", "episode_id"],
+        "compression": "snappy" if is_real else "zstd",
+        "write_statistics": ["episode"],
+    }
 
 
 def _describe(data: Dataset) -> Mapping[str, Any]:

@@ -25,6 +25,8 @@ class LogWriter:
     def __init__(self, path: PathName) -> None:
         self.path = Path(path).absolute()
         self._last_time = 0
+        # This writer's latest part stands for the log, which spares reading a header each time.
+        self._latest: tuple[Path, dict[str, Any]] | None = None
         if self.path.is_file():
             raise LogError(f"{self.path} is a file, and a log is a directory. Give another path.")
 
@@ -49,12 +51,18 @@ class LogWriter:
 
     def check(self, data: Dataset) -> None:
         """Raise `LogError` unless `data` has the log's spaces, horizon, env id and labels."""
-        part = next(_part_files(self.path), None)
-        if part and (mismatch := difference(identity(data), _header(part))):
+        stored = self._stored_identity()
+        if stored and (mismatch := difference(identity(data), stored)):
             raise LogError(
                 f"These episodes do not match the log in {self.path}: their {mismatch}. "
                 "Write them to another directory."
             )
+
+    def _stored_identity(self) -> dict[str, Any] | None:
+        if self._latest and self._latest[0].exists():
+            return self._latest[1]
+        part = next(_part_files(self.path), None)
+        return None if part is None else _header(part)
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
@@ -75,6 +83,7 @@ class LogWriter:
         content = encode(data, stamp)
         part = self.path / f"part-{stamp}-{_checksum(hashlib.sha256(content))}.parquet"
         _publish(content, part)
+        self._latest = part, identity(data)
         return part
 
 

@@ -2,10 +2,11 @@
 
 import math
 from contextlib import nullcontext
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from gymnasium.spaces import Box
+from numpy import asarray, ndarray  # a lookup in `np` at every step would show
 
 from gym_ope.batches import Array, Batch, Space, leaves, take
 from gym_ope.errors import LogError
@@ -22,6 +23,9 @@ from gym_ope.policies.randomness import seeded_globals
 
 # A seed that no loop is likely to share, since reference draws must not echo the loop's own.
 _REFERENCE_SEED = 0x7265666572656E6365
+_FLOAT = np.dtype(float)
+# The observations, steps and masks of every lane: the first fields of a `Context`.
+View: TypeAlias = tuple[Any, ...]
 
 
 class Propensities(NamedTuple):
@@ -92,10 +96,10 @@ class Behaviour:
             self.policy.reset(rows)
 
     def choose(
-        self, context: Context, live: Array | None, rng: np.random.Generator
+        self, view: View, live: Array | None, rng: np.random.Generator
     ) -> tuple[Array, Propensities]:
         """Draw the `live` rows' actions. The other rows repeat a neighbour's."""
-        distribution, spread = self._decide(context, live)
+        distribution, spread = self._decide(view, live)
         actions = distribution.sample(rng).astype(self.policy.action_space.dtype, copy=False)
         known = propensities(distribution, actions)
         if spread is not None:
@@ -103,13 +107,13 @@ class Behaviour:
         self._actions = actions
         return actions, known
 
-    def recall(self, actions: Array, view: Batch, other_view: Batch = None) -> Propensities | None:
-        """The propensities from the policy's own `predict`, if it has just seen either view."""
+    def recall(self, actions: Array, logged: Batch, shown: Batch = None) -> Propensities | None:
+        """The propensities from the policy's own `predict`, if it has just seen either batch."""
         policy, used = self.policy, self.latest
         prediction = self.latest = policy.last_prediction
         if prediction is used or prediction is None:
             return None
-        if not (_saw(prediction, view) or _saw(prediction, other_view)):
+        if not (_saw(prediction, logged) or _saw(prediction, shown)):
             return None
         if policy.uses_memory:
             self._memory, self._actions = prediction.memory, actions
@@ -117,7 +121,26 @@ class Behaviour:
         rng = None if self.acts_itself else self._rng
         return propensities(prediction.distribution, actions, rng)
 
-    def ask(self, context: Context, live: Array | None, actions: Array) -> Propensities:
+    def recall_probabilities(self, observation: Any, action: bytes) -> bytes | None:
+        """`recall` in the usual case of one env, on frozen values: one-row arrays cost too much."""
+        prediction = self.policy.last_prediction
+        if prediction is self.latest or prediction is None:
+            return None
+        seen, drawn, distribution, _ = prediction
+        if (
+            type(distribution) is Categorical
+            and distribution.rows is None
+            and type(seen) is ndarray
+            and seen.tobytes() == observation
+            and drawn.tobytes() == action
+            and self.acts_itself
+            and not self.policy.uses_memory
+        ):
+            self.latest = prediction
+            return asarray(distribution.table, _FLOAT).tobytes()
+        return None
+
+    def ask(self, view: View, live: Array | None, actions: Array) -> Propensities:
         """The propensities of actions that were chosen without the policy's `predict`."""
         if self.policy.samples_only:
             return UNKNOWN
@@ -126,35 +149,35 @@ class Behaviour:
             self.policy = as_policy(self._model)
         # The first question finds out whether a function samples. Its draws must not show.
         with nullcontext() if self._asked else seeded_globals(0):
-            distribution, spread = self._decide(context, live)
+            distribution, spread = self._decide(view, live)
         self._asked, self._actions = True, actions
         if spread is None or live is None:
             return propensities(distribution, actions, self._rng)
         return _rows(propensities(distribution, actions[live], self._rng), spread)
 
-    def _decide(self, context: Context, live: Array | None) -> tuple[Distribution, Array | None]:
+    def _decide(self, view: View, live: Array | None) -> tuple[Distribution, Array | None]:
         """The distribution of the live rows, and which of them stands for each row."""
         if self.policy.uses_memory:
-            context = Context(
-                context.observations, context.steps, context.masks, self._memory, self._actions
-            )
+            view = (*view, self._memory, self._actions)
         spread = None
         if live is not None:
-            context, spread = context.take(np.flatnonzero(live)), (live.cumsum() - 1).clip(0)
-        distribution, memory = decide(self.policy, context)
+            (rows,), spread = live.nonzero(), live.cumsum() - 1
+            spread[: rows[0]] = 0
+            view = tuple([take(column, rows) for column in view])
+        distribution, memory = decide(self.policy, Context(*view))
         self._memory = memory if spread is None else take(memory, spread)
         return distribution, spread
 
 
 def _rows(known: Propensities, rows: Array) -> Propensities:
-    return Propensities(*(take(column, rows) for column in known))
+    return Propensities._make([take(column, rows) for column in known])
 
 
-def _saw(prediction: Prediction, view: Batch) -> bool:
+def _saw(prediction: Prediction, observations: Batch) -> bool:
     seen = prediction.observation
-    if type(seen) is type(view) is np.ndarray:
-        return _equal(seen, view)
-    theirs, ours = leaves(seen), leaves(view)
+    if type(seen) is type(observations) is ndarray:
+        return _equal(seen, observations)
+    theirs, ours = leaves(seen), leaves(observations)
     return len(theirs) == len(ours) and all(map(_equal, theirs, ours))
 
 

@@ -21,10 +21,21 @@ def freezer(space: Space) -> Callable[[Any], Any]:
         freezers = {key: freezer(part) for key, part in _parts(space).items()}
         return lambda element: {key: freeze(element[key]) for key, freeze in freezers.items()}
     dtype, as_array = np.dtype(space.dtype), np.asarray
-    if isinstance(space, spaces.Discrete):
-        pack, integer = struct.Struct(dtype.char).pack, (int, np.integer)
-        return lambda one: pack(one) if isinstance(one, integer) else as_array(one, dtype).tobytes()
-    return lambda element: as_array(element, dtype).tobytes()
+
+    def freeze_array(element: Any) -> bytes:
+        return as_array(element, dtype).tobytes()
+
+    if not isinstance(space, spaces.Discrete):
+        return freeze_array
+    pack = struct.Struct(dtype.char).pack
+
+    def freeze_integer(element: Any) -> bytes:
+        try:
+            return pack(element)
+        except (TypeError, struct.error):  # such as an array of one element
+            return freeze_array(element)
+
+    return freeze_integer
 
 
 def thaw(frozen: Sequence[Any], space: Space) -> Batch:
@@ -39,14 +50,14 @@ def thaw(frozen: Sequence[Any], space: Space) -> Batch:
         raise LogError(f"A recorded value does not fit {space}. Correct the env's space.") from None
 
 
-def thaw_optional(frozen: list[bytes | None], filler: Any) -> Array | None:
+def thaw_optional(frozen: Sequence[bytes | None], filler: Any) -> Array | None:
     """Flat rows of the type of `filler`, which stands in for None. None if all of them are."""
     example = next(filter(None, frozen), None)
     if example is None:
         return None
     one = np.array(filler)
     blank = one.tobytes() * (len(example) // one.itemsize)
-    rows: Any = [row or blank for row in frozen] if None in frozen else frozen
+    rows: Any = frozen if all(frozen) else [row or blank for row in frozen]
     return np.frombuffer(bytearray().join(rows), one.dtype).reshape(len(frozen), -1)
 
 

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gym_ope.batches import Array, Batch
-from gym_ope.policies import Context
-from gym_ope.recording.behaviour import UNKNOWN, Behaviour, Propensities, stated_logarithm
+from gym_ope.recording.behaviour import UNKNOWN, Behaviour, Propensities, View, stated_logarithm
 from gym_ope.recording.steps import IDLE, Steps
 from gym_ope.recording.tape import Tape
 
@@ -98,7 +97,7 @@ class Lanes:
         assert self.behaviour is not None
         # A lane past its quota may take any action, unless there is a mask to obey.
         asked = self.episodes != IDLE if self.masks is None else self.live
-        self._pending = self.behaviour.choose(self._context(), _some(asked), rng)
+        self._pending = self.behaviour.choose(self._view(), _some(asked), rng)
         return self._pending[0].copy()
 
     def witness(self, actions: Array, known: Propensities | None = None) -> None:
@@ -109,7 +108,7 @@ class Lanes:
         actions = np.array(actions, self._action_type).reshape(self._action_shape)
         if self.behaviour:
             known = self.behaviour.recall(actions, self.observations, self.shown)
-            known = known or self.behaviour.ask(self._context(), _some(self.live), actions)
+            known = known or self.behaviour.ask(self._view(), _some(self.live), actions)
             if self.behaviour.policy.samples_only:
                 self.tape.forget_guesses()
         self._pending = actions, stated or known or UNKNOWN
@@ -142,9 +141,9 @@ class Lanes:
     def wants_more(self) -> bool:
         return bool(self.n_logging or self.quotas.any())
 
-    def _context(self) -> Context:
+    def _view(self) -> View:
         observations = self.shown if self._reads_shown else self.observations
-        return Context(observations, self.steps, self.masks)
+        return observations, self.steps, self.masks
 
     def _stop(self, rows: Array) -> None:
         logged = rows[self.episodes[rows] != IDLE]

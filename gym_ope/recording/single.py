@@ -2,28 +2,24 @@
 
 import struct
 from collections.abc import Sequence
-from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import VectorEnv
-from numpy import asarray, ndarray  # a lookup in `np` at every step would show
+from numpy import ndarray  # a lookup in `np` at every step would show
 
 from gym_ope.batches import Array
 from gym_ope.data.dataset import PathName
-from gym_ope.policies import Categorical, Context
 from gym_ope.recording.behaviour import Behaviour, stated_logarithm
-from gym_ope.recording.facts import Facts, describe, is_vec_env, layers
-from gym_ope.recording.frozen import freezer, thaw, thaw_optional
+from gym_ope.recording.facts import describe, is_vec_env, layers
+from gym_ope.recording.frozen import freezer, thaw
 from gym_ope.recording.masks import mask_reader
 from gym_ope.recording.recorder import Recorder, follow
-from gym_ope.recording.steps import Steps, chosen_keys, filled, pick_infos
+from gym_ope.recording.steps import chosen_keys, pick_infos
 from gym_ope.recording.tape import Tape
+from gym_ope.recording.trail import Trail
 from gym_ope.recording.vector import RecordVectorEnv
-
-_Known: TypeAlias = tuple[bytes | None, ...]  # one row of `Propensities`, frozen
-_UNKNOWN = None, None, None
 
 
 class RecordTrajectories(Recorder, gym.Wrapper[Any, Any, Any, Any]):
@@ -67,9 +63,10 @@ class RecordTrajectories(Recorder, gym.Wrapper[Any, Any, Any, Any]):
         facts = describe(env).with_horizon(horizon)
         self._info_keys = chosen_keys(info_keys)
         self._behaviour = follow(behaviour, facts)
-        self._tape = Tape(facts, path, partial(_pack, facts))
+        self._trail = Trail(facts)
+        self._tape = Tape(facts, path, self._trail)
         self._tape.close_with(self)
-        self._records = self._tape.records
+        self._records = self._trail.records
         self._freeze_observation = freezer(facts.observation_space)
         self._freeze_action = freezer(facts.action_space)
         self._read_mask = mask_reader(env)
@@ -78,7 +75,7 @@ class RecordTrajectories(Recorder, gym.Wrapper[Any, Any, Any, Any]):
         self._step = 0
         self._observation: Any = None
         self._mask: Array | None = None
-        self._stated: _Known | None = None
+        self._stated: bytes | None = None
 
     @property
     def spec(self) -> Any:  # type: ignore[override]
@@ -91,7 +88,7 @@ class RecordTrajectories(Recorder, gym.Wrapper[Any, Any, Any, Any]):
             logarithm = stated_logarithm(
                 value, self._tape.facts.action_space, self._episode, self._step
             )
-            self._stated = struct.pack("d", logarithm), None, None
+            self._stated = struct.pack("d", logarithm)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         self._end()
@@ -105,29 +102,26 @@ class RecordTrajectories(Recorder, gym.Wrapper[Any, Any, Any, Any]):
             if self._autoresets:
                 self._begin(result[0], result[4])
             return result
-        taken = self._freeze_action(action)
-        known = _UNKNOWN if self._behaviour is None else self._witness(self._behaviour, taken)
+        taken, behaviour = self._freeze_action(action), self._behaviour
+        probabilities = logarithm = reference = None
+        if behaviour is not None:
+            probabilities = behaviour.recall_probabilities(self._observation, taken)
+            if probabilities is None:
+                logarithm, probabilities, reference = self._witness(behaviour, taken)
         if self._stated is not None:
-            known, self._stated = self._stated, None
+            logarithm, probabilities, reference, self._stated = self._stated, None, None, None
         observation, reward, terminated, truncated, info = result = self.env.step(action)
-        before, self._observation = self._observation, self._freeze_observation(observation)
-        # The fields of `Steps` in one flat list, which gives the garbage collector no work.
-        self._records += (
-            self._episode,
-            before,
-            taken,
-            reward.item() if type(reward) is ndarray else reward,
-            self._observation,
-            terminated,
-            truncated,
-            known[0],
-            known[1],
-            known[2],
-            None if self._mask is None else self._mask.tobytes(),
-            pick_infos([info], self._info_keys) if self._info_keys else None,
-        )
+        observation = self._observation = self._freeze_observation(observation)
+        if type(reward) is ndarray:
+            reward = reward.item()
+        infos = pick_infos([info], self._info_keys) if self._info_keys else None
+        self._records.extend((taken, probabilities, reward, observation))
+        if logarithm or reference or infos or self._mask is not None:
+            mask = None if self._mask is None else self._mask.tobytes()
+            self._trail.add_extras(logarithm, reference, mask, infos)
         self._step += 1
         if terminated or truncated:
+            self._trail.end(terminated, truncated)
             self._end()
         else:
             self._mask = self._read_mask(info)
@@ -144,6 +138,7 @@ class RecordTrajectories(Recorder, gym.Wrapper[Any, Any, Any, Any]):
     def _begin(self, observation: Any, info: dict[str, Any]) -> None:
         self._observation, self._mask = self._freeze_observation(observation), self._read_mask(info)
         self._episode, self._step, self._stated = self._tape.start(1)[0], 0, None
+        self._trail.begin(self._episode, self._observation)
         if self._behaviour:
             self._behaviour.restart()
 
@@ -153,52 +148,14 @@ class RecordTrajectories(Recorder, gym.Wrapper[Any, Any, Any, Any]):
             self._tape.end((episode,), self._step)
             self._tape.write_if_due()
 
-    def _witness(self, behaviour: Behaviour, action: bytes) -> _Known:
-        prediction = behaviour.policy.last_prediction
-        if prediction is not behaviour.latest and prediction and behaviour.acts_itself:
-            seen, drawn, distribution, _ = prediction
-            # The usual case, spared the cost of one-row batches.
-            if (
-                type(distribution) is Categorical
-                and distribution.rows is None
-                and type(seen) is ndarray
-                and seen.tobytes() == self._observation
-                and drawn.tobytes() == action
-                and not behaviour.policy.uses_memory
-            ):
-                behaviour.latest = prediction
-                return None, asarray(distribution.table, float).tobytes(), None
+    def _witness(self, behaviour: Behaviour, action: bytes) -> tuple[bytes | None, ...]:
+        """One row of `Propensities`, frozen."""
         facts, masks = self._tape.facts, None if self._mask is None else self._mask[None]
         observations = thaw([self._observation], facts.observation_space)
         actions = thaw([action], facts.action_space)
         known = behaviour.recall(actions, observations) or behaviour.ask(
-            Context(observations, np.array([self._step]), masks), None, actions
+            (observations, np.array([self._step]), masks), None, actions
         )
         if behaviour.policy.samples_only:
             self._tape.forget_guesses()
         return tuple(None if part is None else part.astype(float).tobytes() for part in known)
-
-
-def _pack(facts: Facts, records: list[Any]) -> Steps:
-    width = len(Steps._fields)
-    flat: Any = Steps._make(records[first::width] for first in range(width))
-    n_rows = len(flat.episode)
-    return Steps(
-        np.fromiter(flat.episode, np.int64, n_rows),
-        thaw(flat.observations, facts.observation_space),
-        thaw(flat.actions, facts.action_space),
-        np.fromiter(flat.rewards, float, n_rows),
-        thaw(flat.next_observations, facts.observation_space),
-        np.fromiter(flat.terminated, bool, n_rows),
-        np.fromiter(flat.truncated, bool, n_rows),
-        _numbers(flat.log_propensities),
-        thaw_optional(flat.behaviour_probabilities, np.nan),
-        _numbers(flat.reference_log_propensities),
-        thaw_optional(flat.masks, True),
-        filled(flat.infos, [1] * n_rows) if flat.infos[0] else None,
-    )
-
-
-def _numbers(frozen: list[bytes | None]) -> Array | None:
-    column = thaw_optional(frozen, np.nan)
-    return None if column is None else column[:, 0]

@@ -31,7 +31,7 @@ class Steps(NamedTuple):
     infos: dict[str, Array] | None = None  # object arrays, with None where a key was absent
 
     def take(self, rows: Array) -> "Steps":
-        return Steps(*(take(column, rows) for column in self))
+        return Steps._make([take(column, rows) for column in self])
 
     def without_idle(self) -> "Steps":
         (used,) = (self.episode != IDLE).nonzero()

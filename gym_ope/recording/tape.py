@@ -3,7 +3,7 @@
 import os
 import time
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +19,7 @@ from gym_ope.errors import LogError
 from gym_ope.recording.behaviour import Propensities
 from gym_ope.recording.facts import Facts
 from gym_ope.recording.steps import Steps, join
+from gym_ope.recording.trail import Trail
 
 PART_STEPS = 65_536
 PART_BYTES = 32 * 2**20
@@ -30,16 +31,16 @@ _LOOSE_RECORDS = 8192
 class Tape:
     """Holds the steps of running episodes, and of ended ones until they are written.
 
-    Recorders append to `records` in whatever form is quickest; `pack` turns those into columns.
+    Recorders append a `Steps` to `records` for each step of a batch, unless they keep a `trail`.
     """
 
     def __init__(
-        self, facts: Facts, path: PathName | None = None, pack: Callable[[Any], Steps] = join
+        self, facts: Facts, path: PathName | None = None, trail: Trail | None = None
     ) -> None:
         _refuse_unstorable(facts)
         self.facts = facts
-        self.records: list[Any] = []
-        self._pack = pack
+        self.records: list[Any] = trail.records if trail else []
+        self._trail = trail
         self._blocks: list[Steps] = []
         self._running: set[int] = set()
         self._n_started = self._n_waiting = self._n_held = self._n_written = 0
@@ -114,7 +115,7 @@ class Tape:
 
     def _compact(self) -> None:
         if self.records:
-            self._blocks.append(self._pack(self.records))
+            self._blocks.append(self._trail.pack() if self._trail else join(self.records))
             self.records.clear()
 
     def _seal(self) -> None:

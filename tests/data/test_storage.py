@@ -164,3 +164,16 @@ def test_the_format_1_log_opens_whole():
     np.testing.assert_allclose(np.exp(data.log_propensities), [0.25, 1, np.nan])
     np.testing.assert_array_equal(data.behaviour_probabilities[:, 1], [0.75, 1, np.nan])
     np.testing.assert_array_equal(data.reference_log_propensities, [-0.5, np.nan, np.nan])
+
+
+def test_a_writer_checks_against_the_log_that_is_there_now(tmp_path):
+    writer = LogWriter(tmp_path / "log")
+    writer.append(random_log())
+    with pytest.raises(LogError, match="do not match"):
+        writer.append(random_log(kind="box"))
+    shutil.rmtree(tmp_path / "log")
+    random_log(kind="box").save(tmp_path / "log")
+    with pytest.raises(LogError, match="do not match"):
+        writer.append(random_log())
+    writer.append(random_log(kind="box"))
+    assert len(load(tmp_path / "log")) == 6

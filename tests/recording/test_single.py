@@ -290,3 +290,25 @@ def test_bad_arguments_are_refused_at_once():
     wordy.observation_space = gym.spaces.Text(5)
     with pytest.raises(LogError, match="cannot hold"):
         RecordTrajectories(wordy)
+
+
+@pytest.mark.parametrize("form", [int, np.int8, np.array, float, lambda action: np.array([action])])
+def test_a_discrete_action_may_come_in_any_numeric_form(form):
+    env = RecordTrajectories(gym.wrappers.TransformAction(limited(), np.sum, None), by_step)
+    run(env, lambda observation: form(int(observation[0]) % 3), 3)
+    np.testing.assert_array_equal(env.dataset.actions, env.dataset.steps % 3)
+
+
+def test_sparse_columns_keep_their_rows_when_the_log_is_read_in_mid_episode():
+    env = RecordTrajectories(limited(lengths=[4]), info_keys=["phase"])
+    for _ in range(2):
+        env.reset()
+        for step in range(4):
+            if step % 3 == 0:
+                env.set_propensity(0.5)
+            env.step(0)
+            if step == 2:
+                assert not env.dataset.finished[-1]
+    assert_counts(env.dataset)
+    np.testing.assert_allclose(np.exp(env.dataset.log_propensities), [0.5, np.nan, np.nan, 0.5] * 2)
+    assert env.dataset.infos["phase"].tolist() == ["", "even"] * 4
