@@ -47,7 +47,7 @@ def true_value(
     gamma: float = 1.0,
     n_episodes: int = 1000,
     seed: int | None = 0,
-    n_jobs: int = 1,
+    n_jobs: int | None = None,
     horizon: int | None = None,
 ) -> TrueValue:
     """E[sum of gamma**t * r_t for t below the time limit], when `policy` runs in the env.

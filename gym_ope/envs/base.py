@@ -46,17 +46,17 @@ class Simulator(ABC):
     def observe(self, states: Array) -> Array:
         """What an agent sees of each state, as elements of `space`."""
 
-    @abstractmethod
     def describe(self, state: Array) -> str:
         """One state as text."""
+        return str(state)
 
-    @abstractmethod
     def draw(self, state: Array) -> Array:
         """One state as a (height, width, 3) uint8 image."""
+        raise gym.error.UnsupportedMode("This env has no picture. Use render_mode='ansi'.")
 
-    @abstractmethod
     def reference_policies(self) -> Policies:
         """Named policies: probability tables, or callables from batches to probabilities."""
+        return {}
 
 
 class _Runner(Simulator):

@@ -64,14 +64,18 @@ def tables_of(env: gym.Env[Any, Any] | VectorEnv[Any, Any, Any]) -> Tables | Non
     True
     """
     while isinstance(env, gym.Wrapper | VectorWrapper):
-        package = type(env).__module__.partition(".")[0]
-        if f"{package}.{type(env).__name__}" not in _TRANSPARENT_WRAPPERS:
+        if short_name(env) not in _TRANSPARENT_WRAPPERS:
             return None
         env = env.env
     if _is_overridden(env, "step") or _is_overridden(env, "reset"):
         return None
     tables = getattr(env, "tables", None)
     return tables if isinstance(tables, Tables) else _toy_text_tables(env)
+
+
+def short_name(wrapper: object) -> str:
+    """The package and the class, as in 'gymnasium.TimeLimit'."""
+    return f"{type(wrapper).__module__.partition('.')[0]}.{type(wrapper).__name__}"
 
 
 def _is_overridden(env: object, method: str) -> bool:

@@ -11,6 +11,7 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 from joblib import Parallel, delayed, effective_n_jobs
+from joblib.parallel import ThreadingBackend, get_active_backend
 
 from gym_ope.data import Dataset
 from gym_ope.policies.randomness import seeded_globals
@@ -33,7 +34,7 @@ def collect(
     n_episodes: int,
     *,
     seed: int | None = None,
-    n_jobs: int = 1,
+    n_jobs: int | None = None,
     info_keys: Sequence[str] = (),
     horizon: int | None = None,
 ) -> Dataset:
@@ -45,7 +46,8 @@ def collect(
     Args:
         env_or_id: An id, an env with its wrappers, a Gymnasium vector env or an SB3 `VecEnv`.
         policy: Anything that `as_policy` takes.
-        n_jobs: Worker processes, as in joblib. They share out the copies of a single env.
+        n_jobs: Worker processes, which share out the copies of a single env. None means one,
+            unless `joblib.parallel_config` says otherwise.
         info_keys: The entries of each step's `info` to keep.
         horizon: A time limit to put on a single env.
 
@@ -85,25 +87,32 @@ def play(
     policy: Any,
     n_episodes: int,
     seed: int | None,
-    n_jobs: int,
+    n_jobs: int | None,
     digest: Callable[[Dataset], Result],
     info_keys: Sequence[str] = (),
 ) -> list[Result]:
     """Play the episodes in waves, each with its own seed, and `digest` each wave's log."""
     n_episodes = check_count("n_episodes", n_episodes)
-    player = _Player(*arrange(env, policy, n_episodes), chosen_keys(info_keys), digest)
+    keys = chosen_keys(info_keys)
+    player = _Player(*arrange(env, policy, n_episodes, bool(keys)), keys, digest)
     sizes = _wave_sizes(n_episodes, player.venue.wave_size, player.facts.horizon)
     waves = list(zip(sizes, np.random.SeedSequence(seed).spawn(len(sizes)), strict=True))
-    is_shared = n_jobs != 1 and len(waves) > 1 and player.venue.travels
+    n_workers = min(_count_processes(n_jobs), len(waves))
     # Each worker would get a copy of a sampling function's generator, and repeat its draws.
-    if is_shared and not player.behaviour.policy.samples_only:
-        shares = np.array_split(np.arange(len(waves)), min(effective_n_jobs(n_jobs), len(waves)))
+    if n_workers > 1 and player.venue.travels and not player.behaviour.policy.samples_only:
+        shares = np.array_split(np.arange(len(waves)), n_workers)
         tasks = (delayed(player.run)([waves[index] for index in share]) for share in shares)
         with suppress(_FoundRandomError):
             return [result for results in Parallel(n_jobs)(tasks) for result in results]
     with suppress(_FoundRandomError):
         return player.run(track(waves, "Playing"))
     return player.run(track(waves, "Playing"))  # the policy now knows that it samples
+
+
+def _count_processes(n_jobs: int | None) -> int:
+    """Threads would share the policy's network and the global generators, and gain nothing."""
+    backend, _ = get_active_backend()
+    return 1 if isinstance(backend, ThreadingBackend) else int(effective_n_jobs(n_jobs))
 
 
 class _FoundRandomError(Exception):

@@ -1,19 +1,14 @@
-"""How to run many episodes of one env at once without changing what an episode is."""
+"""Copies of an env, and whether they can play its episodes without changing what one is."""
 
 import copy
 import pickle
-from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
 from typing import Any, TypeAlias
 
 import cloudpickle
 import gymnasium as gym
 import joblib
 import numpy as np
-from gymnasium.envs.registration import EnvSpec
 from gymnasium.utils import EzPickle
-from gymnasium.vector import VectorEnv
 
 from gym_ope.policies.randomness import seeded_globals
 from gym_ope.recording.facts import layers
@@ -21,27 +16,9 @@ from gym_ope.recording.masks import mask_reader
 
 Env: TypeAlias = gym.Env[Any, Any]
 
-# Packages whose vector envs are known to follow the same law as their single envs.
-_FAITHFUL = ("gym_ope.envs.", "gymnasium.envs.classic_control.")
-_STANDARD = (gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker)
 # Wrappers whose whole purpose is to see every episode.
 _WATCHERS = {"RecordTrajectories", "RecordVideo", "HumanRendering"}
 _TRIAL_STEPS = 32
-
-
-def native_form(env: Env, horizon: int | None) -> Callable[[int], VectorEnv[Any, Any, Any]] | None:
-    """A maker of the env's own vector form, unless wrappers or edited attributes rule it out."""
-    *wrappers, core = layers(env)
-    spec = core.spec
-    if not (
-        spec is not None
-        and str(spec.vector_entry_point).startswith(_FAITHFUL)
-        and all(type(wrapper) in _STANDARD for wrapper in wrappers)
-        and core.render_mode != "human"
-        and _same_settings(copy.copy(core), gym.make(spec).unwrapped)
-    ):
-        return None
-    return partial(gym.make_vec, replace(spec, max_episode_steps=horizon or 2**31 - 1))
 
 
 class Blueprint:
@@ -78,27 +55,6 @@ def blueprint(env: Env) -> Blueprint | None:
     except Exception:  # open files, locks and sockets fail in many ways; the env itself is run
         return None
     return plan if is_faithful else None
-
-
-def _same_settings(first: Env, second: Env) -> bool:
-    for env in (first, second):
-        env.reset(seed=0)
-    ours, theirs = vars(first), vars(second)
-    return (
-        type(first) is type(second)
-        and ours.keys() == theirs.keys()
-        and all(_same(ours[name], theirs[name]) for name in ours)
-    )
-
-
-def _same(first: Any, second: Any) -> bool:
-    if first is second or isinstance(first, EnvSpec):
-        return True
-    if isinstance(first, np.ndarray):
-        return np.array_equal(first, second)
-    if isinstance(first, gym.Space):
-        return bool(first == second)
-    return type(first) is type(second) and bool(joblib.hash(first) == joblib.hash(second))
 
 
 def _trial(env: Env) -> tuple[str, bytes]:

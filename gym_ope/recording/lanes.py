@@ -70,6 +70,8 @@ class Lanes:
             self._stop(rows)
         self._strides[rows] = 1
         logged = rows[self.quotas[rows] > 0]
+        if not len(logged):
+            return
         self.quotas[logged] -= 1
         self.episodes = self.episodes.copy()  # the tape's records hold the old one
         ids = self.tape.start(len(logged))
@@ -147,10 +149,13 @@ class Lanes:
 
     def _stop(self, rows: Array) -> None:
         logged = rows[self.episodes[rows] != IDLE]
-        self.tape.end(self.episodes[logged].tolist(), sum(self.steps[logged].tolist()))
-        self.episodes, self.steps = self.episodes.copy(), self.steps.copy()
-        self.episodes[rows], self.steps[rows], self._strides[rows] = IDLE, 0, 0
-        self.n_logging -= len(logged)
+        if len(logged):
+            self.tape.end(self.episodes[logged].tolist(), sum(self.steps[logged].tolist()))
+            self.episodes = self.episodes.copy()
+            self.episodes[logged] = IDLE
+            self.n_logging -= len(logged)
+        self.steps = self.steps.copy()
+        self.steps[rows] = self._strides[rows] = 0
 
 
 def _some(flags: Array) -> Array | None:

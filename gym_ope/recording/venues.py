@@ -16,6 +16,7 @@ from gym_ope.recording.facts import Facts, describe, is_vec_env
 from gym_ope.recording.frozen import freezer, thaw
 from gym_ope.recording.lanes import Lanes, Outcome
 from gym_ope.recording.masks import mask_reader, stack_masks
+from gym_ope.recording.native import Maker, native_form
 from gym_ope.recording.steps import pick_infos
 from gym_ope.recording.vector import VectorFeed
 
@@ -47,7 +48,9 @@ class Venue(ABC):
         """`made` holds the envs that this worker has made so far, and will close."""
 
 
-def arrange(env: Any, policy: Any, n_episodes: int) -> tuple[Venue, Facts, Behaviour]:
+def arrange(
+    env: Any, policy: Any, n_episodes: int, keeps_infos: bool
+) -> tuple[Venue, Facts, Behaviour]:
     if is_vec_env(env):
         from gym_ope.recording.vec_env import VecFeed, follow_through, raw_layer
 
@@ -58,7 +61,7 @@ def arrange(env: Any, policy: Any, n_episodes: int) -> tuple[Venue, Facts, Behav
     behaviour = Behaviour(policy, facts.observation_space, facts.action_space)
     if isinstance(env, VectorEnv):
         venue = _Given(env.num_envs, lambda lanes: VectorFeed(env, lanes))
-    elif make := copies.native_form(env, facts.horizon):
+    elif not keeps_infos and (make := native_form(env, facts.horizon)):
         venue = _Native(make)
     elif plan := copies.blueprint(env):
         venue = _Copies(plan, n_episodes)
@@ -78,7 +81,7 @@ class _Given(Venue):
 class _Native(Venue):
     wave_size = _NATIVE_LANES
 
-    def __init__(self, make: Callable[[int], VectorEnv[Any, Any, Any]]) -> None:
+    def __init__(self, make: Maker) -> None:
         self._make = make
 
     def feed(self, lanes: Lanes, made: list[Any]) -> Feed:

@@ -1,8 +1,10 @@
+import os
 import threading
 import tracemalloc
 from functools import partial
 
 import gymnasium as gym
+import joblib
 import numpy as np
 import pytest
 from gymnasium.utils import EzPickle
@@ -76,12 +78,33 @@ def test_returns_agree_with_the_exact_value(env_id):
     assert returns.mean() == pytest.approx(true_value(env_id, table, gamma=0.95), abs=4 * error)
 
 
-@pytest.mark.parametrize(("env_id", "n_episodes"), [("FrozenLake-v1", 99), ("SparseGrid-v0", 2100)])
-def test_the_log_depends_on_the_seed_and_not_on_the_workers(env_id, n_episodes):
-    table = SLANTED[: gym.make(env_id).observation_space.n]
-    data = collect(env_id, table, n_episodes, seed=3)
-    assert_same(data, collect(env_id, table, n_episodes, seed=3, n_jobs=2))
-    assert data.lengths.tolist() != collect(env_id, table, n_episodes, seed=4).lengths.tolist()
+@pytest.mark.parametrize("env_id", ["FrozenLake-v1", "SparseGrid-v0"])
+@pytest.mark.parametrize(("wrap", "n_episodes"), [(gym.Wrapper, 99), (lambda env: env, 2100)])
+def test_the_log_depends_on_the_seed_and_not_on_the_workers(env_id, wrap, n_episodes):
+    env = wrap(gym.make(env_id))
+    table = SLANTED[: env.observation_space.n]
+    data = collect(env, table, n_episodes, seed=3)
+    assert_same(data, collect(env, table, n_episodes, seed=3, n_jobs=2))
+    assert data.lengths.tolist() != collect(env, table, n_episodes, seed=4).lengths.tolist()
+
+
+@pytest.mark.parametrize(
+    ("config", "n_jobs", "is_shared"),
+    [
+        ({}, None, False),
+        ({"n_jobs": 2}, None, True),
+        ({"n_jobs": 2}, 1, False),
+        ({"n_jobs": 2, "backend": "threading"}, None, False),
+    ],
+)
+def test_workers_follow_joblibs_configuration(config, n_jobs, is_shared):
+    def place(_):
+        return hash((os.getpid(), threading.get_ident())) % 2**32
+
+    env = gym.wrappers.TransformReward(gym.make("FrozenLake-v1"), place)
+    with joblib.parallel_config(**config):
+        places = set(collect(env, UNIFORM, 64, n_jobs=n_jobs).rewards)
+    assert (places != {place(0)}) == is_shared
 
 
 def test_the_policy_and_the_env_draw_from_separate_streams():

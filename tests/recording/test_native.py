@@ -1,0 +1,91 @@
+"""`collect` steps arrays wherever that is sure to be the same env, and nowhere else."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from stable_baselines3.common.monitor import Monitor, load_results
+
+from gym_ope import as_policy, collect
+from gym_ope.recording.native import native_form
+from tests.recording.support import UNIFORM
+
+TOY_TEXT = [
+    ("FrozenLake-v1", {}),
+    ("FrozenLake-v1", {"desc": ["SFH", "SFG"], "is_slippery": False}),
+    ("CliffWalkingSlippery-v1", {}),
+    ("Taxi-v4", {"is_rainy": True}),
+]
+
+
+def uniform(env):
+    n = env.action_space.n
+    return as_policy(lambda o: np.full((len(o), n), 1 / n), env.action_space, batched=True)
+
+
+@pytest.mark.parametrize(("env_id", "options"), TOY_TEXT)
+def test_toy_text_envs_run_from_their_tables_by_the_same_law(env_id, options, monkeypatch):
+    env = gym.make(env_id, max_episode_steps=12, **options)
+    stepped = collect(gym.Wrapper(env), uniform(env), 400, seed=0)
+    monkeypatch.delattr(type(env.unwrapped), "step")
+    data = collect(env, uniform(env), 2000, seed=0)
+
+    assert (data.env_id, data.horizon, data.finished.all()) == (env_id, 12, True)
+    assert env.unwrapped.initial_state_distrib[data.observations[data.steps == 0]].all()
+    rows = data.observations, data.actions, data.next_observations, data.rewards, data.terminated
+    for state, action, *outcome in set(zip(*rows, strict=True)):
+        assert any(p > 0 and rest == outcome for p, *rest in env.unwrapped.P[state][action])
+    for measure in (lambda log: log.returns(), lambda log: log.next_observations[log.steps == 1]):
+        ours, theirs = measure(data), measure(stepped)
+        error = ours.std() * np.sqrt(1 / len(ours) + 1 / len(theirs))
+        assert ours.mean() == pytest.approx(theirs.mean(), abs=4 * error)
+    if stepped.masks is None:
+        assert data.masks is None
+    else:
+        expected = [env.unwrapped.action_mask(state) for state in data.observations[:500]]
+        np.testing.assert_array_equal(data.masks[:500], expected)
+
+
+def test_edited_tables_are_honoured():
+    env = gym.make("FrozenLake-v1")
+    env.unwrapped.P[0] = {action: [(1.0, 3, 0.5, True)] for action in range(4)}
+    assert collect(env, UNIFORM, 5).rewards.tolist() == [0.5] * 5
+    # Gymnasium gives the first outcome whatever probability is left over.
+    env.unwrapped.P[0] = {action: [(0, 3, 0.5, True), (0.5, 3, 1, True)] for action in range(4)}
+    assert set(collect(env, UNIFORM, 50, seed=0).rewards) == {0.5, 1}
+
+
+def test_infos_come_from_the_env_itself():
+    data = collect("FrozenLake-v1", UNIFORM, 5, info_keys=["prob"])
+    np.testing.assert_allclose(data.infos["prob"], 1 / 3)
+
+
+@pytest.mark.parametrize("env_id", ["CartPole-v1", "FrozenLake-v1", "SparseGrid-v0"])
+@pytest.mark.parametrize("wrap", [lambda env: env, Monitor, gym.wrappers.RecordEpisodeStatistics])
+def test_an_instance_that_has_been_used_or_only_counted_still_runs_as_arrays(env_id, wrap):
+    env = wrap(gym.make(env_id))
+    env.reset(seed=1)
+    env.step(0)
+    assert native_form(env, 10)(3).num_envs == 3
+
+
+def test_a_monitor_with_a_file_sees_every_episode(tmp_path):
+    env = Monitor(gym.make("FrozenLake-v1"), str(tmp_path))
+    data = collect(env, UNIFORM, 6, seed=0)
+    env.close()
+    assert sorted(load_results(tmp_path)["l"]) == sorted(data.lengths)
+
+
+@pytest.mark.parametrize("env_id", ["CartPole-v1", "FrozenLake-v1"])
+@pytest.mark.parametrize("layer", [lambda env: env, lambda env: env.unwrapped])
+@pytest.mark.parametrize("method", ["step", "reset", "action_masks"])
+def test_a_method_set_on_any_layer_rules_arrays_out(env_id, layer, method):
+    env = gym.make(env_id)
+    setattr(layer(env), method, getattr(layer(env), method, np.ones))
+    assert native_form(env, 10) is None
+
+
+def test_what_tables_or_arguments_do_not_show_rules_arrays_out():
+    heavy = gym.make("CartPole-v1")
+    heavy.unwrapped.gravity = 20.0
+    assert native_form(heavy, 10) is None
+    assert native_form(gym.make("Taxi-v4", fickle_passenger=True), 10) is None
