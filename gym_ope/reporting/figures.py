@@ -22,6 +22,7 @@ from gym_ope.policies.randomness import seeded_globals
 from gym_ope.reporting import style
 from gym_ope.reporting.coverage import draw_coverage
 from gym_ope.reporting.intervals import plot_estimates, size_for
+from gym_ope.reporting.names import label
 from gym_ope.reporting.returns import plot_returns
 from gym_ope.reporting.weights import draw_sizes, draw_tails
 
@@ -40,7 +41,7 @@ def ranking_picture(comparison: Comparison) -> Picture:
     return Picture(
         "Values and intervals",
         "The dotted line is the behaviour policy, which made the log. An arrow is an interval "
-        "with no end.",
+        "that runs off the scale, or has no end.",
         _image(lambda ax: plot_estimates(comparison, ax=ax), size_for(len(comparison) + 1)),
     )
 
@@ -56,7 +57,7 @@ def evidence_pictures(comparison: Comparison, run: Run) -> list[Picture]:
                 _check_unchanged(name, problem, comparison[name].pessimistic_scores)
         weighable = {name: p for name, p in problems.items() if not p.policy.samples_only}
         coverage = Picture(
-            f"Where {style.printable(comparison.best)} goes",
+            f"Where {label(comparison.best, 60)} goes",
             "Its episodes are simulated in a model fitted to the log. The estimate rests on "
             "little wherever the policy goes often and the log has few steps.",
             _image(lambda ax: draw_coverage(problems[comparison.best], ax)),

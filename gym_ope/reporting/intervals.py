@@ -1,12 +1,13 @@
 """Estimates and their intervals, side by side."""
 
 from collections.abc import Iterable, Mapping
-from math import isfinite
+from math import inf, isfinite
 from typing import TYPE_CHECKING, Any
 
 from gym_ope.inference import Estimate
 from gym_ope.inference.comparison import Comparison
 from gym_ope.reporting import style
+from gym_ope.reporting.names import labels
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -16,6 +17,8 @@ _MARKS: dict[str, dict[str, Any]] = {
     "caution": {"color": style.ORANGE, "marker": "D"},
     "unsupported": {"color": style.RED, "marker": "X"},
 }
+_REACH = 2  # how far an unsupported row may stretch the scale, in spans of the others
+_MARGIN = 0.1
 
 
 def plot_estimates(
@@ -25,7 +28,10 @@ def plot_estimates(
     level: float = 0.95,
     ax: "Axes | None" = None,
 ) -> "Axes":
-    """A row for each estimate: its value, interval and verdict. An arrow is an unbounded end.
+    """A row for each estimate: its value, interval and verdict.
+
+    An arrow is an end that is unbounded or off the scale. Only an unsupported estimate can run
+    off it, and a value that does is written out.
 
     Args:
         estimates: A `Comparison`, a dict from names to estimates, or a list of estimates, which
@@ -41,19 +47,19 @@ def plot_estimates(
     """
     rows = _rows(estimates)
     ax = style.axes(ax, size_for(len(rows)))
-    key = {}
+    key, scale = {}, _scale([estimate for _, estimate in rows], level)
     for place, (_, estimate) in enumerate(rows):
-        key[estimate.verdict] = _draw(ax, place, estimate, level)
+        key[estimate.verdict] = _draw(ax, place, estimate, level, scale)
     entries: dict[Any, str] = {key[verdict]: verdict for verdict in key}
     if isinstance(estimates, Comparison):
         ax.axvline(estimates.behaviour.value, color=style.PALE, linestyle=":", zorder=0)
     if truth is not None:
         entries[_mark_truth(ax, [name for name, _ in rows], truth)] = "true value"
-    ax.set_yticks(range(len(rows)), style.labels(name for name, _ in rows), **style.LITERAL)
+    ax.set_yticks(range(len(rows)), labels(name for name, _ in rows), **style.LITERAL)
     ax.set(ylim=(len(rows) - 0.5, -0.5), xlabel=f"value, with its {100 * level:g}% interval")
     ax.tick_params(axis="y", length=0)
     ax.locator_params(axis="x", nbins=5)
-    ax.margins(x=0.1)
+    ax.margins(x=_MARGIN)
     style.legend(ax, entries, columns=3)
     return ax
 
@@ -75,18 +81,38 @@ def _rows(estimates: Any) -> list[tuple[Any, Estimate]]:
     return rows
 
 
-def _draw(ax: "Axes", place: int, estimate: Estimate, level: float) -> Any:
+def _scale(estimates: list[Estimate], level: float) -> tuple[float, float]:
+    """The range to draw, so that one wild interval does not shrink the sound ones to dots."""
+    sound = [each for each in estimates if each.verdict != "unsupported"]
+    numbers = [end for each in sound for end in each.confidence_interval(level) if isfinite(end)]
+    numbers += [each.value for each in (sound if len(sound) > 1 else estimates)]
+    low, high = min(numbers), max(numbers)
+    if not sound or low == high:
+        return -inf, inf
+    reach = _REACH * (high - low)
+    ends = (end for each in estimates for end in (each.value, *each.confidence_interval(level)))
+    near = [end for end in ends if low - reach <= end <= high + reach]
+    return min(near), max(near)
+
+
+def _draw(
+    ax: "Axes", place: int, estimate: Estimate, level: float, scale: tuple[float, float]
+) -> Any:
     mark, value = _MARKS[estimate.verdict], estimate.value
+    colour, anchor = mark["color"], min(max(value, scale[0]), scale[1])
     ends = estimate.confidence_interval(level)
-    low, high = (end if isfinite(end) else value for end in ends)
-    ax.hlines(place, low, high, color=mark["color"], lw=2)
-    arrow = {"arrowstyle": "-|>", "color": mark["color"], "lw": 2, "shrinkA": 0, "shrinkB": 1}
-    for edge, end in enumerate(ends):
-        if not isfinite(end):
-            to_edge = ("axes fraction", "data")
-            ax.annotate("", (edge, place), (value, place), to_edge, "data", arrow)
+    shown = [end if isfinite(end) and scale[0] <= end <= scale[1] else anchor for end in ends]
+    ax.hlines(place, shown[0], shown[1], color=colour, lw=2)
+    arrow = {"arrowstyle": "-|>", "color": colour, "lw": 2, "shrinkA": 0, "shrinkB": 1}
+    for edge in {int(end > anchor) for end, at in zip(ends, shown, strict=True) if end != at}:
+        ax.annotate("", (edge, place), (anchor, place), ("axes fraction", "data"), "data", arrow)
+    if value != anchor:
+        side, plate = "left" if value < anchor else "right", {"fc": "white", "lw": 0, "pad": 1}
+        text = f"{value:,.5g}"
+        ax.text(anchor, place, text, color=colour, size="small", ha=side, va="center", bbox=plate)
+    point = [value] if value == anchor else []
     return ax.plot(
-        value, place, linestyle="", markersize=6.5, mec="white", mew=0.6, zorder=4, **mark
+        point, [place] * len(point), ls="", ms=6.5, mec="white", mew=0.6, zorder=4, **mark
     )[0]
 
 

@@ -9,8 +9,8 @@ from markupsafe import Markup, escape
 from gym_ope.data import Dataset
 from gym_ope.inference import Estimate
 from gym_ope.inference.comparison import Comparison
+from gym_ope.reporting.names import printable
 from gym_ope.reporting.provenance import log_facts
-from gym_ope.reporting.style import printable
 
 _TEMPLATES = Environment(
     loader=PackageLoader("gym_ope.reporting"),

@@ -11,6 +11,7 @@ from gym_ope.data.layout import unpack, width
 from gym_ope.models.features import encode_observations, some_rows
 from gym_ope.models.log import Log
 from gym_ope.reporting import style
+from gym_ope.reporting.names import label
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -69,7 +70,7 @@ class Plane:
             if own := labels.get(name):
                 places = range(0, len(own), -(-len(own) // _MOST_TICKS))
                 slant: dict[str, Any] = {"rotation": 30, "ha": "right"} if axis is ax.xaxis else {}
-                texts = [style.label(own[place], 14) for place in places]
+                texts = [label(own[place], 14) for place in places]
                 axis.set_ticks(places, texts, **slant, **style.LITERAL)
 
     def _values(self, observations: Batch, steps: Array) -> dict[str, Array]:

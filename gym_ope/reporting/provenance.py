@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gym_ope.batches import leaves
-from gym_ope.data import Dataset
+from gym_ope.data import Column, Dataset
 from gym_ope.data.combine import OPTIONAL, REQUIRED
 from gym_ope.data.header import space_to_json
 from gym_ope.data.storage import read_headers
-from gym_ope.reporting.style import printable
+from gym_ope.reporting.names import label, printable
 
 if TYPE_CHECKING:
     from gym_ope.inference.comparison import Run
@@ -55,8 +55,8 @@ def log_facts(data: Dataset) -> dict[str, Any]:
         "action space": _brief(data.action_space),
     }
     if data.layout is not None:
-        facts["observation columns"] = _brief(", ".join(c.name for c in data.layout.observations))
-        facts["action columns"] = _brief(", ".join(c.name for c in data.layout.actions))
+        facts["observation columns"] = _brief(", ".join(map(_column, data.layout.observations)))
+        facts["action columns"] = _brief(", ".join(map(_column, data.layout.actions)))
     return {name: fact for name, fact in facts.items() if fact is not None}
 
 
@@ -84,6 +84,11 @@ def versions() -> str:
     packages += [f"{n} {sys.modules[n].__version__}" for n in _IF_LOADED if n in sys.modules]
     system = f"Python {platform.python_version()} on {platform.system()} {platform.machine()}"
     return ", ".join([*packages, system])
+
+
+def _column(column: Column) -> str:
+    listed = ", ".join(map(str, column.labels or ()))
+    return f"{column.name} [{label(listed, 80)}]" if listed else column.name
 
 
 def _brief(value: Any) -> str:

@@ -1,9 +1,10 @@
-"""What the plots share: colours, axes, and names that stay text."""
+"""What the plots share: colours, axes and keys."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from itertools import cycle
-from os.path import commonprefix
 from typing import TYPE_CHECKING, Any
+
+from gym_ope.reporting.names import breadth, label, labels
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -38,33 +39,6 @@ def line_styles() -> Iterator[dict[str, Any]]:
         yield {"color": colour, "linestyle": dash}
 
 
-def printable(name: Any) -> str:
-    """`name`, with control and direction characters spelled out."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(name))
-
-
-def label(name: Any, width: int = 24) -> str:
-    """A long name loses its middle, because paths and checkpoints differ at their ends."""
-    text, head = printable(name), width // 3
-    return text if len(text) <= width else f"{text[:head]}…{text[head + 1 - width :]}"
-
-
-def labels(names: Iterable[Any], width: int = 24) -> list[str]:
-    """A name that would look like another once shortened starts where they differ."""
-    texts = [printable(name) for name in names]
-    alike: dict[str, list[str]] = {}
-    for text in texts:
-        alike.setdefault(label(text, width), []).append(text)
-
-    def distinct(text: str) -> str:
-        if len(others := set(alike[label(text, width)])) > 1:
-            shared = commonprefix(list(others))  # noqa: RUF071 (names need not be paths)
-            text = f"…{text[max(len(shared) - 4, 0) :]}"
-        return label(text, width)
-
-    return list(map(distinct, texts))
-
-
 def legend(ax: "Axes", entries: Mapping[Any, Any], columns: int = 2) -> None:
     """A key from artists to names, above the plot, where it hides nothing."""
     texts = labels(entries.values(), 36)
@@ -73,7 +47,7 @@ def legend(ax: "Axes", entries: Mapping[Any, Any], columns: int = 2) -> None:
         [" "] * len(entries),  # Matplotlib would drop a name that starts with an underscore.
         loc="lower right",
         bbox_to_anchor=(1, 1),
-        ncols=columns if sum(sorted(map(len, texts))[-2:]) <= 46 else 1,
+        ncols=columns if sum(sorted(map(breadth, texts))[-2:]) <= 46 else 1,
         frameon=False,
         fontsize="small",
         borderaxespad=0.1,

@@ -13,6 +13,7 @@ from gym_ope.models.log import Log
 from gym_ope.models.problem import Problem
 from gym_ope.models.ratios import step_weights
 from gym_ope.reporting import style
+from gym_ope.reporting.names import label
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -76,7 +77,7 @@ def draw_tails(weights: Mapping[Any, Weights], ax: "Axes") -> "Axes":
             held = np.cumsum(np.exp(logs - logs[0]))
             key[ax.plot(ranks, 100 * held[ranks - 1] / held[-1], **line)[0]] = name
         else:
-            key[ax.plot([], [], **line)[0]] = f"{style.label(name, 12)}: no weight"
+            key[ax.plot([], [], **line)[0]] = f"{label(name, 12)}: no weight"
     (equal,) = ax.plot(ranks, 100 * ranks / ranks[-1], color=style.PALE, linewidth=1, zorder=0)
     ax.set(xscale="log", xlabel="the k heaviest episodes", ylabel="their share of all weight")
     ax.set_ylim(0, 103)

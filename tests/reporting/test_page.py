@@ -76,7 +76,7 @@ def test_names_stay_text_in_the_page_its_figures_and_notebooks(tmp_path):
     assert "_hidden" not in page.figure_texts()[4]
     assert {COST, WARD} <= page.figure_texts()[1]
     assert (cells[1].after("policy"), cells[1].after("unsupported")) == (NAMES[0], estimate.reason)
-    assert cells[2].after("observation columns") == f"{COST}, {WARD}"
+    assert cells[2].after("observation columns") == f"{COST}, {WARD} [$a_$, <i>icu]"
 
 
 def test_an_unsupported_leader_is_not_called_best():

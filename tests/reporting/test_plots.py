@@ -21,7 +21,7 @@ from gym_ope.reporting import (
     plot_rollouts,
     plot_weight_tail,
 )
-from gym_ope.reporting.style import labels
+from gym_ope.reporting.names import breadth, labels, printable
 from tests.decisions.support import GAMMA, GRID, bandit_log, grid_log, picking_one, safe
 from tests.reporting.support import COST, NAMES, WARD, WARDS, keyed, odd_table
 
@@ -57,6 +57,23 @@ def test_unbounded_ends_are_arrows_that_leave_the_scale_alone(ax):
     assert 2.19 < ax.get_xlim()[1] < 3
     assert keyed(ax) == ["unsupported", "reliable"]
     assert ax.lines[0].get_marker() != ax.lines[1].get_marker()
+
+
+def test_a_wild_unsupported_estimate_runs_off_the_scale_of_the_sound_ones(ax):
+    doubt = (Concern("unsupported", "No overlap."),)
+    wide, far = near(1.5, 1e4, concerns=doubt), near(-1234.0, concerns=doubt)
+    render(plot_estimates([near(1.0), near(2.0), wide, far], ax=ax))
+    assert 0.5 < ax.get_xlim()[0] < 0.8 < 2.2 < ax.get_xlim()[1] < 2.5
+    *arrows, written = ax.texts
+    assert [arrow.xy for arrow in arrows] == [(0, 2), (1, 2), (0, 3)]
+    assert written.get_text() == "-1,234"
+    assert [line.get_xdata().tolist() for line in ax.lines] == [[1], [2], [1.5], []]
+
+
+def test_one_sound_estimate_is_no_scale_for_the_values_of_the_rest(ax):
+    doubt = (Concern("unsupported", "No overlap."),)
+    render(plot_estimates([near(1.0), near(50.0, concerns=doubt)], ax=ax))
+    assert (ax.get_xlim()[1] > 50.1, list(ax.texts)) == (True, [])
 
 
 def test_a_plot_with_no_axes_makes_its_own_figure():
@@ -161,7 +178,21 @@ def test_names_that_look_like_mathematics_are_drawn_as_they_are(ax):
 
 @given(st.lists(st.text(max_size=60)))
 def test_labels_are_short_and_printable(names):
-    assert all(len(text) <= 24 and text.isprintable() for text in labels(names))
+    assert all(breadth(text) <= 24 and text == printable(text) for text in labels(names))
+
+
+def test_the_spaces_and_joiners_of_other_scripts_are_kept_and_controls_are_not():
+    assert printable("a\u3000b\u200cc\u202e\n") == "a\u3000b\u200cc\\u202e\\n"
+
+
+@pytest.mark.filterwarnings("ignore:Glyph")
+@pytest.mark.parametrize("letter", ["w", "W", "\u65b9"])
+def test_long_names_in_wide_letters_leave_room_for_the_plot(letter):
+    names = [f"{letter * 40}{number}{letter * 40}" for number in range(2)]
+    render(ax := plot_estimates(dict.fromkeys(names, near(1.0))))
+    assert ax.get_position().width > 0.3
+    assert len(set(ticks(ax.yaxis))) == 2
+    pyplot.close("all")
 
 
 def test_long_paths_that_differ_in_the_middle_keep_distinct_labels():
