@@ -1,5 +1,8 @@
 """The `gym-ope` command. The library loads inside each command, so that `--help` stays quick."""
 
+from importlib.metadata import version
+from typing import Annotated
+
 import typer
 
 from gym_ope.cli.demo import demo
@@ -18,3 +21,18 @@ app = typer.Typer(
 )
 for function in (demo, collect, inspect, evaluate, compare):
     app.command()(command(function))
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"gym-ope {version('gym-ope')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _start(
+    _: Annotated[
+        bool, typer.Option("--version", help="Show the version and exit.", callback=_print_version)
+    ] = False,
+) -> None:
+    """Holds the options that belong to no command."""

@@ -7,7 +7,6 @@ import typer
 import gym_ope
 from gym_ope.cli.plumbing import Result
 from gym_ope.cli.scoring import Seed, evaluator_classes, facts_of
-from gym_ope.evaluators.base import solve
 
 _ENV, _GAMMA = "SparseGrid-v0", 0.98
 
@@ -17,6 +16,7 @@ def demo(
     seed: Seed = 0,
 ) -> Result:
     """Print each evaluator beside the exact value, on a grid."""
+    from gym_ope.evaluators.base import solve
     from gym_ope.inference.comparison import aligned
     from gym_ope.models.log import Log
     from gym_ope.models.problem import Problem

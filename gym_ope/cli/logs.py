@@ -20,14 +20,14 @@ def collect(
     env_id: Annotated[str, typer.Argument(metavar="ENV", help="An id, or module:id.")],
     policy: Source,
     acting: Acting,
-    path: Annotated[Path, typer.Option("--out", "--path", "-o", help="The log's directory.")],
+    path: Annotated[Path, typer.Option("--out", "-o", help="The log's directory.")],
     episodes: Annotated[int, typer.Option("--episodes", "-n", min=1, help="How many.")] = 1000,
     append: Annotated[bool, typer.Option("--append", help="Add to the log there.")] = False,
     env_kwargs: Annotated[str, typer.Option(metavar="JSON", help="For gymnasium.make.")] = "{}",
     horizon: Annotated[int | None, typer.Option(min=1, help="A time limit.")] = None,
     info_key: Annotated[list[str] | None, typer.Option(help="An entry of info to keep.")] = None,
     seed: Annotated[int | None, typer.Option(min=0, help="Fixes the episodes.")] = None,
-    jobs: Jobs = 1,
+    jobs: Jobs = None,
 ) -> Result:
     """Run a policy in an env, and store its episodes as a log."""
     writer = gym_ope.data.LogWriter(path)

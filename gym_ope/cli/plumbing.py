@@ -1,9 +1,8 @@
-"""What every command shares: groups of options, the two forms of output, and plain errors."""
+"""What every command shares: groups of options, and the two forms of output."""
 
 import json
 import os
 import sys
-import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass, is_dataclass
@@ -12,11 +11,10 @@ from math import isfinite
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
-import gymnasium as gym
 import numpy as np
 import typer
 
-from gym_ope.errors import LogError, PolicyError
+from gym_ope.cli.errors import explain
 
 
 class Result(NamedTuple):
@@ -52,7 +50,7 @@ def command(function: Callable[..., Result]) -> Callable[..., None]:
         except Exception as error:
             if output.debug:
                 raise
-            print(f"Error: {_explain(error)}", file=sys.stderr)
+            print(f"Error: {explain(error, [each.name for each in parameters])}", file=sys.stderr)
             raise typer.Exit(1) from None
         print(json.dumps(_plain(result.facts), allow_nan=False) if output.as_json else result.text)
 
@@ -91,19 +89,6 @@ def _printing_aside() -> Iterator[None]:
 
 def _gather(group: Any, values: dict[str, Any]) -> Any:
     return group(**{name: values.pop(name) for name in signature(group).parameters})
-
-
-def _explain(error: Exception) -> str:
-    """Our own errors say what to do. Any other may come from the user's code, so say where."""
-    place = traceback.extract_tb(error.__traceback__)[-1]
-    is_ours = Path(__file__).parents[1] in Path(place.filename).parents
-    is_plain = isinstance(error, LogError | PolicyError | OSError | gym.error.Error)
-    if is_plain or (is_ours and isinstance(error, ValueError | ImportError)):
-        return str(error)
-    return (
-        f"{type(error).__name__}: {error} ({Path(place.filename).name}, line {place.lineno}). "
-        "Add --debug to see the whole traceback."
-    )
 
 
 def _plain(value: Any) -> Any:

@@ -23,8 +23,8 @@ class Acting:
     """The options of `as_policy`."""
 
     deterministic: Annotated[bool, _option("Take the greedy action.", "--deterministic")] = False
-    epsilon: Annotated[float, _option("Then mix in this share of uniform actions.")] = 0.0
-    noise: Annotated[float, _option("Then add Gaussian noise to Box actions.")] = 0.0
+    epsilon: Annotated[float, _option("Mix in this share of uniform actions.")] = 0.0
+    noise: Annotated[float, _option("Add Gaussian noise to Box actions.")] = 0.0
     batched: Annotated[bool, _option("The function takes batches.", "--batched")] = False
     vec_normalize: Annotated[
         list[str] | None, _option("A VecNormalize file, or none: once, or for each policy.")
@@ -37,7 +37,7 @@ class Acting:
         return gym_ope.as_policy(source, env.action_space, **self._options([source])[0])
 
     def for_log(
-        self, sources: list[str], data: "gym_ope.Dataset", rules: bool
+        self, sources: list[str], data: "gym_ope.Dataset", rule: bool
     ) -> list["gym_ope.Policy"]:
         from gym_ope.evaluators.comparison import blaming
         from gym_ope.progress import track
@@ -45,7 +45,7 @@ class Acting:
         policies = []
         for source, options in zip(track(sources, "Loading"), self._options(sources), strict=True):
             with blaming(source):
-                policies.append(_for_log(source, data, rules, options))
+                policies.append(_for_log(source, data, rule, options))
         return policies
 
     def _options(self, sources: list[str]) -> list[dict[str, Any]]:
@@ -68,7 +68,7 @@ def _statistics(source: str, path: str | None) -> Any:
 
 
 def _for_log(
-    source: str, data: "gym_ope.Dataset", rules: bool, options: dict[str, Any]
+    source: str, data: "gym_ope.Dataset", rule: bool, options: dict[str, Any]
 ) -> "gym_ope.Policy":
     from gym_ope.policies.loading import load_object
 
@@ -78,6 +78,6 @@ def _for_log(
             raise PolicyError("The log names no registered env. Give a file or module:function.")
         return gym_ope.reference_policy(gym.spec(data.env_id), source[1:], **options)
     loaded = load_object(source)
-    if rules and callable(loaded):
+    if rule and callable(loaded):
         loaded = data.policy_from_rows(loaded)
     return gym_ope.as_policy(loaded, data.action_space, **options)

@@ -2,6 +2,8 @@
 
 import shlex
 import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from inspect import isabstract, signature
 from pathlib import Path
@@ -21,9 +23,9 @@ if TYPE_CHECKING:
 Gamma: TypeAlias = Annotated[float, typer.Option(help="The discount, from 0 to 1.")]
 Seed: TypeAlias = Annotated[int, typer.Option(min=0, help="The same seed gives the same result.")]
 Jobs: TypeAlias = Annotated[
-    int, typer.Option("--jobs", "--n-jobs", "-j", help="Worker processes; -1 for every core.")
+    int | None, typer.Option("--jobs", "-j", help="Worker processes: one, or -1 for every core.")
 ]
-Rules: TypeAlias = Annotated[
+Rule: TypeAlias = Annotated[
     bool,
     typer.Option(
         "--rule", help="The function takes a DataFrame in the table's own names and labels."
@@ -55,13 +57,14 @@ def evaluate(
     table: Table,
     gamma: Gamma = 1.0,
     seed: Seed = 0,
-    jobs: Jobs = 1,
-    rules: Rules = False,
+    jobs: Jobs = None,
+    rule: Rule = False,
 ) -> Result:
     """Estimate one policy's value, with an interval."""
     evaluator, (data, example) = method.build(), table.open_to_score(log)
-    (target,) = acting.for_log([policy], example, rules)
-    estimate = evaluator.evaluate(data, target, gamma=gamma, seed=seed, n_jobs=jobs)
+    (target,) = acting.for_log([policy], example, rule)
+    with _suggesting_rule([target], example, rule):
+        estimate = evaluator.evaluate(data, target, gamma=gamma, seed=seed, n_jobs=jobs)
     facts = {**facts_of(estimate), "gamma": gamma, "diagnostics": estimate.diagnostics}
     return Result(str(estimate), facts)
 
@@ -74,8 +77,8 @@ def compare(
     table: Table,
     gamma: Gamma = 1.0,
     seed: Seed = 0,
-    jobs: Jobs = 1,
-    rules: Rules = False,
+    jobs: Jobs = None,
+    rule: Rule = False,
     report: Annotated[
         Path | None, typer.Option(metavar="FILE.html", help="Also write a page to share.")
     ] = None,
@@ -88,10 +91,11 @@ def compare(
 
         report_path(report)  # A wrong name fails before the work is done.
     evaluator, (data, example) = method.build(), table.open_to_score(log)
-    targets = dict(zip(policies, acting.for_log(policies, example, rules), strict=True))
-    result = gym_ope.compare(
-        data, targets, gamma=gamma, seed=seed, evaluator=evaluator, n_jobs=jobs
-    )
+    targets = dict(zip(policies, acting.for_log(policies, example, rule), strict=True))
+    with _suggesting_rule(targets.values(), example, rule):
+        result = gym_ope.compare(
+            data, targets, gamma=gamma, seed=seed, evaluator=evaluator, n_jobs=jobs
+        )
     if report is not None:
         result.report(report, {"command": shlex.join(["gym-ope", *sys.argv[1:]])})
         print(f"Wrote {report}")
@@ -103,6 +107,20 @@ def compare(
         "rows": result.records(),
     }
     return Result(str(result), facts)
+
+
+@contextmanager
+def _suggesting_rule(
+    policies: Iterable["gym_ope.Policy"], data: "gym_ope.Dataset", rule: bool
+) -> Iterator[None]:
+    """A rule that is given numbered observations fails in ways that do not name the cause."""
+    try:
+        yield
+    except (PolicyError, LookupError, TypeError, AttributeError) as error:
+        has_function = any(each.description.startswith("function") for each in policies)
+        if has_function and data.layout is not None and not rule:
+            error.add_note("If the function reads the table's own names and labels, add --rule.")
+        raise
 
 
 def evaluator_classes() -> list[type["Evaluator[Any]"]]:

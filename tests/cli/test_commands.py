@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 from dataclasses import replace
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from typer.testing import CliRunner
 
 import gym_ope
 from gym_ope.cli import app
+from gym_ope.cli.errors import explain
 from gym_ope.data.pieces import plan_pieces
 from gym_ope.evaluators import PDIS
 from tests.data.clinic import CSV
@@ -202,7 +204,9 @@ def test_a_logs_env_id_imports_nothing():
     ("line", "words"),
     [
         ("inspect absent", "There is no log at absent"),
-        ("inspect clinic.csv", "episode"),
+        ("inspect clinic.csv", "with --episode"),
+        (f"evaluate clinic.csv my_rules:by_ward {CLINIC} --reward outcome", "add --rule"),
+        (f"compare clinic.csv my_rules:by_ward {CLINIC} --reward outcome", "add --rule"),
         ("inspect log --reward outcome", "--reward is for tables"),
         ("inspect clinic.csv --categories [1]", "not a JSON object"),
         ("evaluate log absent.zip", "no saved policy"),
@@ -210,13 +214,13 @@ def test_a_logs_env_id_imports_nothing():
             "evaluate log my_rules:broken",
             "ZeroDivisionError: division by zero (my_rules.py, line 9)",
         ),
-        ("evaluate log @safe --gamma 2", "outside [0, 1]"),
+        ("evaluate log @safe --gamma 2", "--gamma 2.0 is outside [0, 1]"),
         ("evaluate log @safe --evaluator best", "Choose from"),
         ("evaluate log @safe --evaluator FQE --weighted", "no weighted form"),
         ("evaluate log @safe --vec-normalize a --vec-normalize b", "2 times"),
         ("compare log @safe @unsafe", "@unsafe: "),
         ("compare log @safe @safe", "twice"),
-        ("collect Absent-v0 @safe --out new", "Absent"),
+        ("collect Absent-v0 @safe --out new", "module:id"),
         (f"collect {GRID} @safe --out clinic.csv", "is a file"),
         (f"collect {GRID} @safe --out new --env-kwargs slip=1", "not a JSON object"),
     ],
@@ -227,6 +231,39 @@ def test_an_error_is_one_plain_message(line, words):
     assert result.stderr.startswith("Error: ")
     assert words in result.stderr
     assert "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("python", "shell"),
+    [
+        ("Name it with `episode=`.", "Name it with --episode."),
+        ("Check episode=..., or give step=None", "Check --episode, or give --step ''"),
+        ("Give dayfirst=True or dayfirst=False", "Give --dayfirst or --monthfirst"),
+        (
+            "with decimal=',' or categorical=['a b', 'c']",
+            "with --decimal ',' or --categorical 'a b,c'",
+        ),
+        ("in categories={'ward': [...]} if", """in --categories '{"ward": [...]}' if"""),
+        (
+            "Use as_policy(p, epsilon=0.1) or n_folds=2",
+            "Use as_policy(p, epsilon=0.1) or n_folds=2",
+        ),
+        ("The cell 'step=1' is no number", "The cell 'step=1' is no number"),
+    ],
+)
+def test_a_remedy_names_options_and_not_keywords(python, shell):
+    with pytest.raises(gym_ope.LogError) as caught:
+        raise gym_ope.LogError(python)
+    options = "episode", "step", "dayfirst", "decimal", "categorical", "categories", "epsilon"
+    assert explain(caught.value, options) == shell
+
+
+def test_only_a_function_on_a_table_is_taken_for_a_rule():
+    assert "--rule" not in run("evaluate log my_rules:by_ward").stderr
+
+
+def test_the_version_is_the_installed_one():
+    assert run("--version").stdout == f"gym-ope {version('gym-ope')}\n"
 
 
 def test_debug_lets_the_error_through():
