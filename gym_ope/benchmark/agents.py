@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from gym_ope.extras import needs_extra
+
 CHECKPOINTS = 10
 _PPO = {"learning_rate": 1e-3, "n_steps": 128, "batch_size": 256}
 # For each env and algorithm: parallel envs, steps between checkpoints, and settings.
@@ -34,11 +36,9 @@ def checkpoints(directory: Path, env_id: str, algorithm: str) -> list[Path]:
     paths = [directory / f"{env_id}-{algorithm}-{index}.zip" for index in range(CHECKPOINTS)]
     if paths[-1].exists():
         return paths
-    try:
+    with needs_extra("sb3", "Training this task's agent"):
         import stable_baselines3
         from stable_baselines3.common.env_util import make_vec_env
-    except ImportError as error:
-        raise ImportError("This task trains an agent. Run: pip install 'gym-ope[sb3]'") from error
     n_envs, steps, settings = _RECIPES[env_id, algorithm]
     envs = make_vec_env(env_id, n_envs, seed=1)
     model = getattr(stable_baselines3, algorithm)("MlpPolicy", envs, seed=1, **settings)

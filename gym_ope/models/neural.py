@@ -8,13 +8,12 @@ import numpy as np
 from scipy import sparse
 
 from gym_ope.batches import Array
+from gym_ope.extras import needs_extra
 from gym_ope.models.learners import Learner, Sample
 from gym_ope.models.log import Log
 
-try:
+with needs_extra("sb3", "A neural model"):
     import torch
-except ImportError as error:
-    raise ImportError("Neural models need torch. Run: pip install 'gym-ope[sb3]'") from error
 
 _WIDTH = 64
 _BATCH = 256

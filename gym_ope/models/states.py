@@ -59,6 +59,8 @@ def count_actions(space: Space) -> int | None:
 
 def number_actions(actions: Array, space: Space) -> Array:
     """Each action's place, from 0, in the list of all actions. Leading axes are kept."""
+    if isinstance(space, spaces.Discrete):
+        return np.asarray(np.subtract(actions, space.start, dtype=np.int64))
     sizes, starts = choices(space)
     leading = actions.shape[: actions.ndim - len(space.shape or ())]
     digits = actions.reshape(*leading, len(sizes)).astype(np.int64) - starts

@@ -3,7 +3,6 @@
 import sys
 from functools import reduce
 from importlib import import_module
-from importlib.util import find_spec
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from gym_ope.errors import PolicyError
+from gym_ope.extras import needs_extra
 
 
 def load_object(source: str | PathLike[str]) -> Any:
@@ -29,9 +29,8 @@ def load_object(source: str | PathLike[str]) -> Any:
 
 
 def _load_model(path: Path) -> Any:
-    if find_spec("stable_baselines3") is None:
-        raise PolicyError(f"Loading {path} needs Stable-Baselines3: pip install 'gym-ope[sb3]'.")
-    from gym_ope.policies.sb3.archive import load_model
+    with needs_extra("sb3", f"Loading {path}"):
+        from gym_ope.policies.sb3.archive import load_model
 
     return load_model(path)
 

@@ -12,21 +12,6 @@ from gym_ope.models.dynamics.neighbours import Predictor, by_value
 from gym_ope.models.dynamics.transitions import Examples, Inputs
 from gym_ope.models.regressors import seeded_clone
 
-Fitted = Callable[[Array], Array]
-
-
-def by_member(examples: Examples, fit: Callable[[Array], Fitted]) -> Predictor:
-    """`fit(rows)` returns a function of the joined states and actions."""
-    fitted = cache(lambda member: fit(examples.rows_of(member)))
-
-    def predict(inputs: Inputs, members: Array) -> Array:
-        joined, results = inputs.joined(), np.empty((len(members), examples.targets.shape[1]))
-        for member, rows in by_value(members):
-            results[rows] = fitted(member)(joined[rows]).reshape(len(rows), -1)
-        return results
-
-    return predict
-
 
 def scikit(examples: Examples, regressor: Any, seed: int) -> Predictor:
     """Clones of a scikit-learn regressor: one for each listed action and, if need be, target."""
@@ -57,41 +42,6 @@ def scikit(examples: Examples, regressor: Any, seed: int) -> Predictor:
         return results
 
     return predict
-
-
-def grow_tree(inputs: Array, targets: Array, weights: Array | None, **limits: int) -> Any:
-    """The compiled structure of a regression tree. It reads float32, and checks nothing."""
-    from sklearn.tree import DecisionTreeRegressor
-
-    tree = DecisionTreeRegressor(random_state=0, **limits)
-    return tree.fit(inputs, targets, sample_weight=weights).tree_
-
-
-def tree(examples: Examples, **limits: int) -> Predictor:
-    joined, weights = examples.inputs.joined(), examples.weights
-
-    def fit(rows: Array) -> Fitted:
-        own = None if weights is None else weights[rows]
-        grown = grow_tree(joined[rows], examples.targets[rows], own, **limits)
-        return lambda queries: grown.predict(queries.astype(np.float32))
-
-    return by_member(examples, fit)
-
-
-def boosted(examples: Examples) -> Predictor:
-    from sklearn.ensemble import HistGradientBoostingRegressor
-
-    joined, weights = examples.inputs.joined(), examples.weights
-
-    def fit(rows: Array) -> Fitted:
-        model = HistGradientBoostingRegressor(
-            max_iter=50, max_leaf_nodes=12, max_bins=63, early_stopping=False, random_state=0
-        )
-        own = None if weights is None or np.ptp(weights) == 0 else weights[rows]
-        predict: Fitted = model.fit(joined[rows], examples.targets[rows, 0], own).predict
-        return predict
-
-    return by_member(examples, fit)
 
 
 def constant(examples: Examples) -> Predictor:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from gym_ope.batches import Array
+from gym_ope.extras import needs_extra
 from gym_ope.models.dynamics import bases
 from gym_ope.models.dynamics.neighbours import Predictor, by_value
 from gym_ope.models.dynamics.ridge import ridge
@@ -48,10 +49,8 @@ def _forward(layers: list[tuple[Any, Any]], values: Any, tanh: Any) -> Any:
 
 
 def _train(examples: Examples, targets: Array) -> list[tuple[Array, Array]]:
-    try:
+    with needs_extra("sb3", "A neural model"):
         import torch
-    except ImportError as error:
-        raise ImportError('Neural dynamics need torch: pip install "gym-ope[sb3]".') from error
 
     rng, count = np.random.default_rng(0), len(targets)
     inputs = torch.from_numpy(examples.inputs.joined().astype(np.float32))

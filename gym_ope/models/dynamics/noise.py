@@ -3,9 +3,9 @@
 import numpy as np
 
 from gym_ope.batches import Array
-from gym_ope.models.dynamics.learners import grow_tree
 from gym_ope.models.dynamics.neighbours import Neighbours
 from gym_ope.models.dynamics.transitions import Examples, Inputs
+from gym_ope.models.dynamics.trees import grow_tree
 
 _PROBES = 2000
 _TREE_ROWS = 5000

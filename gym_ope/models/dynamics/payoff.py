@@ -8,12 +8,13 @@ import numpy as np
 
 from gym_ope.batches import Array
 from gym_ope.models.dynamics import bases
-from gym_ope.models.dynamics.learners import boosted, constant, logistic, tree
+from gym_ope.models.dynamics.learners import constant, logistic
 from gym_ope.models.dynamics.motion import Learner, held_out
 from gym_ope.models.dynamics.neighbours import Predictor
 from gym_ope.models.dynamics.noise import Noise, random_share
 from gym_ope.models.dynamics.ridge import Basis, ridge
 from gym_ope.models.dynamics.transitions import Examples, Inputs, Transitions
+from gym_ope.models.dynamics.trees import boosted, tree
 
 _RARE_ROWS = 1000
 _USUAL_ROWS = 8000
@@ -62,8 +63,10 @@ class Payoff:
         chances = self.ending(wide, members).clip(0, 1)
         if rng is not None:
             wide.states[:, -1] = ended = rng.random(len(chances)) < chances
-            size = self._scale * np.abs(np.ravel(self._noise(wide, rng)))
-            return self._scattered(self._paid(self.reward(wide, members)), size, rng), ended
+            rewards = self._paid(self.reward(wide, members))
+            if self._noise.size:
+                rewards = self._scattered(rewards, self._noise(wide, rng), rng)
+            return rewards, ended
         rewards = self.reward(wide, members)
         if chances.any():
             rewards += chances * (self.reward(_widened(inputs, after, 1.0), members) - rewards)
@@ -72,8 +75,9 @@ class Payoff:
     def _paid(self, scaled: Array) -> Array:
         return np.asarray((self._centre + self._scale * scaled).clip(*self._limits))
 
-    def _scattered(self, means: Array, size: Array, rng: np.random.Generator) -> Array:
+    def _scattered(self, means: Array, noise: Array | float, rng: np.random.Generator) -> Array:
         """A step down or up that stays within the limits and, unlike clipping, keeps the mean."""
+        size = self._scale * np.abs(np.ravel(noise))
         down, up = (
             np.minimum(size, means - self._limits[0]),
             np.minimum(size, self._limits[1] - means),
@@ -127,7 +131,7 @@ class Payoff:
         return chosen
 
     def _boosted_if_better(self, examples: Examples, chosen: Chosen) -> Chosen:
-        """Slow to ask, but it finds the few columns that matter in a noisy reward."""
+        """Slow to fit, but it finds the few columns that matter in a noisy reward."""
         view, columns = list(self._views.items())[-1]
         flagged = np.r_[columns, 2 * self._transitions.coordinates.width]
         rival = _best(examples, [Candidate(f"boosted trees on {view}", flagged, boosted)], 0.0)

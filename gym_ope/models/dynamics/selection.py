@@ -11,7 +11,6 @@ from gym_ope.batches import Array
 from gym_ope.models.dynamics import bases
 from gym_ope.models.dynamics.base import Dynamics
 from gym_ope.models.dynamics.learned import LearnedDynamics, Rules
-from gym_ope.models.dynamics.learners import tree
 from gym_ope.models.dynamics.local import bending_metric, kriging, local_linear
 from gym_ope.models.dynamics.motion import Changes, Family, Motion
 from gym_ope.models.dynamics.neighbours import TREE_DIMENSIONS, Predictor
@@ -21,6 +20,7 @@ from gym_ope.models.dynamics.replay import Replay, replay, step_error
 from gym_ope.models.dynamics.ridge import Basis, ridge
 from gym_ope.models.dynamics.stitching import Nearest
 from gym_ope.models.dynamics.transitions import Examples
+from gym_ope.models.dynamics.trees import tree
 
 _EXACT = 1e-4  # a held-out error at which the search stops
 _CLOSE_ENOUGH = 3e-3  # and one at which no costly family is tried

@@ -37,8 +37,10 @@ class Categorical(Rowwise):
 
     @classmethod
     def from_logits(cls, logits: Array, start: int = 0) -> "Categorical":
-        weights = np.exp(np.subtract(logits, logits.max(axis=1, keepdims=True), dtype=np.float64))
-        return cls(weights / weights.sum(axis=1, keepdims=True), start=start)
+        # NumPy reduces a short last axis slowly, so few actions are held a column at a time.
+        weights = np.array(logits, np.float64, order="F" if logits.shape[1] <= 8 else "C")
+        np.exp(weights - weights.max(axis=1, keepdims=True), out=weights)
+        return cls(np.divide(weights, weights.sum(axis=1, keepdims=True), order="C"), start=start)
 
     @classmethod
     def greedy(

@@ -15,6 +15,7 @@ import torch
 from stable_baselines3.common.save_util import json_to_data
 
 from gym_ope.errors import PolicyError
+from gym_ope.extras import needs_extra
 
 # These two save the same settings as PPO, and differ in the class that their policy extends.
 _POLICY_CLASSES = {
@@ -43,13 +44,14 @@ def load_model(path: Path) -> Any:
     """The saved model on the CPU. The global random generators are left as they were."""
     try:
         package, name = _algorithm(_settings(path), path)
-        algorithm = getattr(import_module(package), name)
+        with needs_extra("sb3", "Its algorithm"):
+            algorithm = getattr(import_module(package), name)
         with generators_preserved():
             return algorithm.load(path, device="cpu", custom_objects=_UNUSED)
     except (ImportError, RuntimeError, zipfile.BadZipFile, pickle.UnpicklingError) as error:
         raise PolicyError(
-            f"Cannot load {path}: {error}. Check that the file is whole, that 'gym-ope[sb3]' is "
-            "installed, and that any custom network's module can be imported."
+            f"Cannot load {path}: {error}. Check that the file is whole, and that any custom "
+            "network's module can be imported."
         ) from error
 
 
