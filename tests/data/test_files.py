@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from gym_ope import Dataset, LogError
 from gym_ope.data import LogWriter
 from gym_ope.data.tables import options as limits
+from gym_ope.data.tables import text as text_reader
 from tests.data.clinic import CSV, OPTIONS, read, read_text
 from tests.data.logs import assert_same, random_log
 
@@ -41,6 +42,10 @@ SAME = {
     "header words": HEADER.replace("_", " ").upper() + "\n" + BODY,
     "label case": CSV.replace("icu", "ICU", 1).replace("insulin", " Insulin", 1),
     "padded label": CSV.replace("insulin", "insulin\0", 1),
+    "padded id": CSV.replace("007,", "007\0,", 1),
+    "quotes after spaces": re.sub(r",([^,\n]+)", r', "\1"', CSV),
+    "no last line end": CSV.rstrip(),
+    "a note of two lines": HEADER + ",note\n" + BODY.replace("\n", ',"seen,\nwell"\n'),
     "day first": dated("%d.%m.%Y %H:%M"),
     "month first": dated("%m/%d/%Y %I:%M %p"),
     "month names": dated("%d %b %Y %H:%M"),
@@ -92,6 +97,24 @@ def test_a_mark_that_might_group_thousands_is_never_guessed(tmp_path):
     assert read_text(tmp_path, text.format(80).replace(";", ",")).rewards == [1.25]
 
 
+@pytest.mark.parametrize(
+    ("late", "expected"), [("0.5", [1.25, 0.5]), ("0,5", [1250, 0.5]), ("1.250,5", [1250, 1250.5])]
+)
+def test_a_late_cell_settles_the_mark_of_a_long_column(tmp_path, late, expected):
+    rows = [f"{patient};0;icu;80;none;1.250" for patient in range(200)]
+    text = "\n".join([HEADER.replace(",", ";"), *rows, f"200;0;icu;80;none;{late}"])
+    assert read_text(tmp_path, text).rewards[-2:].tolist() == expected
+
+
+def test_a_file_of_many_blocks_reads_as_its_dataframe_does(tmp_path, monkeypatch):
+    monkeypatch.setattr(text_reader, "_BLOCK_CHARACTERS", 1000)
+    table = random_log([30] * 10, "box").to_dataframe()
+    table.attrs = {}
+    table.to_csv(tmp_path / "log.csv", index=False)
+    expected = Dataset.from_dataframe(pd.read_csv(tmp_path / "log.csv", dtype=object))
+    assert_same(Dataset.from_table(tmp_path / "log.csv"), expected)
+
+
 @given(st.lists(st.floats(allow_nan=False, allow_infinity=False), min_size=5, max_size=5))
 def test_numbers_in_text_are_read_exactly(values):
     texts = [repr(value) for value in values]
@@ -115,6 +138,11 @@ def test_numbers_in_text_are_read_exactly(values):
         (CSV + "Total,,,,,1\n", "Row 7, column 'visit': the value is missing"),
         (CSV.replace("ward", "drug"), "no column 'ward'"),
         (HEADER + ",drug\n" + BODY, "2 columns named 'drug'"),
+        (CSV.replace("none,0\n", 'none,"0\n').replace('"', "", 1), "cannot be read as a table"),
+        (CSV[:-2] + '"0', "cannot be read as a table"),
+        (CSV.replace("1.5\n", "inf\n"), "Row 3, column 'outcome': 'inf' is not a finite number"),
+        (CSV.replace("1.5\n", "1e999\n"), "Row 3, column 'outcome': .* not a finite number"),
+        (CSV.replace("1.5\n", "nan\n"), "Row 3, column 'outcome': .* missing"),
         (HEADER, "table is empty"),
         ("\n", "file is empty"),
     ],

@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from gym_ope.batches import Array
 from gym_ope.data.tables.options import as_list, require_size
@@ -17,6 +19,7 @@ from gym_ope.errors import LogError
 
 TEXT = "string[pyarrow]"
 NO_VALUE = ("", "na", "n/a", "#n/a", "nan", "nat", "null", "<na>", "?")
+SAMPLE_ROWS = 64
 FILL_IN = "Fill it in, or leave the whole episode out."
 
 
@@ -51,10 +54,24 @@ class Cells:
         return codes, pd.Series(texts, dtype=TEXT)
 
     @cached_property
+    def plain(self) -> tuple[str, Array] | None:
+        """The decimal mark and the numbers, if each cell is empty or as a program writes them.
+
+        That is far quicker to read than other text. The mark is '' where no cell has one.
+        """
+        if not isinstance(self.series.dtype, pd.StringDtype):
+            return None
+        texts = pa.array(self.series, pa.large_string())
+        # Arrow takes long to refuse a column of words, so a few rows go first.
+        return _plain_numbers(texts[:SAMPLE_ROWS]) and _plain_numbers(texts)
+
+    @cached_property
     def missing(self) -> Array:
         """Which cells are empty or say that there is no value."""
         if self.is_numeric or self.series.dtype.kind in "mM":
             return np.asarray(self.series.isna())
+        if self.plain:
+            return np.asarray(np.isnan(self.plain[1]))
         codes, texts = self.distinct
         return np.asarray(texts.str.lower().isin(NO_VALUE).to_numpy(bool)[codes])
 
@@ -91,7 +108,8 @@ class Table:
         rows = frame.index if names_rows else pd.RangeIndex(len(frame))
         levels = [name for name in frame.index.names if name is not None and name not in frame]
         frame = (frame.reset_index(levels) if levels else frame).set_axis(rows)
-        frame = frame[~_empty_rows(frame)]
+        if (empty := _empty_rows(frame)).any():
+            frame = frame[~empty]
         if frame.empty:
             raise LogError("The table is empty. Give it a header, and one row for each step.")
         self._columns: dict[str, list[Cells]] = defaultdict(list)
@@ -138,6 +156,20 @@ class Table:
         if len(alike) > 1:
             raise LogError(f"The table has {len(alike)} columns named {name!r}. Rename the others.")
         return replace(alike[0], name=name) if alike else None
+
+
+def _plain_numbers(texts: Any) -> tuple[str, Array] | None:
+    mark = next((mark for mark in ".," if pc.any(pc.match_substring(texts, mark)).as_py()), "")
+    if mark == ",":
+        texts = pc.replace_substring(texts, ",", ".")
+    if pc.any(empty := pc.equal(texts, "")).as_py():
+        texts = pc.if_else(empty, None, texts)
+    try:
+        numbers = texts.cast(pa.float64())
+    except pa.ArrowInvalid:
+        return None
+    is_finite = pc.all(pc.is_finite(numbers), min_count=0).as_py()
+    return (mark, numbers.to_numpy(zero_copy_only=False)) if is_finite else None
 
 
 def _empty_rows(frame: pd.DataFrame) -> Array:

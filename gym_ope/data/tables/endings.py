@@ -51,11 +51,12 @@ def find_steps(table: Table, options: TableOptions, order: Order, following: Arr
             "No row has a next observation or ends its episode, so the table holds no whole step. "
             "Check episode=..., or give next_observations=..."
         )
-    ends = Order(kept, order.ids[kept]).last
+    whole = Order(order.rows[kept], order.ranks[kept], order.ids)
+    ends = whole.last
     unknown = following[kept] < 0
     return Steps(
-        rows=order.rows[kept],
-        ids=order.ids[kept],
+        rows=whole.rows,
+        ids=whole.ids[whole.ranks],
         now=kept,
         after=np.where(unknown, kept, following[kept]),
         terminated=terminal[kept],

@@ -81,7 +81,7 @@ def _read_feature(
         labels = _text_labels(cells, numbers, categorical)
     if labels is None:
         values = numbers.read(cells)
-        whole = bool((values % 1 == 0).all() and np.abs(values).max() < 2**53)
+        whole = bool((values == values.round()).all() and np.abs(values).max() < 2**53)
         if whole or not categorical:
             finite = False if continuous or not whole else categorical or None
             is_bool = cells.series.dtype.kind == "b" and space is None and not continuous

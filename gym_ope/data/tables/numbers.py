@@ -1,5 +1,6 @@
 """Read numbers and flags as people write them."""
 
+import re
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -7,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from gym_ope.batches import Array
-from gym_ope.data.tables.cells import Cells
+from gym_ope.data.tables.cells import SAMPLE_ROWS, Cells
 
 _SPACES = " '\u00a0\u202f\u2019"
 _GROUP_MARKS = {".": f",{_SPACES}", ",": f".{_SPACES}"}
@@ -30,10 +31,14 @@ class NumberReader:
         """Each cell's number, and NaN where it holds none."""
         if cells.is_numeric:
             return np.asarray(cells.series.to_numpy(np.float64, na_value=np.nan))
+        if cells.plain and self._is_decimal(cells.plain[0], cells):
+            return cells.plain[1]
         codes, texts = cells.distinct
         if self._decimal:
             return np.asarray(_parse(texts, self._decimal)[codes])
         point, comma = (np.count_nonzero(_matches(texts, mark)[codes]) for mark in ".,")
+        if not (point or comma):
+            return np.full(len(cells), np.nan)
         if point != comma:
             return np.asarray(_parse(texts, "." if point > comma else ",")[codes])
         readings = {mark: _parse(texts, mark)[codes] for mark in ".,"}
@@ -50,8 +55,16 @@ class NumberReader:
         )
         return values
 
+    def _is_decimal(self, mark: str, cells: Cells) -> bool:
+        """Whether a column's only mark is known, from its first rows, not to group thousands."""
+        if not mark or self._decimal:
+            return mark in ("", self._decimal)
+        first = (text for text in cells.series.iloc[:SAMPLE_ROWS].dropna() if text)
+        other = _pattern("," if mark == "." else ".")
+        return not all(re.fullmatch(other, text) for text in first)
+
     def _choose_mark(self, cells: Cells, point: Array, comma: Array) -> str:
-        agree = ~(np.abs(point - comma) > 0)
+        agree = ~((point < comma) | (point > comma))
         if agree.all():
             return "."
         if len(self._proven_marks) == 1:
@@ -76,10 +89,13 @@ class NumberReader:
         return sorted(proven)
 
 
-def _matches(texts: pd.Series, mark: str) -> Array:
+def _pattern(mark: str) -> str:
     whole = f"(?:[0-9]+|[1-9][0-9]{{0,2}}(?:[{_GROUP_MARKS[mark]}][0-9]{{3}})+)"
-    number = f"[-+\u2212]?(?:{whole}(?:[{mark}][0-9]*)?|[{mark}][0-9]+)(?:[eE][-+]?[0-9]+)?"
-    return np.asarray(texts.str.fullmatch(number).to_numpy(bool))
+    return f"[-+\u2212]?(?:{whole}(?:[{mark}][0-9]*)?|[{mark}][0-9]+)(?:[eE][-+]?[0-9]+)?"
+
+
+def _matches(texts: pd.Series, mark: str) -> Array:
+    return np.asarray(texts.str.fullmatch(_pattern(mark)).to_numpy(bool))
 
 
 def _parse(texts: pd.Series, mark: str) -> Array:

@@ -1,12 +1,13 @@
 """Put a table's rows in order of episode and step, and find repeats and gaps."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
 from gym_ope.batches import Array
-from gym_ope.data.tables.cells import FILL_IN, Cells, Table
+from gym_ope.data.tables.cells import FILL_IN, TEXT, Cells, Table
 from gym_ope.data.tables.numbers import NumberReader
 from gym_ope.data.tables.options import MAX_ID_LENGTH, TableOptions
 from gym_ope.data.tables.times import read_seconds
@@ -17,14 +18,15 @@ _GAP_REMEDY = "Add the missing row, or give allow_gaps=True if these rows are co
 
 @dataclass(frozen=True)
 class Order:
-    """The table's positions in sorted order, and the episode of each."""
+    """The table's positions in sorted order. The one at `rows[i]` is in episode `ids[ranks[i]]`."""
 
     rows: Array
+    ranks: Array
     ids: Array
 
-    @property
+    @cached_property
     def last(self) -> Array:
-        return np.append(self.ids[1:] != self.ids[:-1], True)
+        return np.append(self.ranks[1:] != self.ranks[:-1], True)
 
 
 def sort_rows(table: Table, options: TableOptions, numbers: NumberReader) -> Order:
@@ -32,12 +34,12 @@ def sort_rows(table: Table, options: TableOptions, numbers: NumberReader) -> Ord
     ranks, ids = _episodes(table.find("episode", options.episode))
     if options.step is None:
         rows = np.argsort(ranks, kind="stable")
-        return Order(rows, ids[ranks[rows]])
+        return Order(rows, ranks[rows], ids)
     advice = ", or give step=None if each episode's rows are in order"
     cells = table.one("step", options.step, advice)
     times, whole = _times(cells, options, numbers)
     rows = np.lexsort((times, ranks))
-    order = Order(rows, ids[ranks[rows]])
+    order = Order(rows, ranks[rows], ids)
     _check_steps(cells[rows], times[rows], order, whole, options.allow_gaps)
     return order
 
@@ -54,6 +56,8 @@ def _episodes(columns: list[Cells]) -> tuple[Array, Array]:
     if others:
         parts = [pd.Series(c.distinct[1].array[c.distinct[0]], c.series.index) for c in columns]
         first = Cells(first.name, parts[0].str.cat(parts[1:], sep="/"))
+    if first.distinct[1].str.endswith("\0").any():  # padding, which NumPy's text cannot hold
+        first = Cells(first.name, first.series.astype(TEXT).str.rstrip("\0"))
     codes, texts = first.distinct
     first.require(
         (texts.str.len() <= MAX_ID_LENGTH).to_numpy(bool)[codes],
@@ -78,7 +82,7 @@ def _times(cells: Cells, options: TableOptions, numbers: NumberReader) -> tuple[
     if is_dated or np.isnan(numbers.attempt(cells)).mean() > 0.5:
         return read_seconds(cells, options), False
     times = numbers.read(cells)
-    return times, bool((times % 1 == 0).all() and times.min() < _EPOCH_SECONDS)
+    return times, bool((times == times.round()).all() and times.min() < _EPOCH_SECONDS)
 
 
 def _check_steps(cells: Cells, times: Array, order: Order, whole: bool, allow_gaps: bool) -> None:
@@ -86,7 +90,7 @@ def _check_steps(cells: Cells, times: Array, order: Order, whole: bool, allow_ga
     spacing = np.diff(times, prepend=0)
 
     def place(row: int) -> str:
-        return f"episode {order.ids[row].item()!r}"
+        return f"episode {order.ids[order.ranks[row]].item()!r}"
 
     def before(row: int) -> str:
         return f"{cells.shown(row - 1)} (row {cells.series.index[row - 1]})"

@@ -23,10 +23,9 @@ def _parse(cells: Cells, options: TableOptions) -> pd.Series:
     if options.date_format:
         times = _to_times(texts, options.date_format)
     else:
-        dayfirst = _is_day_first(cells) if options.dayfirst is None else options.dayfirst
-        texts = texts.str.replace(_TWO_FIELDS, r"\2/\1/" if dayfirst else r"\1/\2/", regex=True)
-        texts = texts.where(texts.str.contains(_NAMES_A_YEAR), "")
-        iso = texts.str.replace(rf"{_TWO_FIELDS}(\d{{4}})", r"\3-\1-\2", regex=True)
+        if texts.str.match(_TWO_FIELDS).any():
+            texts = _year_first(cells, options)
+        iso = texts.where(texts.str.contains(_NAMES_A_YEAR), "")
         times = _to_times(iso, "ISO8601")
         times = times.fillna(_to_times(iso[times.isna()], "mixed"))  # far slower, so it goes last
     cells.require(
@@ -35,6 +34,14 @@ def _parse(cells: Cells, options: TableOptions) -> pd.Series:
         "Correct it, or give its date_format, such as '%d.%m.%Y %H:%M'.",
     )
     return times.iloc[codes]
+
+
+def _year_first(cells: Cells, options: TableOptions) -> pd.Series:
+    """The distinct texts with the month before the day, and before both any four-digit year."""
+    dayfirst = _is_day_first(cells) if options.dayfirst is None else options.dayfirst
+    order = r"\2/\1/" if dayfirst else r"\1/\2/"
+    texts = cells.distinct[1].str.replace(_TWO_FIELDS, order, regex=True)
+    return texts.str.replace(rf"{_TWO_FIELDS}(\d{{4}})", r"\3-\1-\2", regex=True)
 
 
 def _to_times(texts: pd.Series, pattern: str) -> pd.Series:
