@@ -1,8 +1,9 @@
 PYTHON ?= python3
+PYTHONS ?= 3.11 3.13
 BIN := .venv/bin
 PEERS := .venv/peers
 
-.PHONY: docs demo test lint bench
+.PHONY: docs demo test lint bench install-check
 
 demo: .venv/core-installed
 	$(BIN)/gym-ope demo
@@ -18,6 +19,9 @@ lint: .venv/dev-installed
 
 docs: .venv/dev-installed
 	$(BIN)/mkdocs build --strict
+
+install-check:
+	$(PYTHON) .github/install_check.py $(PYTHONS)
 
 bench: export OMP_NUM_THREADS = 1
 bench: .venv/dev-installed $(PEERS)/installed

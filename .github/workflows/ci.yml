@@ -24,3 +24,17 @@ jobs:
           cache: pip
           cache-dependency-path: requirements-dev.txt
       - run: .ci/run
+
+  install:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0  # A git URL cannot be installed from a shallow clone.
+      - uses: actions/setup-python@v5
+        with:
+          python-version: |
+            3.11
+            3.13
+      - run: make install-check

@@ -1,0 +1,143 @@
+"""Install the last commit in clean venvs outside the checkout, and use it: `make install-check`.
+
+The two arguments are the oldest and the newest Python, each a version or a path.
+"""
+
+import os
+import shlex
+import subprocess
+import sys
+import venv
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+UV = "uv==0.14.0"
+EXTRAS = "[sb3,minari]"
+
+CORE = """
+import gymnasium as gym
+env = gym.make("gym_ope:SparseGrid-v0")
+env.reset(seed=0)
+env.step(0)
+
+import sys, gym_ope
+assert gym_ope.__file__.startswith(sys.prefix), gym_ope.__file__
+assert open("report.html", encoding="utf-8").read().count("data:image/svg+xml") >= 4
+"""
+AGENT = """
+from stable_baselines3 import A2C
+import gym_ope
+callback = gym_ope.OffPolicyEvalCallback("log", eval_freq=10, deterministic=False, verbose=0)
+A2C("MlpPolicy", "SparseGrid-v0").learn(10, callback=callback).save("agent.zip")
+assert gym_ope.evaluate("log", "agent.zip").policy == callback.estimates[0].policy
+gym_ope.evaluators.FQE(regressor="neural").evaluate(gym_ope.load("log")[:20], "agent.zip")
+"""
+MINARI = """
+import gym_ope
+data = gym_ope.load("log")[:20]
+assert gym_ope.Dataset.from_minari(data.to_minari("grid-v0")).n_steps == data.n_steps
+"""
+# Ends by printing the last message, whose command is then run.
+WITHOUT_EXTRAS = """
+import gym_ope, gym_ope.benchmark, pathlib
+from gym_ope.evaluators import FQE, ModelRollout
+pathlib.Path("agent.zip").touch()
+def coin(observation):
+    return [0.5, 0.5]
+data = gym_ope.collect("CartPole-v1", coin, 10, seed=0)
+for extra, code in [
+    ("sb3", "import gym_ope.callbacks"),
+    ("sb3", "gym_ope.RecordTraining"),
+    ("sb3", "gym_ope.as_policy('agent.zip')"),
+    ("sb3", "FQE(regressor='neural').evaluate(data, coin)"),
+    ("sb3", "ModelRollout(model='neural').evaluate(data, coin)"),
+    ("sb3", "gym_ope.benchmark.run({'FQE': FQE()}, ['CartPole 20'])"),
+    ("minari", "gym_ope.Dataset.from_minari('poles-v0')"),
+    ("minari", "data.to_minari('poles-v0')"),
+]:
+    try:
+        exec(code)
+        message = "no error"
+    except ImportError as error:
+        message = str(error)
+    assert message.endswith(f'Run: pip install "gym-ope[{extra}]"'), (code, message)
+print(message)
+"""
+
+
+class Case(NamedTuple):
+    python: str
+    source: str
+    extras: str = ""
+    lowest: bool = False
+
+    def __str__(self) -> str:
+        versions = "lowest" if self.lowest else "newest"
+        return f"Python {self.python}, {self.source}{self.extras}, {versions} dependencies"
+
+
+def run(*command: str | Path, folder: Path) -> str:
+    """What a command prints. It stops the check if it fails."""
+    variables = {**os.environ, "MINARI_DATASETS_PATH": str(folder), "PYTHONPATH": ""}
+    result = subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True)
+    if result.returncode:
+        sys.exit(f"Failed: {shlex.join(map(str, command))}\n{result.stdout}{result.stderr}")
+    return result.stdout
+
+
+def install(case: Case, uv: Path, clone: Path, folder: Path) -> None:
+    run(uv, "venv", "--seed", "--python", case.python, folder=folder)
+    into = uv, "pip", "install", "--python", ".venv"
+    if case.lowest:  # To uv, a wheel's own requirements are not direct ones.
+        extras = ["--all-extras"] if case.extras else []
+        floors = "--resolution", "lowest-direct", "-r", clone / "pyproject.toml", *extras
+        run(*into, *floors, folder=folder)
+    (wheel,) = clone.glob("dist/*.whl")
+    address = wheel.as_uri() if case.source == "wheel" else f"git+{clone.as_uri()}"
+    run(*into, f"gym-ope{case.extras} @ {address}", folder=folder)
+
+
+def use(case: Case, folder: Path) -> None:
+    def shell(line: str, *more: str) -> str:
+        program, *words = shlex.split(line)
+        return run(folder / ".venv" / "bin" / program, *words, *more, folder=folder)
+
+    if "SCOPE" not in (table := shell("gym-ope demo")):
+        sys.exit(f"The demo printed no table:\n{table}")
+    shell("gym-ope collect SparseGrid-v0 @safe --epsilon 0.4 -n 200 --seed 0 --out log")
+    shell("gym-ope compare log @safe @uniform --epsilon 0.3 --report report.html")
+    if case.extras:
+        shell("python -c", CORE + AGENT + MINARI)
+    else:
+        shell(shell("python -c", CORE + WITHOUT_EXTRAS).rpartition("Run: ")[2])
+        shell("python -c", MINARI)
+
+
+def main(oldest: str, newest: str) -> None:
+    cases = [
+        Case(oldest, "wheel", lowest=True),
+        Case(newest, "git"),
+        Case(oldest, "git", EXTRAS),
+        Case(newest, "wheel", EXTRAS),
+        Case(oldest, "wheel", EXTRAS, lowest=True),
+    ]
+    with TemporaryDirectory() as name:
+        scratch = Path(name).resolve()
+        clone, uv = scratch / "clone", scratch / "tools" / "bin" / "uv"
+        venv.create(scratch / "tools", with_pip=True)
+        run(uv.with_name("pip"), "install", UV, folder=scratch)
+        for python in (oldest, newest):  # A missing one fails before the slow part.
+            run(uv, "venv", "--clear", "--python", python, folder=scratch)
+        run("git", "clone", Path(__file__).resolve().parents[1], clone, folder=scratch)
+        run(uv, "build", folder=clone)
+        for number, case in enumerate(cases):
+            print(f"{case}: ", end="", flush=True)
+            (folder := scratch / str(number)).mkdir()
+            install(case, uv, clone, folder)
+            use(case, folder)
+            print("ok")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
