@@ -16,6 +16,8 @@ from gym_ope.recording.behaviour import fitted_policy
 from gym_ope.recording.collection import opened, play
 from gym_ope.recording.facts import describe, is_vec_env, local_envs
 
+__all__ = ["TrueValue", "reference_policy", "true_value"]
+
 
 class TrueValue(float):
     """A float that also says how it was found. An `exact` one has no `standard_error`."""
@@ -94,6 +96,7 @@ def reference_policy(env_or_id: Any, name: str, **options: Any) -> Policy:
 
 
 def _returns(gamma: float, data: Dataset) -> Array:
+    """Unlike `Dataset.returns`, this counts episodes that the env cut short of its limit."""
     return np.bincount(data.episodes, float(gamma) ** data.steps * data.rewards)
 
 

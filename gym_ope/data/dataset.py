@@ -1,78 +1,29 @@
-"""The log: immutable flat columns with episode offsets."""
+"""`Dataset`: the log, with every way to make one and to write one out."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, fields, replace
-from functools import cached_property
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from os import PathLike
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-import numpy as np
-
-from gym_ope.batches import Array, Batch, Space, map_leaves, read_only, take
+from gym_ope.batches import Array, Batch, Space
 from gym_ope.data import behaviour, validation
-from gym_ope.data.combine import OPTIONAL, REQUIRED, joined_fields
-from gym_ope.data.layout import Layout
-from gym_ope.data.rows import distinct_ids, group_rows
-from gym_ope.errors import LogError
+from gym_ope.data.combine import joined_fields
+from gym_ope.data.episodes import Episodes
+from gym_ope.data.rows import group_rows
 
 if TYPE_CHECKING:
     import pandas as pd
 
 PathName: TypeAlias = str | PathLike[str]
-_STEP_FIELDS = (*REQUIRED, *OPTIONAL, "infos")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
-class Dataset:
+class Dataset(Episodes):
     """Episodes stored one row a step; episode i is rows `offsets[i]:offsets[i + 1]`.
 
     Build one with `from_arrays`, `from_dataframe`, `from_table` or `from_minari`, which check
     their input. `len` counts episodes, and indexing picks them.
     """
-
-    offsets: Array
-    observations: Batch
-    actions: Array
-    rewards: Array
-    next_observations: Batch
-    terminated: Array
-    truncated: Array
-    observation_space: Space
-    action_space: Space
-    horizon: int
-    # None where no step has one; NaN marks a single step whose propensity is unknown.
-    log_propensities: Array | None = None
-    # (N, A) for Discrete actions: the behaviour policy's whole distribution, where recorded.
-    # A row of NaN marks a step where it was not.
-    behaviour_probabilities: Array | None = None
-    # The log-propensity of a fresh draw from the declared behaviour policy; NaN where the
-    # logged action is known to be that policy's own draw.
-    reference_log_propensities: Array | None = None
-    masks: Array | None = None
-    infos: Mapping[str, Array] = field(default_factory=dict)
-    env_id: str | None = None
-    # The least and greatest reward that one step can pay, where the env or the user says.
-    reward_range: tuple[float, float] | None = None
-    # One distinct integer or text for each episode; 0, 1, ... where none are given.
-    episode_ids: Array = field(default_factory=lambda: np.zeros(0, np.int64))
-    # False where `horizon` is only the longest episode.
-    horizon_declared: bool = True
-    # False for a table without next observations. Its terminal rows repeat their observation,
-    # and one at the horizon is marked terminal whether or not the process would have gone on.
-    final_observations_known: bool = True
-    # The column names and labels of the table that the log came from.
-    layout: Layout | None = None
-
-    def __post_init__(self) -> None:
-        if len(self.episode_ids) != len(self):
-            object.__setattr__(self, "episode_ids", np.arange(len(self)))
-        for name in (*_STEP_FIELDS, "offsets", "episode_ids"):
-            object.__setattr__(self, name, map_leaves(read_only, getattr(self, name)))
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Copied and unpickled arrays would be writeable again."""
-        self.__dict__.update({entry.name: state[entry.name] for entry in fields(self)})
-        self.__post_init__()
 
     @classmethod
     def from_arrays(
@@ -237,26 +188,6 @@ class Dataset:
 
         return policy_from_rows(self, rule)
 
-    def __len__(self) -> int:
-        return len(self.offsets) - 1
-
-    def __iter__(self) -> Iterator["Dataset"]:
-        return (self[index] for index in range(len(self)))
-
-    def __getitem__(self, index: Any) -> "Dataset":
-        """The episodes picked by a position, a slice, a mask or an array of positions."""
-        picked = np.atleast_1d(self._positions[index])
-        if picked.size == 0:
-            raise LogError("The selection is empty. Pick at least one episode.")
-        lengths = self.lengths[picked]
-        offsets = np.r_[0, np.cumsum(lengths)]
-        rows = np.repeat(self.offsets[picked] - offsets[:-1], lengths) + np.arange(offsets[-1])
-        columns = {name: take(getattr(self, name), rows) for name in _STEP_FIELDS}
-        for name in ("log_propensities", "behaviour_probabilities", "reference_log_propensities"):
-            columns[name] = behaviour.known(columns[name])
-        ids = distinct_ids(self.episode_ids[picked])
-        return replace(self, offsets=offsets, episode_ids=ids, **columns)
-
     def __repr__(self) -> str:
         unfinished = int((~self.finished).sum())
         facts = [
@@ -271,49 +202,3 @@ class Dataset:
         from gym_ope.reporting.markup import dataset_html
 
         return dataset_html(self)
-
-    def split(self, share: float, seed: int | None = 0) -> tuple["Dataset", "Dataset"]:
-        """A random `share` of the episodes, and the rest. Neither part is empty."""
-        if not 0 < share < 1 or len(self) < 2:
-            raise LogError(
-                f"Cannot split {len(self)} episodes at share={share}. "
-                "Give a share between 0 and 1, and a log of at least two episodes."
-            )
-        size = min(max(round(share * len(self)), 1), len(self) - 1)
-        chosen = np.random.default_rng(seed).permutation(len(self)) < size
-        return self[chosen], self[~chosen]
-
-    def returns(self, gamma: float = 1.0) -> Array:
-        """The sum of `gamma**t * r_t` for each finished episode."""
-        if not 0 <= gamma <= 1:
-            raise ValueError(f"gamma={gamma} is outside [0, 1]. Give 1 for no discounting.")
-        discounts = float(gamma) ** np.arange(self.lengths.max())
-        totals = np.add.reduceat(discounts[self.steps] * self.rewards, self.offsets[:-1])
-        return np.asarray(totals[self.finished])
-
-    @property
-    def n_steps(self) -> int:
-        return int(self.offsets[-1])
-
-    @cached_property
-    def lengths(self) -> Array:
-        return read_only(np.diff(self.offsets))
-
-    @cached_property
-    def episodes(self) -> Array:
-        """Each row's episode number."""
-        return read_only(np.repeat(self._positions, self.lengths))
-
-    @cached_property
-    def steps(self) -> Array:
-        """Each row's step within its episode."""
-        return read_only(np.arange(self.n_steps) - np.repeat(self.offsets[:-1], self.lengths))
-
-    @cached_property
-    def finished(self) -> Array:
-        """For each episode, whether it terminated or reached the horizon."""
-        return read_only(self.terminated[self.offsets[1:] - 1] | (self.lengths >= self.horizon))
-
-    @cached_property
-    def _positions(self) -> Array:
-        return np.arange(len(self))

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import pairwise
 from typing import Any
 
@@ -71,28 +71,35 @@ def read_header(metadata: Any) -> dict[str, Any]:
     return {**header.interpret(stored), "groups": groups}
 
 
-def decode(file: Any, group: int | None = None) -> Dataset:
-    """The episodes of an open `ParquetFile`, or of one of its row groups."""
+def decode(file: Any, groups: Iterable[int]) -> list[Dataset]:
+    """The episodes of each of these row groups of an open `ParquetFile`."""
     facts = read_header(file.metadata)
     wanted = [name for name in file.schema_arrow.names if name != "episode"]
-    groups = range(file.num_row_groups) if group is None else [group]
-    table = file.read_row_groups(groups, wanted, use_threads=False)
+    return [_to_log(file.read_row_group(i, wanted, use_threads=False), facts) for i in groups]
+
+
+def _to_log(table: Any, facts: Mapping[str, Any]) -> Dataset:
     starts = np.flatnonzero(table["step"].to_numpy() == 0)
     ids = table["episode_id"].take(starts).cast(pa.string())
     ids = np.array(ids.to_pylist(), str) if facts["text_ids"] else ids.cast(pa.int64()).to_numpy()
     space_of = dict.fromkeys(("observations", "next_observations"), facts["observation_space"])
     space_of["actions"] = facts["action_space"]
     columns = {
-        field: _batch(table[name].combine_chunks(), space_of.get(field))
+        field: _batch(_whole(table[name]), space_of.get(field))
         for field, name in _NAMES.items()
         if table[name].null_count == 0
     }
     infos = {
-        key: _from_arrow(table[f"info_{key}"].combine_chunks()).reshape(len(table), *shape)
+        key: _from_arrow(_whole(table[f"info_{key}"])).reshape(len(table), *shape)
         for key, shape in facts["infos"].items()
     }
     episode = np.repeat(ids, np.diff(starts, append=len(table)))
     return header.build(facts, episode=episode, infos=infos, **columns)
+
+
+def _whole(column: Any) -> Any:
+    """`combine_chunks` would copy even a single chunk."""
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 
 
 def _packing(space: Space) -> dict[str, Any]:
@@ -165,8 +172,8 @@ def _batch(column: Any, space: Space | None) -> Batch:
 def _from_arrow(column: Any) -> Array:
     """One flat row for each step."""
     if pa.types.is_fixed_size_binary(column.type):
-        size = len(column) * column.type.byte_width
-        flat = np.frombuffer(column.buffers()[1], np.uint8, size)
+        width = column.type.byte_width
+        flat = np.frombuffer(column.buffers()[1], "u1", len(column) * width, column.offset * width)
     else:
         values = column.flatten() if pa.types.is_large_list(column.type) else column
         flat = values.to_numpy(zero_copy_only=False)

@@ -1,7 +1,7 @@
 """Cut a stored log into pieces of whole episodes that any process can read for itself."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -32,10 +32,8 @@ class Piece:
                 storage.verify(part)
 
     def read(self) -> Dataset:
-        places = ((part, group) for part, groups in self.groups.items() for group in groups)
-        logs = [storage.read_part(*place) for place in places]
-        data = logs[0] if len(logs) == 1 else Dataset.concatenate(logs)
-        return replace(data, horizon=self.horizon, reward_range=self.reward_range)
+        logs = [log for place in self.groups.items() for log in storage.read_groups(*place)]
+        return storage.joined(logs, horizon=self.horizon, reward_range=self.reward_range)
 
 
 def plan_pieces(path: PathName, most_steps: int = PIECE_STEPS) -> list[Piece]:

@@ -5,7 +5,7 @@ import os
 import re
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -36,7 +36,8 @@ class LogWriter:
         After an `OSError`, such as a full disk, the log is as it was and the call may be repeated.
         """
         with self._locked():
-            self.check(data)
+            part, stored = self._latest or (None, None)
+            require_match(self.path, identity(data), stored if part and part.exists() else None)
             return self._write(data)
 
     def create(self, data: Dataset) -> Path:
@@ -48,21 +49,6 @@ class LogWriter:
                     "episodes to it with gym_ope.data.LogWriter(path).append(data)."
                 )
             return self._write(data)
-
-    def check(self, data: Dataset) -> None:
-        """Raise `LogError` unless `data` has the log's spaces, horizon, env id and labels."""
-        stored = self._stored_identity()
-        if stored and (mismatch := difference(identity(data), stored)):
-            raise LogError(
-                f"These episodes do not match the log in {self.path}: their {mismatch}. "
-                "Write them to another directory."
-            )
-
-    def _stored_identity(self) -> dict[str, Any] | None:
-        if self._latest and self._latest[0].exists():
-            return self._latest[1]
-        part = next(_part_files(self.path), None)
-        return None if part is None else _header(part)
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
@@ -87,10 +73,22 @@ class LogWriter:
         return part
 
 
+def require_match(path: Path, new: dict[str, Any], stored: dict[str, Any] | None = None) -> None:
+    """Raise `LogError` unless the log, if there is one, has the identity of the `new` episodes."""
+    if stored is None and (part := next(_part_files(path), None)):
+        stored = _header(part)
+    if stored and (mismatch := difference(new, stored)):
+        raise LogError(
+            f"These episodes do not match the log in {path}: their {mismatch}. "
+            "Write them to another directory."
+        )
+
+
 def load(path: PathName) -> Dataset:
     """Read the log in the directory `path`, checking every part. No stored code is ever run."""
-    parts = list(load_parts(path))
-    return parts[0] if len(parts) == 1 else Dataset.concatenate(parts)
+    headers = read_headers(path)
+    logs = [log for part in headers for log in _verified_groups(part)]
+    return joined(logs, horizon=horizon_of(headers))
 
 
 def load_parts(path: PathName) -> Iterator[Dataset]:
@@ -98,8 +96,12 @@ def load_parts(path: PathName) -> Iterator[Dataset]:
     headers = read_headers(path)
     horizon = horizon_of(headers)
     for part in headers:
-        verify(part)
-        yield replace(read_part(part), horizon=horizon)
+        yield joined(_verified_groups(part), horizon=horizon)
+
+
+def joined(logs: list[Dataset], **facts: Any) -> Dataset:
+    """Some row groups as one log, with these `facts` of the log that they came from."""
+    return replace(logs[0] if len(logs) == 1 else Dataset.concatenate(logs), **facts)
 
 
 def read_headers(path: PathName) -> dict[Path, dict[str, Any]]:
@@ -134,14 +136,19 @@ def verify(part: Path) -> None:
             raise ValueError("its checksum does not match")
 
 
-def read_part(part: Path, group: int | None = None) -> Dataset:
-    """A part's episodes, or those in one of its row groups."""
+def read_groups(part: Path, groups: Iterable[int] | None = None) -> list[Dataset]:
+    """The episodes of each of these row groups of a part, or of all of them."""
     from pyarrow.parquet import ParquetFile
 
     from gym_ope.data.parquet import decode
 
     with _naming(part), ParquetFile(part) as file:
-        return decode(file, group)
+        return decode(file, range(file.num_row_groups) if groups is None else groups)
+
+
+def _verified_groups(part: Path) -> list[Dataset]:
+    verify(part)
+    return read_groups(part)
 
 
 def _find_parts(path: Path) -> list[Path]:

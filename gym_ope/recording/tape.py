@@ -11,9 +11,10 @@ import numpy as np
 
 from gym_ope.batches import leaf_spaces
 from gym_ope.data import Dataset, LogWriter, load
-from gym_ope.data.combine import REQUIRED
+from gym_ope.data.combine import IDENTITY
 from gym_ope.data.dataset import PathName
 from gym_ope.data.pieces import step_bytes
+from gym_ope.data.storage import require_match
 from gym_ope.data.validation import ARRAY_SPACES
 from gym_ope.errors import LogError
 from gym_ope.recording.behaviour import Propensities
@@ -171,8 +172,7 @@ def _is_sound(steps: Steps, facts: Facts) -> bool:
 def _writer_for(path: PathName, facts: Facts) -> LogWriter:
     """A log of another env is refused now, before any episode is played for it."""
     writer = LogWriter(path)
-    blank: Any = dict.fromkeys(REQUIRED, np.zeros(0)) | vars(facts)
-    writer.check(Dataset(offsets=np.zeros(1, int), horizon_declared=bool(facts.horizon), **blank))
+    require_match(writer.path, {key: getattr(facts, key, None) for key in IDENTITY})
     return writer
 
 

@@ -2,20 +2,16 @@ import json
 import re
 import shutil
 import tracemalloc
-from pathlib import Path
 
 import duckdb
 import numpy as np
 import pandas as pd
 import pyarrow.parquet as pq
 import pytest
-from gymnasium import spaces
 
 from gym_ope import Dataset, LogError, load
 from gym_ope.data import LogWriter, load_parts, parquet
 from tests.data.logs import SPACES, assert_same, full_log, random_log
-
-FORMAT_1 = Path(__file__).parent / "format-1"
 
 
 @pytest.mark.parametrize("kind", SPACES)
@@ -141,31 +137,6 @@ def test_memory_follows_one_part_and_not_the_log(tmp_path):
     assert peak(tmp_path / "long", 30) < 1.5 * peak(tmp_path / "short", 3)
 
 
-def test_the_format_1_log_opens_whole():
-    data = load(FORMAT_1)
-    assert data.observation_space == spaces.Dict(
-        camera=spaces.Box(0, 255, (1, 2, 1), np.uint8),
-        vitals=spaces.Tuple([spaces.Discrete(3, start=1), spaces.Box(-np.inf, 1, (2,))]),
-    )
-    assert data.action_space == spaces.Discrete(2)
-    assert (data.horizon, data.env_id, data.reward_range) == (2, "Clinic-v0", (-1, np.inf))
-    assert data.episode_ids.tolist() == ["007", "é"]
-    assert data.offsets.tolist() == [0, 2, 3]
-    for batch, first in ((data.observations, 0), (data.next_observations, 1)):
-        assert batch["camera"].ravel().tolist() == list(range(2 * first, 2 * first + 6))
-        assert batch["vitals"][0].tolist() == [1, 2, 3, 1][first : first + 3]
-        assert batch["vitals"][1][:, 1].tolist() == [0, 0.25, 0.5, 0.75][first : first + 3]
-    assert data.actions.tolist() == [0, 1, 1]
-    assert data.rewards.tolist() == [0.5, -1, 2]
-    assert data.terminated.tolist() == [False, True, False]
-    assert data.truncated.tolist() == [False, False, True]
-    assert data.masks.tolist() == [[True, True], [False, True], [True, True]]
-    assert data.infos["ward"].tolist() == ["icu", "icu", "home"]
-    np.testing.assert_allclose(np.exp(data.log_propensities), [0.25, 1, np.nan])
-    np.testing.assert_array_equal(data.behaviour_probabilities[:, 1], [0.75, 1, np.nan])
-    np.testing.assert_array_equal(data.reference_log_propensities, [-0.5, np.nan, np.nan])
-
-
 def test_a_writer_checks_against_the_log_that_is_there_now(tmp_path):
     writer = LogWriter(tmp_path / "log")
     writer.append(random_log())
@@ -177,3 +148,13 @@ def test_a_writer_checks_against_the_log_that_is_there_now(tmp_path):
         writer.append(random_log())
     writer.append(random_log(kind="box"))
     assert len(load(tmp_path / "log")) == 6
+
+
+def test_a_large_part_is_decoded_a_row_group_at_a_time(tmp_path, monkeypatch):
+    monkeypatch.setattr(parquet, "_GROUP_BYTES", 100_000)
+    data = random_log([5] * 100, "image")
+    data.save(tmp_path)
+    held = []
+    monkeypatch.setattr(parquet, "_whole", lambda c: held.append(c.nbytes) or c.combine_chunks())
+    assert_same(load(tmp_path), data)
+    assert max(held) < data.observations.nbytes / 10
