@@ -34,9 +34,18 @@ Rule: TypeAlias = Annotated[
 
 
 @dataclass(frozen=True)
-class Method:
+class Scoring:
+    """The options that `evaluate` and `compare` share."""
+
     evaluator: Annotated[str, typer.Option(help="Such as PDIS, DR, SCOPE or FQE.")] = "Auto"
     weighted: Annotated[bool, typer.Option("--weighted", help="Its self-normalised form.")] = False
+    gamma: Gamma = 1.0
+    seed: Seed = 0
+    jobs: Jobs = None
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        return {"gamma": self.gamma, "seed": self.seed, "n_jobs": self.jobs}
 
     def build(self) -> "Evaluator[Any]":
         kinds = {kind.__name__.lower(): kind for kind in evaluator_classes()}
@@ -52,32 +61,26 @@ class Method:
 def evaluate(
     log: LogPath,
     policy: Source,
-    method: Method,
+    scoring: Scoring,
     acting: Acting,
     table: Table,
-    gamma: Gamma = 1.0,
-    seed: Seed = 0,
-    jobs: Jobs = None,
     rule: Rule = False,
 ) -> Result:
     """Estimate one policy's value, with an interval."""
-    evaluator, (data, example) = method.build(), table.open_to_score(log)
+    evaluator, (data, example) = scoring.build(), table.open_to_score(log)
     (target,) = acting.for_log([policy], example, rule)
     with _suggesting_rule([target], example, rule):
-        estimate = evaluator.evaluate(data, target, gamma=gamma, seed=seed, n_jobs=jobs)
-    facts = {**facts_of(estimate), "gamma": gamma, "diagnostics": estimate.diagnostics}
+        estimate = evaluator.evaluate(data, target, **scoring.keywords)
+    facts = {**facts_of(estimate), "gamma": scoring.gamma, "diagnostics": estimate.diagnostics}
     return Result(str(estimate), facts)
 
 
 def compare(
     log: LogPath,
     policies: Annotated[list[str], typer.Argument(metavar="POLICY...", help=FORMS)],
-    method: Method,
+    scoring: Scoring,
     acting: Acting,
     table: Table,
-    gamma: Gamma = 1.0,
-    seed: Seed = 0,
-    jobs: Jobs = None,
     rule: Rule = False,
     report: Annotated[
         Path | None, typer.Option(metavar="FILE.html", help="Also write a page to share.")
@@ -90,12 +93,10 @@ def compare(
         from gym_ope.reporting.page import report_path
 
         report_path(report)  # A wrong name fails before the work is done.
-    evaluator, (data, example) = method.build(), table.open_to_score(log)
+    evaluator, (data, example) = scoring.build(), table.open_to_score(log)
     targets = dict(zip(policies, acting.for_log(policies, example, rule), strict=True))
     with _suggesting_rule(targets.values(), example, rule):
-        result = gym_ope.compare(
-            data, targets, gamma=gamma, seed=seed, evaluator=evaluator, n_jobs=jobs
-        )
+        result = gym_ope.compare(data, targets, evaluator=evaluator, **scoring.keywords)
     if report is not None:
         result.report(report, {"command": shlex.join(["gym-ope", *sys.argv[1:]])})
         print(f"Wrote {report}")
@@ -103,7 +104,7 @@ def compare(
         "best": result.best,
         "ranking": result.ranking,
         "contenders": result.contenders,
-        "gamma": gamma,
+        "gamma": scoring.gamma,
         "rows": result.records(),
     }
     return Result(str(result), facts)

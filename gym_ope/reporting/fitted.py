@@ -33,7 +33,8 @@ def plot_potential(
     """The potential of a `SCOPE` estimate at one `step`. It is blank where no step was logged.
 
     `shape` lays `Discrete` states out as (rows, columns). Without it, the mean potential of the
-    logged observations is shown on a grid over two `columns`, given by name or position.
+    logged observations is shown on a grid over two `columns`, given by name or position; by
+    default, those with which it varies most.
 
     >>> import gym_ope
     >>> safe = gym_ope.reference_policy("SparseGrid-v0", "safe", epsilon=0.3)
@@ -48,9 +49,10 @@ def plot_potential(
             "made in this process."
         )
     if shape is None:
-        plane, (observations, steps) = Plane(data, columns), sample(data)
-        ax = style.axes(ax)
-        picture = _draw_bins(ax, plane.at(observations, steps), potential(observations, step))
+        observations, steps = sample(data)
+        values = potential(observations, step)
+        plane, ax = Plane(data, columns, values), style.axes(ax)
+        picture = _draw_bins(ax, plane.at(observations, steps), values)
         plane.name_axes(ax)
     else:
         states = _states(data, shape)

@@ -23,13 +23,14 @@ _MOST_TICKS = 12
 
 
 class Plane:
-    """The two `columns`, by name or position. By default, those in which `other` differs most.
+    """The two `columns`, by name or position. A lone column is shown against the step.
 
-    With no `other`, they are the first two. A lone column is shown against the step.
+    By default they are the two that show `subject` best. It is either another log, or a number
+    for each row of `sample(data)`.
     """
 
     def __init__(
-        self, data: Dataset, columns: Sequence[str | int] | None, other: Dataset | None = None
+        self, data: Dataset, columns: Sequence[str | int] | None, subject: Dataset | Array
     ) -> None:
         self._data, space = data, data.observation_space
         self._encoder = encode_observations(Log(data)) if width(space) > _WIDEST else None
@@ -43,7 +44,7 @@ class Plane:
         elif len(names) == 1:
             self.names = [STEP, *names]
         else:
-            self.names = names[:2] if other is None else self._most_different(other, names)
+            self.names = self._most_telling(subject, names)
 
     def at(self, observations: Batch, steps: Array) -> Array:
         """The (2, N) coordinates of these observations."""
@@ -86,15 +87,28 @@ class Plane:
         """The columns, with each label replaced by its position."""
         return [Column(c.name, c.labels and tuple(range(len(c.labels)))) for c in self._columns]
 
-    def _most_different(self, other: Dataset, names: list[str]) -> list[str]:
-        ours, theirs = (self._values(*sample(each)) for each in (self._data, other))
-        shares = np.linspace(0.02, 0.98, 25)
+    def _most_telling(self, subject: Dataset | Array, names: list[str]) -> list[str]:
+        logged = self._values(*sample(self._data))
+        if isinstance(subject, Dataset):
+            other = self._values(*sample(subject))
+            scores = {name: _gap(logged[name], other[name]) for name in names}
+        else:
+            scores = {name: _explained(logged[name], subject) for name in names}
+        return sorted(sorted(names, key=scores.__getitem__)[-2:], key=names.index)
 
-        def gap(name: str) -> float:
-            one, two = (np.quantile(each[name], shares) for each in (ours, theirs))
-            return float(np.abs(one - two).mean() / (np.r_[ours[name], theirs[name]].std() or 1))
 
-        return sorted(sorted(names, key=gap)[-2:], key=names.index)
+def _gap(one: Array, other: Array) -> float:
+    """The mean distance between two samples' quantiles, in standard deviations."""
+    shares = np.linspace(0.02, 0.98, 25)
+    distances = np.abs(np.quantile(one, shares) - np.quantile(other, shares))
+    return float(distances.mean() / (np.r_[one, other].std() or 1))
+
+
+def _explained(column: Array, values: Array) -> float:
+    """The variance of the mean of `values` over the deciles of `column`."""
+    deciles = np.searchsorted(np.quantile(column, np.linspace(0.1, 0.9, 9)), column)
+    means = np.bincount(deciles, values) / np.bincount(deciles).clip(min=1)
+    return float(means[deciles].var())
 
 
 def sample(data: Dataset, most: int = _MOST_POINTS) -> tuple[Batch, Array]:

@@ -131,6 +131,13 @@ def test_the_potential_of_measurements_is_binned_over_the_chosen_columns(ax):
     assert [set(row.compressed()) for row in means] == [{0}, {3}]
 
 
+def test_the_potential_is_shown_over_the_columns_that_move_it(ax):
+    data = gym_ope.collect("CartPole-v1", lambda _: [0.5, 0.5], 30, seed=0)
+    shaped = SCOPE(potential=lambda batch: batch[:, 0] ** 2 / 0.01 + batch[:, 2] ** 2 / 0.01)
+    plot_potential(shaped.evaluate(data, lambda _: [0.5, 0.5]), data, ax=ax)
+    assert (ax.get_xlabel(), ax.get_ylabel()) == ("observation_0", "observation_2")
+
+
 def test_each_simulated_step_takes_the_colour_of_its_expert(ax):
     behaviour = gym_ope.reference_policy("Navigation-v0", "behaviour", epsilon=0.3)
     data = gym_ope.collect("Navigation-v0", behaviour, 20, seed=0)
