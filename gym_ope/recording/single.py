@@ -123,7 +123,7 @@ class RecordTrajectories(Recorder, gym.Wrapper[Any, Any, Any, Any]):
         if terminated or truncated:
             self._trail.end(terminated, truncated)
             self._end()
-        else:
+        elif info or self._mask is not None:  # a mask comes in the info, or at every step
             self._mask = self._read_mask(info)
         return result
 

@@ -30,7 +30,7 @@ class Steps(NamedTuple):
     masks: Array | None = None
     infos: dict[str, Array] | None = None  # object arrays, with None where a key was absent
 
-    def take(self, rows: Array) -> "Steps":
+    def take(self, rows: Array | slice) -> "Steps":
         return Steps._make([take(column, rows) for column in self])
 
     def without_idle(self) -> "Steps":

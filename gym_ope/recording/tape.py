@@ -129,8 +129,10 @@ class Tape:
         running = np.isin(steps.episode, list(self._running))
         n_held, fault = int(running.sum()), None
         if n_held < len(running):
-            ended = steps.take(np.flatnonzero(~running)) if n_held else steps
-            data, fault = _checked(ended, self.facts)
+            n_ended = len(running) - n_held
+            # With one env the ended steps come first, and need no copy.
+            rows = slice(n_ended) if running[n_ended:].all() else np.flatnonzero(~running)
+            data, fault = _checked(steps.take(rows), self.facts)
             if data is not None:
                 self._store(data)
         self._blocks = [steps.take(np.flatnonzero(running))] if n_held else []
