@@ -26,7 +26,7 @@ def main(
     neural_logs: Annotated[int, typer.Option(min=0, help="Neural FQE is slow.")] = 2,
     agents: Annotated[Path, typer.Option(help="Keeps trained agents.")] = Path("benchmark-agents"),
     page: Annotated[Path | None, typer.Option(help="A Markdown page to update.")] = None,
-    n_jobs: int | None = None,
+    jobs: Annotated[int | None, typer.Option(help="Worker processes.")] = None,
 ) -> None:
     """Measure the accuracy and coverage of Auto and its baselines."""
     trials = []
@@ -39,9 +39,9 @@ def main(
         if task.group == RANKING:
             evaluators, count = {"Auto": Auto(), "WIS": WEIGHTED["WIS"]}, max(logs // 4, 1)
         seeds = range(_FIRST_SEED, _FIRST_SEED + count)
-        trials.append(run_trials(name, task, evaluators, seeds, n_jobs))
+        trials.append(run_trials(name, task, evaluators, seeds, jobs))
         if task.group == CONTINUOUS and neural_logs:
-            trials.append(run_trials(name, task, NEURAL_FQE, seeds[:neural_logs], n_jobs))
+            trials.append(run_trials(name, task, NEURAL_FQE, seeds[:neural_logs], jobs))
     text = report(summarise(pd.concat(trials)))
     typer.echo(text)
     if page is not None:

@@ -86,7 +86,7 @@ def _from_dynamics(problem: Problem) -> Estimate:
     model, check = replace(model, limits=rollout_limits(problem)), problem.shared(usable_check)
     method = model.diagnostics["method"]
     if check is None:
-        return model.noting(method=f"{method}; too few episodes keep any importance weight")
+        return model.noting(method=f"{method}; importance weights would add only noise")
     if _contradicts(problem, check, model):
         return _overruled(problem, model, _CONTRADICTED)
     model_width, check_width = _width(model), _width(check)
@@ -96,7 +96,10 @@ def _from_dynamics(problem: Problem) -> Estimate:
     share = 1 / (1 + min(check_width / model_width, 1e9) ** 4)
     leader = check if share > 0.5 else model
     value = share * check.value + (1 - share) * model.value
-    method = f"{1 - share:.0%} {method}; {share:.0%} weighted DR, by their intervals' widths"
+    if share > 0.995:
+        method = "weighted DR, whose interval is far narrower than a model's"
+    elif share > 0.005:
+        method = f"{1 - share:.0%} {method}; {share:.0%} weighted DR, by their intervals' widths"
     return _moved(leader, value).noting(method=method)
 
 
@@ -111,7 +114,7 @@ def _contradicts(problem: Problem, check: Estimate | None, model: Estimate) -> b
 def _overruled(problem: Problem, model: Estimate, why: Concern) -> Estimate:
     """Weighted DR, drawn towards the model by as much of their gap as its own noise explains."""
     if (check := problem.shared(usable_check)) is None:
-        method = f"{model.diagnostics['method']}, for want of usable weights"
+        method = f"{model.diagnostics['method']}, which weights are too uneven to correct"
         return vouched_for(problem, model.value).noting(why, method=method)
     gap, noise = model.value - check.value, max(check.standard_error, _width(check) / 5)
     trust = min(1.0, (noise / abs(gap)) ** 2) if abs(gap) > noise else 1.0

@@ -4,7 +4,7 @@ from dataclasses import replace
 from math import inf
 from typing import TypeVar
 
-from gym_ope.inference import Concern, Estimate
+from gym_ope.inference import Concern, Estimate, Uncertainty
 from gym_ope.inference.diagnostics import TOO_MUCH_OUTSIDE
 from gym_ope.inference.uncertainty import Pair, shift_across
 from gym_ope.models import support
@@ -25,6 +25,10 @@ def checked(problem: Problem, estimate: Result, name: str, limits: Pair) -> Resu
         pessimistic_scores=problem.shared(pessimistic_scores),
     )
     estimate = _allow_for_untried_actions(problem, estimate)
+    outside = estimate.diagnostics.get("mass_outside_data", 0.0)
+    # Where states recur, it is paths that the log lacks, and their rewards are known.
+    if support.may_hide_a_goal(problem.log, outside) and not problem.log.shared(number_states):
+        estimate = replace(estimate, limits=(-inf, inf)).spanning(Uncertainty(estimate.value, inf))
     if (doubt := problem.log.shared(support.disagreement)) is not None:
         estimate = estimate.noting(doubt)
     low, high = estimate.limits
@@ -34,7 +38,6 @@ def checked(problem: Problem, estimate: Result, name: str, limits: Pair) -> Resu
             "unbiased mean. Pass weighted=True, or use `gym_ope.evaluate`."
         )
         estimate = estimate.noting(Concern("caution", text))
-    outside = estimate.diagnostics.get("mass_outside_data", 0.0)
     if inf in map(abs, estimate.interval):
         text = (
             "Nothing in the log bounds the rewards that the target may meet. "

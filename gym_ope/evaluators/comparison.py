@@ -72,7 +72,8 @@ def compare(
         estimates = {}
         for _, share in zip(track(tasks, "Workers"), shares, strict=True):
             estimates |= share
-    run = Run(sample.data, dict(targets), gamma, seed, evaluator, None if sample is log else data)
+    streamed = None if sample is log else data
+    run = Run(sample.data, dict(targets), gamma, seed, evaluator, streamed, sample)
     return Comparison({name: estimates[name] for name, _ in targets}, behaviour_estimate(log), run)
 
 

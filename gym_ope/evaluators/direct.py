@@ -12,6 +12,7 @@ from gym_ope.models.problem import Problem
 from gym_ope.models.ratios import any_ratios
 
 HISTORY_MATTERS = 4.0  # in standard errors
+_RUNAWAY = 2.0  # times the standard error with no control variate
 NOT_MARKOV = Concern(
     "caution",
     "Outcomes depend on the episode's past or its clock, and not only on the observation, so the "
@@ -23,16 +24,21 @@ def weighted_check(problem: Problem) -> Estimate | None:
     """Weighted DR, which holds whatever is wrong with a model. None where there are no ratios."""
     if (ratios := problem.shared(any_ratios)) is None:
         return None
-    control = held_out_values(problem).control
-    return weighted_estimate(problem, control, normalised=True, ratios=ratios)
+    control, bare = held_out_values(problem).control, problem.shared(_bare)
+    estimate = weighted_estimate(problem, control, normalised=True, ratios=ratios)
+    # A regression that has run away adds noise, where it should remove it.
+    return bare if estimate.standard_error > _RUNAWAY * bare.standard_error else estimate
+
+
+def _bare(problem: Problem) -> Estimate:
+    return weighted_estimate(problem, None, normalised=True, ratios=problem.shared(any_ratios))
 
 
 def usable_check(problem: Problem) -> Estimate | None:
     """Weighted DR, unless the weights alone show that fitting it would be wasted."""
     if (ratios := problem.shared(any_ratios)) is None or ratios.false:
         return None
-    bare = weighted_estimate(problem, None, normalised=True, ratios=ratios)
-    enough = bare.effective_sample_size >= TOO_FEW_EPISODES
+    enough = problem.shared(_bare).effective_sample_size >= TOO_FEW_EPISODES
     return problem.shared(weighted_check) if enough else None
 
 

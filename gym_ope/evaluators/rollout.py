@@ -148,7 +148,7 @@ def _validated(problem: Problem) -> RolloutEstimate:
         return estimate
     text = (
         f"Importance weights give {check.value:.4g}, so the interval also spans theirs. "
-        "Use `gym_ope.evaluate`, which weighs the two."
+        "The model may be too coarse; more episodes would settle it."
     )
     return estimate.spanning(*check.uncertainties).noting(Concern("caution", text))
 

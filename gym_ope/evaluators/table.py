@@ -10,7 +10,6 @@ from gym_ope.batches import Array
 from gym_ope.data import Dataset
 from gym_ope.inference import Estimate, Uncertainty
 from gym_ope.inference.diagnostics import outside_concerns, size_concerns
-from gym_ope.inference.returns import extremes
 from gym_ope.inference.uncertainty import error_of_mean, shift_towards
 from gym_ope.models.fitting import table_values
 from gym_ope.models.problem import Problem
@@ -64,7 +63,7 @@ def summarise_table(values: TabularValues, scores: Array, sample: Problem) -> Es
     error = hypot(error_of_mean(influence), sqrt(extra + flow.policy_variance[0]), 1e-10 * value)
     relied = pairs.visits * pairs.ratio
     size = count * min(float(relied.sum() / max(relied @ pairs.ratio, 1e-300)), 1.0)
-    fitted = extremes(table_values(sample).control.q)
+    fitted = np.array([(q := table_values(sample).control.q).min(), q.max()])
     outcomes = _unseen_outcomes(values, pairs, fitted, value, size)
     below, above = np.hypot(outcomes, _unseen_pairs(values, pairs, fitted, value))
     return Estimate(

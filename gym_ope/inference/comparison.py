@@ -17,7 +17,10 @@ BEHAVIOUR = "(behaviour)"
 
 
 class Run(NamedTuple):
-    """What `compare` was given. Of a log that it `streamed` from a path, `data` is a sample."""
+    """What `compare` was given. Of a log that it `streamed` from a path, `data` is a sample.
+
+    `log` holds what was fitted to `data`, which a report then need not fit again.
+    """
 
     data: Any
     policies: Mapping[Any, Any]
@@ -25,6 +28,7 @@ class Run(NamedTuple):
     seed: int | None
     evaluator: Any
     streamed: Any = None
+    log: Any = None
 
 
 class Comparison(Mapping[Any, Estimate]):

@@ -74,10 +74,13 @@ class Sensitivity:
 
     def __repr__(self) -> str:
         low, high = self.interval
+        plain = (
+            f"{self.estimate.value:.4g}" if np.isfinite(self.log_weights[0]).any() else "unknown"
+        )
         lines = [
             "{:.4g} to {:.4g}".format(*self.bounds) + f", 95% interval [{low:.4g}, {high:.4g}]",
             f"  if each step's odds are off by at most {self.odds_ratio:g} times",
-            f"  with no confounding: {self.estimate.value:.4g}",
+            f"  with no confounding: {plain}",
             f"  policy: {self.estimate.policy}",
             f"  {self.verdict}: {self.reason}",
         ]

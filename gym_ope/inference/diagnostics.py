@@ -47,7 +47,7 @@ def overlap_concerns(diagnostics: dict[str, Any], n_episodes: int) -> tuple[Conc
     if shape > _HEAVY_TAIL and diagnostics["effective_sample_size"] < 10 * ENOUGH_EPISODES:
         text = (
             f"The weights are heavy-tailed (shape {shape:.2f}), so a few episodes decide the "
-            "value. Log with a policy nearer the target, or use `gym_ope.evaluate`."
+            "value. Log with a policy nearer the target."
         )
         concerns.append(Concern("caution", text))
     return tuple(concerns)

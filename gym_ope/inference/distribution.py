@@ -82,9 +82,10 @@ class ReturnDistribution:
             *zip(names, self.quantile(shares), *self.quantile_interval(shares), strict=True),
             ("mean of worst 10%", self.cvar(0.1), *self.cvar_interval(0.1)),
         ]
+        form = "  {0}: {1:.4g}" if self.weights[0].any() else "  {0}: unknown,"
         lines = [
             "Returns, with simultaneous 95% intervals",
-            *("  {}: {:.4g} [{:.4g}, {:.4g}]".format(*row) for row in rows),
+            *((form + " [{2:.4g}, {3:.4g}]").format(*row) for row in rows),
             f"  policy: {self.estimate.policy}",
             f"  {self.verdict}: {self.estimate.reason}",
         ]

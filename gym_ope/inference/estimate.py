@@ -132,7 +132,12 @@ def readable(value: float, low: float, high: float) -> list[str]:
     size, width = max(abs(value), 1e-12), high - low
     extra = np.log10(size / width) if 0 < width < inf else 0
     digits = int(np.clip(extra + 3, 4, 9))
-    return [f"{number:.{digits}g}" for number in (value, low, high)]
+    return [rounded(number, digits) for number in (value, low, high)]
+
+
+def rounded(number: float, digits: int, sign: str = "") -> str:
+    """With this many significant digits, and no exponent below ten million."""
+    return f"{float(f'{number:.{digits}g}'):{sign}.{max(digits, 7)}g}"
 
 
 def _check_level(level: float) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import ndtri
 
 from gym_ope.batches import Array
-from gym_ope.inference.estimate import Estimate
+from gym_ope.inference.estimate import Estimate, rounded
 from gym_ope.inference.uncertainty import Pair
 
 _DRAWS = 20_000
@@ -23,7 +23,7 @@ class Difference(NamedTuple):
     standard_error: float
 
     def __repr__(self) -> str:
-        return "{:+.3g} [{:+.3g}, {:+.3g}]".format(self.value, *self.interval)
+        return "{} [{}, {}]".format(*(rounded(end, 3, "+") for end in (self.value, *self.interval)))
 
 
 class _Margins(NamedTuple):

@@ -8,6 +8,7 @@ import numpy as np
 from gym_ope.batches import Array
 from gym_ope.inference.uncertainty import Pair
 
+_NEARLY = 0.25
 _EXTREMES = 16  # at each end: enough for the least padding
 
 
@@ -56,8 +57,11 @@ def return_range(
         before, final = usual[side], outer(usual[side], last[side])
         if declared is not None:
             logged = (rewards.min(), rewards.max())[side]
-            within = np.clip([before, final], *declared)
-            before, final = within if np.isclose(logged, declared[side]) else [declared[side]] * 2
+            before, final = np.clip([before, final], *declared)
+            if not np.isclose(logged, declared[side]):
+                # A bound that endings nearly reach, and other steps do not, is that of endings.
+                is_prize = abs(declared[side] - logged) < _NEARLY * abs(declared[side] - before)
+                before, final = before if is_prize else declared[side], declared[side]
         earlier = before * (np.cumsum(discounts) - discounts)
         rounding = 1e-12 * np.abs(earlier) * (earlier % 1 != 0)
         at_horizon = earlier + discounts * final + (rounding if side else -rounding)

@@ -45,7 +45,7 @@ def step_ratios(problem: Problem) -> Ratios:
     wide, narrow = (target.smoothed(bandwidth * share).log_prob(actions) for share in (1, 0.4))
     text = (
         "The target is deterministic, so it was smoothed with a Gaussian kernel; the interval "
-        "also spans a narrower one. `gym_ope.evaluate` can score it exactly as it is."
+        "also spans a narrower one. `ModelRollout` needs no smoothing."
     )
     smoothed = Ratios(wide, (narrow,), (Concern("caution", text),), {"bandwidth": bandwidth})
     return _against_behaviour(problem, smoothed)

@@ -5,6 +5,7 @@ from gymnasium import spaces
 
 from gym_ope.batches import Array, is_finite_space
 from gym_ope.inference import Concern
+from gym_ope.inference.diagnostics import TOO_MUCH_OUTSIDE
 from gym_ope.models.features import DRAWS
 from gym_ope.models.log import Log
 from gym_ope.models.problem import Problem
@@ -58,6 +59,13 @@ def untried_mass(problem: Problem) -> float:
     if (chances := problem.shared(untried_probability)) is None:
         return 0.0
     return float(1 - np.multiply.reduceat(1 - chances, problem.data.offsets[:-1]).mean())
+
+
+def may_hide_a_goal(log: Log, mass_outside: float) -> bool:
+    """Whether the target often leaves a log that shows no ending, and no bound on rewards."""
+    data = log.data
+    is_open = data.reward_range is None and not data.terminated.any()
+    return is_open and mass_outside > TOO_MUCH_OUTSIDE
 
 
 def disagreement(log: Log) -> Concern | None:

@@ -26,7 +26,7 @@ class Modified(Policy):
         self.uses_step, self.uses_mask = base.uses_step, base.uses_mask
         self.uses_memory, self.is_lookup = base.uses_memory, base.is_lookup
         self._suffix = f", noise {_brief(noise)}" * (self.noise is not None)
-        self._suffix += f", epsilon {epsilon:g}" * (epsilon > 0)
+        self._suffix += f", epsilon {epsilon:g}" * (self.epsilon > 0)
         self._follow_base()
 
     def check_observation_space(self, space: Space) -> None:

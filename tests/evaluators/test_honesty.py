@@ -9,7 +9,10 @@ import pytest
 import gym_ope
 from gym_ope.errors import UnknownProbabilitiesError
 from gym_ope.evaluators import DR, FQE, IS, PDIS, SCOPE, Auto, GreedyMoE, MCTSMoE, ModelRollout
-from gym_ope.evaluators.direct import HISTORY_MATTERS
+from gym_ope.evaluators.direct import HISTORY_MATTERS, weighted_check
+from gym_ope.models.fitting import held_out_values
+from gym_ope.models.log import Log
+from gym_ope.models.problem import Problem
 from tests.evaluators.logs import covers, log_of, one_step
 from tests.evaluators.test_known_faults import DIRECT, WEIGHTED, each
 
@@ -163,7 +166,8 @@ def test_a_hidden_trait_is_noticed_and_a_visible_one_is_not():
     assert evidence[0] > HISTORY_MATTERS > evidence[1]
 
 
-def test_a_goal_that_the_log_never_reaches_is_allowed_for():
+@each([Auto(), PDIS(), FQE()])
+def test_a_goal_that_the_log_never_reaches_is_allowed_for(evaluator):
     env = gym.make("MountainCarContinuous-v0", max_episode_steps=150)
     idle = gym_ope.as_policy(lambda _: [0.0], env.action_space, noise=0.3)
     data = gym_ope.collect(env, idle, 15, seed=0)
@@ -173,7 +177,7 @@ def test_a_goal_that_the_log_never_reaches_is_allowed_for():
 
     truth = gym_ope.true_value(env, pump, n_episodes=5)
     assert data.rewards.max() <= 0 < truth
-    assert covers(gym_ope.evaluate(data, pump), truth)
+    assert covers(evaluator.evaluate(data, pump), truth)
 
 
 def test_noise_does_not_move_the_mean_of_a_bounded_reward():
@@ -182,3 +186,24 @@ def test_noise_does_not_move_the_mean_of_a_bounded_reward():
     rewards = 1.0 * (rng.random(4000) < np.where(actions, 0.95, 0.5))
     data = one_step(contexts, actions, rewards, gym.spaces.Discrete(2))
     assert ModelRollout().evaluate(data, lambda _: 1).value == pytest.approx(0.95, abs=0.02)
+
+
+def test_a_declared_bound_that_only_endings_approach_counts_once():
+    rng = np.random.default_rng(0)
+    episodes = [[(0, 0, 0, 0.5)] * 20 + [(1, 1, rng.uniform(0.3, 0.9), 0.5)] for _ in range(50)]
+    estimate = PDIS().evaluate(log_of(episodes, reward_range=(0, 1)), [[0.5, 0.5]] * 2)
+    assert estimate.limits == (0, 1)
+    estimate = PDIS().evaluate(log_of(episodes, reward_range=(0, 5)), [[0.5, 0.5]] * 2)
+    assert estimate.limits == (0, 105)
+
+
+def test_a_control_variate_that_only_adds_noise_is_left_out_of_the_check():
+    data = gym_ope.collect(GRID, safe(0.5), 300, seed=0)
+    problem = Problem(Log(data, 0.98), safe(0.4))
+    held_out_values(problem).control.q[:] = np.random.default_rng(0).normal(0, 1e3, data.n_steps)
+    plain = PDIS(weighted=True).evaluate(data, safe(0.4), gamma=0.98)
+    assert weighted_check(problem).value == pytest.approx(plain.value)
+
+
+def test_numpy_numbers_serve_as_settings():
+    assert safe(np.float64(0.25)).description == safe(0.25).description

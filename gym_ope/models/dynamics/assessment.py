@@ -7,7 +7,7 @@ import numpy as np
 
 from gym_ope.data import Dataset
 from gym_ope.inference import Estimate, Uncertainty
-from gym_ope.inference.diagnostics import TOO_MUCH_OUTSIDE, outside_concerns, size_concerns
+from gym_ope.inference.diagnostics import outside_concerns, size_concerns
 from gym_ope.inference.uncertainty import Pair, error_of_mean, shift_towards
 from gym_ope.models.dynamics.coordinates import Coordinates
 from gym_ope.models.dynamics.coverage import coverage
@@ -26,10 +26,12 @@ from gym_ope.models.dynamics.simulation import Rollouts, act, roll_out
 from gym_ope.models.dynamics.transitions import HALVES
 from gym_ope.models.log import Log
 from gym_ope.models.problem import Problem
+from gym_ope.models.support import may_hide_a_goal
 
 HISTORY_MATTERS = 0.05
 _WIDEST_HISTORY = 32
 _LAWFUL = 1e-4  # a held-out error so small that the model has found the law of motion
+_STABLE = 0.5  # a held-out error
 _NOTICEABLE = 0.02  # a share of rollouts
 _ERROR_CARRIED = 0.1  # deviations of the return, for each unit of held-out error
 
@@ -62,7 +64,9 @@ def best_estimate(problem: Problem) -> RolloutEstimate:
     dependence = log.shared(_dependence)
     if dependence > HISTORY_MATTERS and log.shared(Coordinates).width <= _WIDEST_HISTORY:
         longer = log.shared(with_last_step)
-        if longer.shared(_dependence) < 0.75 * dependence:
+        before, after = (ranked_models(each)[0].replay.error for each in (log, longer))
+        # Feeding its own steps back in can make a model run away.
+        if after < max(1.25 * before, _STABLE) and longer.shared(_dependence) < 0.75 * dependence:
             estimate = _estimate(Problem(longer, Forgetful(problem.policy)))
             method = f"{estimate.diagnostics['method']}; the state includes the step before"
             trajectories = without_last_step(estimate.trajectories, problem.data)
@@ -141,14 +145,11 @@ def _rare_outcomes(log: Log, value: float, rollouts: Rollouts, extremes: Pair) -
 
 
 def _limits(log: Log, rollouts: Rollouts, mass_outside: float) -> Pair:
-    """A side on which the rollouts outdo the log's range has no known bound.
-
-    Nor has either, if they leave a log that never shows an ending: a goal may lie out there.
-    """
+    """A side on which the rollouts outdo the log's range has no known bound."""
     (low, high), logged = log.returns.possible, log.data.rewards
     if log.data.reward_range is not None:
         return low, high
-    if mass_outside > TOO_MUCH_OUTSIDE and not log.data.terminated.any():
+    if may_hide_a_goal(log, mass_outside):
         return -inf, inf
     least, most = np.quantile(rollouts.trajectories.rewards, [0.01, 0.99])
     margin = 0.25 * np.ptp(logged)
@@ -178,6 +179,5 @@ def _method(ranked: list[Ranked]) -> str:
         f"dynamics: {best.model.name}, {why} on held-out episodes (error {best.replay.error:.2g})"
     )
     if isinstance(best.model, LearnedDynamics):
-        payoff = best.model.rules.usual
-        text += f"; reward: {payoff.reward.name}; termination: {payoff.ending.name}"
+        text += f"; {best.model.rules.usual.name}"
     return text

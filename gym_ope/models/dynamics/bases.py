@@ -82,6 +82,25 @@ def exponential(examples: Examples, scales: Array) -> Basis:
     return _extended(examples, powers, np.full(rates.size, _LINEAR_PENALTY))
 
 
+def difference(examples: Examples, make_basis: Callable[[Examples], Basis]) -> Basis:
+    """For states (before, after, terminated): how much each curve of `make_basis` changes.
+
+    A reward for progress, such as the distance gained on a goal, is such a change.
+    """
+    width = examples.inputs.states.shape[1] // 2
+
+    def half(inputs: Inputs, first: int) -> Inputs:
+        return Inputs(inputs.states[:, first : first + width], inputs.actions[:, :0], inputs.cells)
+
+    plain, curves = linear(examples), make_basis(examples._replace(inputs=half(examples.inputs, 0)))
+
+    def features(inputs: Inputs) -> Array:
+        changes = curves.features(half(inputs, width)) - curves.features(half(inputs, 0))
+        return np.hstack([plain.features(inputs), changes[:, 1 + width :]])
+
+    return Basis(features, np.r_[plain.penalties, 1e-2 * curves.penalties[1 + width :]])
+
+
 def _extended(
     examples: Examples,
     fill: Callable[[Array, Array], None],

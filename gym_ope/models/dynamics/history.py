@@ -52,9 +52,9 @@ def unexplained_endings(model: Dynamics) -> float:
     """
     if not isinstance(model, LearnedDynamics):
         return 0.0
-    data, payoff = model.transitions.log.data, model.rules.usual
-    rows, weights = payoff.ending_sample
-    misses, steps = payoff.ending.residuals[:, 0], np.log1p(data.steps[rows])
+    data, ending = model.transitions.log.data, model.rules.usual.ending
+    weights, misses = ending.weights, ending.fit.residuals[:, 0]
+    steps = np.log1p(data.steps[ending.rows])
     trend = weights * misses * (steps - np.average(steps, weights=weights))
     evidence = abs(trend.sum()) / max(np.linalg.norm(trend), 1e-12)
     surprised = weights[misses > 0.5].sum() / len(data)

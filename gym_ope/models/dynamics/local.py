@@ -12,6 +12,7 @@ from gym_ope.models.dynamics.transitions import Examples, Inputs
 _LENGTH = 3.0  # of the kernel, in units of the distance to the furthest neighbour
 _LEVEL = 100.0  # prior variance of the local mean
 _NUDGE = 0.02
+_LANES = 32  # queries that are solved side by side, in the processor's vector registers
 
 
 def local_linear(examples: Examples) -> Predictor:
@@ -68,43 +69,76 @@ def bending_metric(examples: Examples, smooth: Predictor) -> Array:
     return np.asarray(axes * (np.abs(sizes) / max(sizes.mean(), 1e-30) + 0.01) ** 0.45)
 
 
-@partial(compiled, fastmath=True)
-def _matern(squared_distance: float) -> float:
-    r = np.sqrt(max(squared_distance, 0.0)) / _LENGTH
-    return float((1 + r + r * r / 3) * np.exp(-r) + _LEVEL)
-
-
-@partial(compiled, fastmath=True)
 def _krige(
     points: Array, targets: Array, queries: Array, rows: Array, reaches: Array, noise: float
 ) -> Array:
-    """Builds the Cholesky factor L row by row; the result is (L^-1 k)' (L^-1 y)."""
-    k, width, n_targets = rows.shape[1], points.shape[1], targets.shape[1]
-    results = np.zeros((len(queries), n_targets))
-    offsets, norms = np.empty((k, width)), np.empty(k)
-    factor, solved = np.empty((k, k)), np.empty((n_targets + 1, k))
-    for query in range(len(queries)):
-        for i in range(k):
-            row, norms[i] = rows[query, i], 0.0
-            for axis in range(width):
-                offsets[i, axis] = (points[row, axis] - queries[query, axis]) / reaches[query]
-                norms[i] += offsets[i, axis] ** 2
-            for j in range(i + 1):
-                plane = _dot(offsets, i, offsets, j, width)
-                rest = _matern(norms[i] + norms[j] - 2 * plane) + plane
-                rest -= _dot(factor, i, factor, j, j)
-                factor[i, j] = rest / factor[j, j] if j < i else np.sqrt(max(rest, 0.0) + noise)
-            for target in range(n_targets, -1, -1):
-                value = _matern(norms[i]) if target == n_targets else targets[row, target]
-                solved[target, i] = (value - _dot(factor, i, solved, target, i)) / factor[i, i]
-        for target in range(n_targets):
-            results[query, target] = _dot(solved, n_targets, solved, target, k)
+    results, k = np.empty((len(queries), targets.shape[1])), rows.shape[1]
+    offsets, factor = np.zeros((k + 1, points.shape[1], _LANES)), np.empty((k + 1, k, _LANES))
+    _solve_lanes(points, targets, queries, rows, reaches, noise, offsets, factor, results)
     return results
 
 
+@partial(compiled, fastmath=True, error_model="numpy")
+def _solve_lanes(
+    points: Array,
+    targets: Array,
+    queries: Array,
+    rows: Array,
+    reaches: Array,
+    noise: float,
+    offsets: Array,
+    factor: Array,
+    results: Array,
+) -> None:
+    """The query joins its k neighbours as the last row of their Cholesky factor L.
+
+    That row is L^-1 c, for its covariances c, and gives the neighbours' weights L^-T L^-1 c.
+    """
+    k, plane, rest = rows.shape[1], np.empty(_LANES), np.empty(_LANES)
+    for first in range(0, len(queries), _LANES):
+        count = min(_LANES, len(queries) - first)
+        for lane in range(count):
+            query = first + lane
+            for i in range(k):
+                for axis in range(points.shape[1]):
+                    gap = points[rows[query, i], axis] - queries[query, axis]
+                    offsets[i, axis, lane] = gap / reaches[query]
+        for i in range(k + 1):
+            for j in range(min(i + 1, k)):
+                _covariances(offsets[i], offsets[j], count, plane, rest)
+                for earlier in range(j):
+                    for lane in range(count):
+                        rest[lane] -= factor[i, earlier, lane] * factor[j, earlier, lane]
+                for lane in range(count):  # The diagonal holds reciprocals.
+                    if j < i:
+                        factor[i, j, lane] = rest[lane] * factor[j, j, lane]
+                    else:
+                        factor[i, j, lane] = 1 / np.sqrt(max(rest[lane], 0.0) + noise)
+        weights = factor[k]
+        for i in range(k - 1, -1, -1):
+            for lane in range(count):
+                weights[i, lane] *= factor[i, i, lane]
+            for j in range(i):
+                for lane in range(count):
+                    weights[j, lane] -= factor[i, j, lane] * weights[i, lane]
+        for lane in range(count):
+            for target in range(targets.shape[1]):
+                total = 0.0
+                for i in range(k):
+                    total += weights[i, lane] * targets[rows[first + lane, i], target]
+                results[first + lane, target] = total
+
+
 @partial(compiled, fastmath=True, inline="always")
-def _dot(first: Array, i: int, second: Array, j: int, length: int) -> float:
-    total = 0.0
-    for column in range(length):
-        total += first[i, column] * second[j, column]
-    return total
+def _covariances(first: Array, second: Array, count: int, plane: Array, out: Array) -> None:
+    for lane in range(count):
+        plane[lane] = out[lane] = 0.0
+    for axis in range(len(first)):
+        for lane in range(count):
+            plane[lane] += first[axis, lane] * second[axis, lane]
+            out[lane] += (first[axis, lane] - second[axis, lane]) ** 2
+    for lane in range(count):
+        r, decay = np.sqrt(out[lane]) / _LENGTH, 1.0
+        for power in range(13, 0, -1):  # exp(-r), which this series is to rounding for r <= 2/3
+            decay = 1 - r * decay * (1 / power)
+        out[lane] = (1 + r + r * r / 3) * decay + _LEVEL + plane[lane]

@@ -27,7 +27,7 @@ def by_value(keys: Array) -> Iterator[tuple[int, Array]]:
 def searcher(points: Array) -> Callable[[Array, int], tuple[Array, Array]]:
     """`search(queries, k)` gives the distances to the k nearest points, and their places."""
     if points.shape[1] <= TREE_DIMENSIONS:
-        tree = KDTree(points, balanced_tree=False)
+        tree = KDTree(points, leafsize=32, balanced_tree=False)
         return lambda queries, k: tree.query(queries, np.arange(1, k + 1))
     from sklearn.neighbors import NearestNeighbors
 
