@@ -14,7 +14,6 @@ from matplotlib.figure import Figure
 from gym_ope.errors import PolicyError
 from gym_ope.evaluators import return_distribution
 from gym_ope.inference.comparison import Comparison, Run
-from gym_ope.models.log import Log
 from gym_ope.models.problem import Problem
 from gym_ope.models.ratios import step_weights
 from gym_ope.models.safety import pessimistic_scores
@@ -48,9 +47,8 @@ def ranking_picture(comparison: Comparison) -> Picture:
 
 def evidence_pictures(comparison: Comparison, run: Run) -> list[Picture]:
     """How the log bears on the leading policies, which are asked for their actions again."""
-    log = Log(run.data, run.gamma, run.seed)
-    problems = {name: Problem(log, run.policies[name]) for name in comparison.ranking[:LEADERS]}
-    with seeded_globals(log.seed):
+    problems = {name: Problem(run.log, run.policies[name]) for name in comparison.ranking[:LEADERS]}
+    with seeded_globals(run.log.seed):
         for name, problem in problems.items():
             _ = problem.target  # Only a policy that has been asked knows if it only samples.
             if run.streamed is None:

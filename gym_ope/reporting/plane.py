@@ -97,11 +97,13 @@ class Plane:
         return sorted(sorted(names, key=scores.__getitem__)[-2:], key=names.index)
 
 
-def _gap(one: Array, other: Array) -> float:
+def _gap(logged: Array, other: Array) -> float:
     """The mean distance between two samples' quantiles, in standard deviations."""
+    if len(np.unique(logged)) == 2:
+        return 0.0  # A flag makes a poor axis: its points pile up on two lines.
     shares = np.linspace(0.02, 0.98, 25)
-    distances = np.abs(np.quantile(one, shares) - np.quantile(other, shares))
-    return float(distances.mean() / (np.r_[one, other].std() or 1))
+    distances = np.abs(np.quantile(logged, shares) - np.quantile(other, shares))
+    return float(distances.mean() / (np.r_[logged, other].std() or 1))
 
 
 def _explained(column: Array, values: Array) -> float:

@@ -86,7 +86,17 @@ def test_an_unsupported_leader_is_not_called_best():
 
 def test_a_policy_that_only_samples_gets_the_plots_that_need_no_weights(tmp_path):
     comparison = gym_ope.compare(grid_log(), [lambda _: random.randrange(4)], evaluator=FQE())
-    assert len(report(comparison, tmp_path).addresses) == 2
+    page = report(comparison, tmp_path)
+    assert len(page.addresses) == 2
+    assert any("returns is not shown" in text for text in page.texts)
+
+
+def test_the_report_reuses_the_model_that_the_comparison_fitted(tmp_path, monkeypatch):
+    comparison = gym_ope.compare(odd_table(), [lambda _: [0.5, 0.5, 0]])
+    monkeypatch.setattr("gym_ope.models.dynamics.fitting.rank", pytest.fail)
+    page = report(comparison, tmp_path)
+    assert "target, simulated" in page.figure_texts()[1]
+    assert not any("not shown" in text for text in page.texts)
 
 
 def test_a_policy_that_has_changed_since_is_refused(tmp_path):

@@ -4,6 +4,7 @@ from math import inf
 
 import gymnasium as gym
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -115,6 +116,17 @@ def test_coverage_counts_the_pairs_that_the_log_lacks(ax):
     assert logged == pytest.approx([40, 0.75], abs=0.05)
     assert lacking == pytest.approx([0, 0.25], abs=0.05)
     assert keyed(ax)[1] == f"never logged: {lacking[1]:.1%} of steps"
+
+
+def test_coverage_is_not_drawn_over_a_flag_where_there_are_measurements(ax):
+    rng, rows = np.random.default_rng(0), np.arange(300)
+    actions = rng.integers(2, size=300)
+    frame = pd.DataFrame({"episode": rows // 3, "step": rows % 3, "action": actions})
+    x, y = rng.normal(size=(2, 300))
+    frame = frame.assign(treated=np.roll(actions, 1), x=x, y=y, reward=x, propensity=0.5)
+    data = gym_ope.Dataset.from_dataframe(frame, observations=["treated", "x", "y"])
+    plot_coverage(data, lambda _: 1, ax=ax)
+    assert (ax.get_xlabel(), ax.get_ylabel()) == ("x", "y")
 
 
 def test_the_potential_fills_the_visited_cells(ax):
