@@ -279,3 +279,16 @@ def test_lockstep_rollouts_match_a_plain_loop_with_memory_and_early_endings():
             if done:
                 break
         assert (episode.actions.tolist(), value) == (actions, pytest.approx(total))
+
+
+def test_noise_stops_at_a_wall_and_keeps_its_mean():
+    def stock(states, actions, rng):
+        after = np.maximum(states + actions[:, None] - rng.exponential(0.7, states.shape), 0)
+        return after, -after[:, 0], False
+
+    data = play(stock, 3 + 3 * starts(100, 1), 20)
+    model = fit_dynamics(Log(data), "linear")
+    query = Query(np.full((40_000, 1), 0.5), np.zeros(40_000, int), np.zeros(40_000, int))
+    drawn = model.sample(query, np.random.default_rng(0)).observations
+    assert drawn.min() == pytest.approx(0, abs=1e-12)
+    assert drawn.mean() == pytest.approx(model.predict(query).observations.mean(), abs=0.015)

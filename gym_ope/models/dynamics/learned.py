@@ -75,7 +75,8 @@ class LearnedDynamics(Dynamics):
 
     def _outcome(self, query: Query, rng: np.random.Generator | None) -> Outcome:
         coordinates, inputs = self.coordinates, self._inputs(query)
-        after = self.motion(inputs, query.fits, 0.0 if rng is None else self.noise(inputs, rng))
+        noise = 0.0 if rng is None else self.noise(inputs, rng, self.motion.changes.n_draws)
+        after = self.motion(inputs, query.fits, noise)
         observations = coordinates.decode(after, rng)
         if not coordinates.is_reduced:
             after = coordinates.encode(observations)

@@ -15,6 +15,7 @@ Learner = Callable[[Examples], Predictor]
 _MOST_CIRCLE_COLUMNS = 64
 _MOST_RESIDUALS = 8000
 _ARRIVALS_AT_A_WALL = 20
+_DRAWS_AT_A_WALL = 8
 
 
 class Family(NamedTuple):
@@ -44,14 +45,33 @@ class Changes:
         self.examples = transitions.examples(
             self.rows, inputs, (changes - self.centre) / self.scale
         )
-        self._state_limits = _state_limits(inputs.states, self.after)
+        self._walls = _walls(inputs.states, self.after)
+        self._state_limits = _padded(np.vstack([inputs.states, self.after]), 3.0)
+        for side, column, place in self._walls:
+            self._state_limits[side][column] = place
         self._change_limits = _padded(self.examples.targets, 1.0)
         self._circles = _circles(self.after, transitions)
 
+    @property
+    def n_draws(self) -> int:
+        """How many draws of noise `apply` needs."""
+        return _DRAWS_AT_A_WALL if self._walls else 1
+
     def apply(self, states: Array, scaled_changes: Array) -> Array:
-        """The next states. A pair of columns that the log keeps on a circle stays on it."""
-        changes = self.centre + self.scale * _clip(scaled_changes, *self._change_limits)
-        after = _clip(states + changes, *self._state_limits)
+        """The next states, from the first of (draws, N, D) changes.
+
+        Stopping noise at a wall would move its mean, so the gap to the wall shrinks by the share
+        that all the draws overshoot. A pair of columns that the log keeps on a circle stays on it.
+        """
+        free = states + self.centre + self.scale * _clip(scaled_changes, *self._change_limits)
+        held = _clip(free, *self._state_limits)
+        after: Array = held[0]
+        for side, column, place in self._walls if len(free) > 1 else ():
+            inwards = 1 - 2 * side
+            beyond = np.maximum(inwards * (place - free[:, :, column]), 0).sum(axis=0)
+            room = np.abs(held[:, :, column] - place).sum(axis=0)
+            share = np.minimum(beyond, room) / np.maximum(room, 1e-300)
+            after[:, column] -= share * (after[:, column] - place)
         for pair, origin, radii in self._circles:
             unit = (after[:, pair] - origin) / radii
             length = np.maximum(np.hypot(*unit.T), 1e-12)
@@ -69,7 +89,7 @@ class Motion:
         self.checked = np.arange(0, len(changes.rows), step)
 
     def __call__(self, inputs: Inputs, members: Array, noise: Array | float = 0.0) -> Array:
-        return self.changes.apply(inputs.states, self.predictor(inputs, members) + noise)
+        return self.changes.apply(inputs.states, self.predictor(inputs, members)[None] + noise)
 
     @cached_property
     def residuals(self) -> Array:
@@ -91,15 +111,18 @@ def _clip(values: Array, low: Array, high: Array) -> Array:
     return np.asarray(np.minimum(np.maximum(values, low), high))
 
 
-def _state_limits(before: Array, after: Array) -> tuple[Array, Array]:
-    """An extreme that is reached from many different values is a wall, such as an empty stock."""
+def _walls(before: Array, after: Array) -> list[tuple[int, int, float]]:
+    """The side (0 is low), column and place of each extreme that many different values lead to.
+
+    An empty stock is such a wall.
+    """
     states = np.vstack([before, after])
-    limits = _padded(states, 3.0)
-    for limit, extremes in zip(limits, (states.min(axis=0), states.max(axis=0)), strict=True):
-        for column, arrives in enumerate((after == extremes).T):
-            if len(np.unique(before[arrives, column])) >= _ARRIVALS_AT_A_WALL:
-                limit[column] = extremes[column]
-    return limits
+    return [
+        (side, column, extremes[column])
+        for side, extremes in enumerate((states.min(axis=0), states.max(axis=0)))
+        for column, arrives in enumerate((after == extremes).T)
+        if len(np.unique(before[arrives, column])) >= _ARRIVALS_AT_A_WALL
+    ]
 
 
 def _padded(values: Array, share: float) -> tuple[Array, Array]:

@@ -55,10 +55,12 @@ class Noise:
         centred = residuals - sums[regions] / self._counts[regions, None]
         self._residuals = centred[np.argsort(regions, kind="stable")]
 
-    def __call__(self, inputs: Inputs, rng: np.random.Generator | None) -> Array | float:
+    def __call__(
+        self, inputs: Inputs, rng: np.random.Generator | None, draws: int = 1
+    ) -> Array | float:
+        """(draws, N, targets), or 0."""
         if rng is None or not self.size:
             return 0.0
         regions = self._tree.apply(inputs.joined().astype(np.float32))
-        return np.asarray(
-            self._residuals[self._firsts[regions] + rng.integers(self._counts[regions])]
-        )
+        picks = rng.integers(self._counts[regions], size=(draws, len(regions)))
+        return np.asarray(self._residuals[self._firsts[regions] + picks])
