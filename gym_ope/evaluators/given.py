@@ -13,12 +13,13 @@ from gym_ope.data import Dataset
 from gym_ope.data.behaviour import ROUNDING
 from gym_ope.errors import LogError, PolicyError
 from gym_ope.inference.kernel import Control, episode_scores
-from gym_ope.inference.weights import Weights
+from gym_ope.inference.weights import Weights, plain_weights
 from gym_ope.models.log import Log
 from gym_ope.models.ratios import censoring_by_step
 
 _BLOCK_ROWS = 2**18
 _MOST_UNROLLED = 16
+_UNSUITED = "dr_value needs Discrete actions, each with its propensity. Use DR()."
 
 
 def dr_value(
@@ -38,8 +39,8 @@ def dr_value(
     """
     log = Log(data, gamma)
     space, logged = data.action_space, data.log_propensities
-    if not isinstance(space, Discrete) or logged is None or np.isnan(logged.min()):
-        raise LogError("dr_value needs Discrete actions, each with its propensity. Use DR().")
+    if not isinstance(space, Discrete) or logged is None:
+        raise LogError(_UNSUITED)
     shape = (data.n_steps, int(space.n))
     target, q_table = (
         _table("probabilities", probabilities, shape),
@@ -51,7 +52,9 @@ def dr_value(
     firsts = np.searchsorted(data.offsets, np.arange(0, data.n_steps, size))
     blocks = starmap(slice, pairwise(np.unique(np.r_[firsts, len(data)])))
     sums = (_score_sum(log, target, q_table, censoring, block, weighted) for block in blocks)
-    return sum(sums) / len(data)
+    if np.isnan(total := sum(sums)) and np.isnan(logged).any():
+        raise LogError(_UNSUITED)
+    return total / len(data)
 
 
 def _score_sum(
@@ -87,10 +90,14 @@ def _score_sum(
     if censoring is not None:  # No Q is given after a cut, so the episodes that go on stand in.
         ratios += censoring[rows]
         v *= np.exp(censoring[rows])
-    weights = Weights.from_log_ratios(offsets, ratios, data.finished[block])
-    scale = weights.normaliser if weighted else weights.scale
-    factors, control = scale * log.discounts[: len(scale)], Control(q, v, np.zeros(len(weights)))
-    terms = offsets, weights.scaled, factors, data.rewards[rows], control, log.gamma
+    factors = log.discounts[: np.diff(offsets).max()]
+    if weighted:
+        weights = Weights.from_log_ratios(offsets, ratios, data.finished[block])
+        scaled, factors = weights.scaled, factors * weights.normaliser
+    else:
+        scaled = plain_weights(offsets, ratios, len(factors))
+    control = Control(q, v, np.zeros(len(offsets) - 1))
+    terms = offsets, scaled, factors, data.rewards[rows], control, log.gamma
     return float(episode_scores(*terms)[0].sum())
 
 

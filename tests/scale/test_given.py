@@ -52,3 +52,7 @@ def test_wrong_shapes_and_unknown_propensities_are_refused():
         dr_value(data, [[1, 0]], [0, 0])
     with pytest.raises(gym_ope.LogError, match="propensity"):
         dr_value(replace(data, log_propensities=None), [[1, 0]], [[0, 0]])
+    unknown = replace(data, log_propensities=np.array([np.nan]))
+    for weighted in (False, True):
+        with pytest.raises(gym_ope.LogError, match="propensity"):
+            dr_value(unknown, [[1, 0]], [[0, 0]], weighted=weighted)
