@@ -128,7 +128,8 @@ def _products(variables: Array, factors: Array, out: Array) -> None:
     width = variables.shape[1]
     terms = np.empty(width + len(factors))
     for row in range(len(variables)):
-        terms[:width] = variables[row]
+        for term in range(width):  # A slice would take a second to compile.
+            terms[term] = variables[row, term]
         for term in range(len(factors)):
             value = terms[factors[term, 0]] * terms[factors[term, 1]]
             terms[width + term] = out[row, term] = value
