@@ -63,6 +63,8 @@ _MODULES = (
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("gym-ope")
     if name in _MODULES:
         return import_module(f"gym_ope.{name}")
     if name not in _HOMES:

@@ -9,7 +9,7 @@ import numpy as np
 from gym_ope.evaluators import DR, FQE, IS, MAGIC, PDIS, SCOPE, Evaluator
 from gym_ope.inference import Estimate, Uncertainty
 from gym_ope.models.problem import Problem
-from gym_ope.models.tabular import policy_table, tabulate
+from gym_ope.models.tabulation import policy_table, tabulate
 
 WEIGHTED: dict[str, Evaluator[Any]] = {
     "WIS": IS(weighted=True),

@@ -16,7 +16,7 @@ from gym_ope.evaluators.table import tabular_estimate
 from gym_ope.inference import Concern, Estimate
 from gym_ope.models.markov import history_evidence
 from gym_ope.models.problem import Problem
-from gym_ope.models.tabular import is_tabular
+from gym_ope.models.tabulation import is_tabular
 
 _CONTRADICTION_LEVEL = 0.99
 _CONTRADICTED = Concern(

@@ -30,8 +30,9 @@ class Evaluator(ABC, Generic[Result]):
         """Estimate the expected sum of `gamma**t * r_t` up to the log's horizon under `policy`.
 
         `policy` is anything that `as_policy` takes. The same seed gives the same result.
-        `data` may be the path of a stored log. A large one is then read in pieces, which `n_jobs`
-        joblib workers share out; docs/scale.md says which evaluators use only a sample of it.
+        `data` may be the path of a stored log. A large one is then read in pieces, and some
+        evaluators use only a sample of it. `n_jobs` joblib workers share out those pieces, or
+        `SCOPE`'s repeated splits.
         """
         from gym_ope.evaluators.streaming import solve_log
 

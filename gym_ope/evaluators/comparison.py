@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from os import PathLike, fspath
 from typing import Any
 
@@ -67,7 +68,8 @@ def compare(
     if n_workers == 1:
         estimates = _score(log, evaluator, track(targets, "Policies"))
     else:
-        tasks = [delayed(_score)(log, evaluator, targets[i::n_workers]) for i in range(n_workers)]
+        score = partial(delayed(_score), sample.afresh(), evaluator)
+        tasks = [score(targets[first::n_workers]) for first in range(n_workers)]
         shares = Parallel(n_workers, return_as="generator", max_nbytes=None)(tasks)
         estimates = {}
         for _, share in zip(track(tasks, "Workers"), shares, strict=True):

@@ -11,7 +11,7 @@ from gym_ope.inference import Estimate, Uncertainty
 from gym_ope.inference.uncertainty import error_of_mean
 from gym_ope.models.fitting import held_out_values
 from gym_ope.models.problem import Problem
-from gym_ope.models.tabular import is_tabular
+from gym_ope.models.tabulation import is_tabular
 
 _MODEL_ERROR = 0.05  # what a regression may be expected to miss, as a share of the range of returns
 

@@ -1,14 +1,14 @@
 """Shaping control variates for off-policy evaluation."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 
 from gym_ope.batches import Array, Batch, leaves, stack, take
-from gym_ope.errors import LogError
+from gym_ope.evaluators.splits import repeated_splits
 from gym_ope.evaluators.weighted import WeightedEvaluator, scorer
 from gym_ope.inference import Estimate
 from gym_ope.inference.kernel import Control
@@ -62,14 +62,6 @@ class SCOPEEstimate(Estimate):
         return {**vars(self), "potential": None}
 
 
-class _Splits(NamedTuple):
-    share: float
-    values: Array
-    variance: float
-    control: Control
-    held_out: Array
-
-
 @dataclass(frozen=True, kw_only=True)
 class SCOPE(WeightedEvaluator[SCOPEEstimate]):
     """PDIS on shaped rewards: `phi(s_0) + sum_t gamma^t w_t (r_t + gamma phi(s_t+1) - phi(s_t))`.
@@ -115,24 +107,28 @@ class SCOPE(WeightedEvaluator[SCOPEEstimate]):
             raise ValueError(f"n_repeats={self.n_repeats} gives no split. Give at least 1.")
 
     def estimate(self, problem: Problem) -> SCOPEEstimate:
-        shaper, log = self._shaper(problem), problem.log
+        shaper = self._shaper(problem)
 
         def fit_on_everything() -> Phi:
             scores = scorer(problem).scores(self._base(problem))
-            return shaper.fit(scores, log.everything.training[:, 0])
+            return shaper.fit(scores, problem.log.everything.training[:, 0])
 
         potential = Potential(problem, fit_on_everything, self._on_state_values)
         if self.train_share is None:
             estimate = self._estimate_with(problem, self._cross_fitted(problem, shaper))
             return SCOPEEstimate(**vars(estimate), potential=potential)
-        shares = _SHARES if isinstance(self.train_share, str) else [self.train_share]
-        tried = [self._repeated_splits(problem, shaper, share) for share in shares]
-        best = min(tried, key=lambda splits: splits.variance)
-        estimate = self._on_episodes(problem, best.control, best.held_out).noting(
-            train_share=best.share,
-            variance_by_share={splits.share: splits.variance for splits in tried},
+        tried = {
+            share: repeated_splits(
+                problem, self._fitter, share, self.n_repeats, normalised=self.weighted
+            )
+            for share in (_SHARES if isinstance(self.train_share, str) else [self.train_share])
+        }
+        share, best = min(tried.items(), key=lambda item: item[1].variance)
+        estimate = best.estimate(problem, normalised=self.weighted).noting(
+            train_share=share, variance_by_share={key: each.variance for key, each in tried.items()}
         )
-        return SCOPEEstimate(**vars(estimate), potential=potential, split_values=best.values)
+        values = np.array(best.values)
+        return SCOPEEstimate(**vars(estimate), potential=potential, split_values=values)
 
     @property
     def scores_every_episode(self) -> bool:
@@ -168,32 +164,9 @@ class SCOPE(WeightedEvaluator[SCOPEEstimate]):
         control = values.control
         return control if self.doubly_robust else control._replace(q=control.v)
 
-    def _repeated_splits(self, problem: Problem, shaper: Shaper, share: float) -> _Splits:
-        """Each episode's control variate is the mean over the splits that held it out."""
-        data, rng = problem.data, problem.log.rng("splits")
-        size = max(round(share * len(data)), 1)
-        if len(data) - size < 1:
-            raise LogError(f"{len(data)} episodes are too few to split. Leave train_share out.")
-        values, errors, times_held, total = [], [], np.zeros(len(data)), None
-        for _ in range(self.n_repeats):
-            held = rng.permutation(len(data)) >= size
-            split = Split(~held[:, None], np.zeros(len(data), np.int64))
-            control = _shaped(problem, shaper, split, self._base(problem, split))
-            estimate = self._on_episodes(problem, control, held)
-            values.append(estimate.value)
-            errors.append(estimate.standard_error)
-            times_held += held
-            total = control.times(held, data.episodes).plus(total)
-        assert total is not None
-        mean = total.times(1 / np.maximum(times_held, 1), data.episodes)
-        variance = float(np.mean(np.square(errors)))
-        return _Splits(share, np.array(values), variance, mean, times_held > 0)
-
-    def _on_episodes(self, problem: Problem, control: Control, chosen: Array) -> Estimate:
-        rows = chosen[problem.data.episodes]
-        part = Control(control.q[rows], control.v[rows], control.cut[chosen])
-        estimate = self._estimate_with(problem.restricted(chosen), part)
-        return replace(estimate, influence=None)
+    def _fitter(self, problem: Problem) -> Callable[[Split], Control]:
+        shaper = self._shaper(problem)
+        return lambda split: _shaped(problem, shaper, split, self._base(problem, split))
 
 
 def _shaped(problem: Problem, shaper: Shaper, split: Split, base: Control | None) -> Control:

@@ -30,7 +30,7 @@ from gym_ope.models.problem import Problem
 from gym_ope.models.ratios import step_ratios, weights_from
 from gym_ope.models.stream import Stream, Whole
 from gym_ope.models.support import untried_mass
-from gym_ope.models.tabular import is_tabular
+from gym_ope.models.tabulation import is_tabular
 from gym_ope.models.values import Occupancy
 from gym_ope.policies import Policy
 from gym_ope.policies.randomness import seeded_globals

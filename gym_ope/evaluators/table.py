@@ -14,7 +14,8 @@ from gym_ope.inference.uncertainty import error_of_mean, shift_towards
 from gym_ope.models.fitting import table_values
 from gym_ope.models.problem import Problem
 from gym_ope.models.support import untried_mass
-from gym_ope.models.tabular import TabularValues, policy_table
+from gym_ope.models.tabular import TabularValues
+from gym_ope.models.tabulation import policy_table
 from gym_ope.models.values import Occupancy
 
 _SHARED_ERROR = 0.3  # how far towards an extreme the guesses for many unseen pairs may all err

@@ -11,7 +11,8 @@ from gym_ope.models.log import Log
 from gym_ope.models.problem import Problem
 from gym_ope.models.states import States, number_rows, number_states
 from gym_ope.models.stream import Stream
-from gym_ope.models.tabular import Repeats, TabularValues, is_tabular
+from gym_ope.models.tabular import Repeats, TabularValues
+from gym_ope.models.tabulation import is_tabular
 
 _MOST_TRANSITIONS = 1_000_000
 

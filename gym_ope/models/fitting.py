@@ -8,7 +8,8 @@ from gym_ope.models.learners import RegressorLearner
 from gym_ope.models.log import FOLDS, Split
 from gym_ope.models.problem import Problem
 from gym_ope.models.regressors import is_regressor
-from gym_ope.models.tabular import TabularValues, is_tabular
+from gym_ope.models.tabular import TabularValues
+from gym_ope.models.tabulation import is_tabular
 from gym_ope.models.values import Values
 
 

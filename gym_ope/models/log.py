@@ -49,13 +49,15 @@ class Cache:
 
 
 class Log(Cache):
-    """A `Dataset`, a discount and a seed.
+    """A `Dataset`, a discount, a seed, and how many workers may resample it.
 
     A point is a place where a policy decides: the N logged rows, and then the final observation
     of each episode that did not terminate.
     """
 
-    def __init__(self, data: Dataset, gamma: float = 1.0, seed: int | None = 0) -> None:
+    def __init__(
+        self, data: Dataset, gamma: float = 1.0, seed: int | None = 0, n_jobs: int | None = 1
+    ) -> None:
         super().__init__()
         if not isinstance(data, Dataset):
             raise LogError(
@@ -72,6 +74,13 @@ class Log(Cache):
         self.data: Dataset = data
         self.gamma: float = float(gamma)
         self.seed: int = int(np.random.SeedSequence(seed).generate_state(1)[0])
+        self.n_jobs: int | None = n_jobs
+
+    def afresh(self) -> "Log":
+        """The same log with nothing fitted, which is light enough to send to a worker."""
+        log = Log(self.data, self.gamma)
+        log.seed, log.returns = self.seed, self.returns
+        return log
 
     def rng(self, purpose: str) -> np.random.Generator:
         """A fresh generator, so that no result depends on what was computed before it."""

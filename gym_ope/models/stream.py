@@ -87,11 +87,13 @@ def open_log(
 ) -> Log | Stream:
     """A path is loaded if it makes one piece, and streamed otherwise."""
     if not isinstance(data, str | PathLike):
-        return Log(data, gamma, seed)
+        return Log(data, gamma, seed, n_jobs)
     if not Path(data).exists():
         raise LogError(f"Expected a Dataset or a log's path, but {data} does not exist. Check it.")
     pieces = plan_pieces(data)
-    return Stream(pieces, gamma, seed, n_jobs) if pieces[1:] else Log(load(data), gamma, seed)
+    if len(pieces) > 1:
+        return Stream(pieces, gamma, seed, n_jobs)
+    return Log(load(data), gamma, seed, n_jobs)
 
 
 class _Survey(NamedTuple):

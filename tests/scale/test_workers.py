@@ -12,7 +12,7 @@ from distributed import Client, LocalCluster
 
 import gym_ope
 from gym_ope.data.pieces import Piece
-from gym_ope.evaluators import DR, Auto
+from gym_ope.evaluators import DR, SCOPE, Auto
 from gym_ope.evaluators.streaming import solve_log
 from tests.scale.logs import GAMMA, grid_log, grid_policy, stored, stream_of
 
@@ -25,7 +25,11 @@ def results(path, n_jobs):
     policies = {"near": TARGET, "far": grid_policy(0.1)}
     estimates.append(gym_ope.compare(path, policies, gamma=GAMMA, n_jobs=n_jobs)["far"])
     data = gym_ope.collect("DenseGrid-v0", TARGET, 5000, seed=0, n_jobs=n_jobs)
-    return np.hstack([data.rewards, *([e.value, *e.interval, *e.influence] for e in estimates)])
+    splits = SCOPE(train_share=0.3, n_repeats=20).evaluate(path, TARGET, n_jobs=n_jobs)
+    resampled = [*splits.split_values, *splits.interval]
+    return np.hstack(
+        [data.rewards, resampled, *([e.value, *e.interval, *e.influence] for e in estimates)]
+    )
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,91 @@
+"""Fit a control variate on some episodes and score the rest, over many random splits."""
+
+from collections.abc import Callable, Iterable
+from contextlib import closing
+from dataclasses import replace
+from functools import reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+from joblib import Parallel, delayed
+
+from gym_ope.batches import Array
+from gym_ope.errors import LogError
+from gym_ope.evaluators.weighted import weighted_estimate
+from gym_ope.inference import Estimate
+from gym_ope.inference.kernel import Control
+from gym_ope.models.log import Log, Split
+from gym_ope.models.problem import Problem
+from gym_ope.policies.randomness import seeded_globals
+
+Fitter = Callable[[Problem], Callable[[Split], Control]]
+_SPLITS_A_TASK = 8  # fixed, so that no sum depends on the number of workers
+
+
+class Splits(NamedTuple):
+    """Each split's value and error, and the sum of the control variates of held-out episodes."""
+
+    values: tuple[float, ...]
+    errors: tuple[float, ...]
+    total: Control
+    times_held: Array
+
+    @property
+    def variance(self) -> float:
+        return float(np.mean(np.square(self.errors)))
+
+    def plus(self, other: "Splits") -> "Splits":
+        return Splits(
+            self.values + other.values,
+            self.errors + other.errors,
+            self.total.plus(other.total),
+            self.times_held + other.times_held,
+        )
+
+    def estimate(self, problem: Problem, *, normalised: bool) -> Estimate:
+        """Each episode's control variate is the mean over the splits that held it out."""
+        mean = self.total.times(1 / np.maximum(self.times_held, 1), problem.data.episodes)
+        return _on_episodes(problem, mean, self.times_held > 0, normalised)
+
+
+def repeated_splits(
+    problem: Problem, fitter: Fitter, share: float, count: int, *, normalised: bool
+) -> Splits:
+    """`count` splits that each train on this `share` of the episodes."""
+    log, rng, n_episodes = problem.log, problem.log.rng("splits"), len(problem.data)
+    size = max(round(share * n_episodes), 1)
+    if size >= n_episodes:
+        raise LogError(f"{n_episodes} episodes are too few to split. Leave train_share out.")
+    groups = (
+        [rng.permutation(n_episodes) >= size for _ in range(count)[first : first + _SPLITS_A_TASK]]
+        for first in range(0, count, _SPLITS_A_TASK)
+    )
+    workers = Parallel(
+        log.n_jobs if count > _SPLITS_A_TASK else 1, return_as="generator", max_nbytes=None
+    )
+    tasks = (
+        delayed(_score)(log.afresh(), problem.policy, fitter, held, normalised) for held in groups
+    )
+    results: Iterable[Splits] = workers(tasks)
+    return reduce(Splits.plus, results)
+
+
+def _score(
+    log: Log, policy: Any, fitter: Fitter, held_out: Iterable[Array], normalised: bool
+) -> Splits:
+    def one(held: Array) -> Splits:
+        control = fit(Split(~held[:, None], np.zeros(len(held), np.int64)))
+        estimate = _on_episodes(problem, control, held, normalised)
+        kept = control.times(held, log.data.episodes)
+        return Splits((estimate.value,), (estimate.standard_error,), kept, 1 * held)
+
+    with seeded_globals(log.seed), closing(log), closing(Problem(log, policy)) as problem:
+        fit = fitter(problem)
+        return reduce(Splits.plus, map(one, held_out))
+
+
+def _on_episodes(problem: Problem, control: Control, chosen: Array, normalised: bool) -> Estimate:
+    rows = chosen[problem.data.episodes]
+    part = Control(control.q[rows], control.v[rows], control.cut[chosen])
+    estimate = weighted_estimate(problem.restricted(chosen), part, normalised=normalised)
+    return replace(estimate, influence=None)
