@@ -25,11 +25,14 @@ plugins:
           options:
             extensions: [docs/fence_doctests.py]
             heading_level: 3
+            inherited_members: [dataset, flush, weighted]
             members_order: source
             filters:
               - "!^_"
               # Members that serve the library's other parts.
-              - "!^(HEADINGS|cells|run|solve|answer|checked|pessimistic_scores|log_weights|missing)$"
+              - "!^(HEADINGS|cells|run|pessimistic_scores|log_weights|missing)$"
+              - "!^(to_latent|to_action|log_slope|bends|followed_by|mixed|is_lookup|agent_actions)$"
+              - "!^(chooser|handicaps|scores_every_episode|update_child_locals)$"
             show_bases: false
             show_if_no_docstring: true
             show_root_heading: true
