@@ -1,6 +1,6 @@
 """Time and memory as logs grow, in memory and streamed from disk.
 
-Run `python benchmarks/speed_scale.py [growth] [shapes] [stream]`; all three by default.
+Run `python benchmarks/speed_scale.py [finite] [continuous] [shapes] [stream]`; all by default.
 """
 
 import sys
@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+from gymnasium.spaces import Discrete
 from speed_arrays import random_log
 from speed_tools import (
     allocated_megabytes,
@@ -20,8 +21,9 @@ from speed_tools import (
 )
 
 import gym_ope
+from gym_ope.cli.scoring import evaluator_classes
 from gym_ope.data import LogWriter
-from gym_ope.evaluators import DR, FQE, IS, MAGIC, MRDR, PDIS, SCOPE, Auto, DoubleRL, DualDICE
+from gym_ope.evaluators import DR, PDIS, SCOPE, Auto
 
 ENV, GAMMA = "SparseGrid-v0", 0.98
 SIZES, STREAMED_STEPS = (10**5, 10**6, 10**7), 10**8
@@ -41,14 +43,28 @@ def cost(evaluator, data, target, gamma=GAMMA):
     return timed(run)[0], megabytes
 
 
-def growth():
-    data = gym_ope.collect(ENV, safe(0.5), SIZES[-1] // 10, seed=0)
+def growth(env, behaviour, target, n_episodes):
+    data = gym_ope.collect(env, behaviour, n_episodes, seed=0)
+    assert data.n_steps >= SIZES[-1]
     logs = [data[: np.searchsorted(data.offsets, size)] for size in SIZES]
-    print_head("ns and bytes a step", *(f"{size:,} steps" for size in SIZES))
-    for kind in (IS, PDIS, DR, MRDR, SCOPE, MAGIC, FQE, DualDICE, DoubleRL, Auto):
-        kind().evaluate(data[:100], safe(0.3))
-        costs = [np.divide(cost(kind(), log, safe(0.3)), log.n_steps) for log in logs]
-        print_row(f"`{kind.__name__}`", *(f"{s * 1e9:.0f} ns, {mb * 1e6:.0f} B" for s, mb in costs))
+    del data
+    print_head(env, *(f"{size:,} steps" for size in SIZES))
+    for evaluator in (kind() for kind in evaluator_classes()):
+        evaluator.evaluate(logs[0][:20], target, gamma=GAMMA)
+        costs = [cost(evaluator, log, target) for log in logs]
+        print_row(f"`{evaluator.name}`", *(f"{s:.3g} s, {mb:,.0f} MB" for s, mb in costs))
+
+
+def finite():
+    growth(ENV, safe(0.5), safe(0.3), SIZES[-1] // 10)
+
+
+def continuous():
+    def balance(states):
+        return (states @ [0.02, 0.05, 1, 0.3] > 0).astype(int)
+
+    policy = partial(gym_ope.as_policy, balance, Discrete(2), batched=True)
+    growth("CartPole-v1", policy(epsilon=0.6), policy(epsilon=0.55), SIZES[-1] // 100)
 
 
 def shapes():
@@ -94,6 +110,6 @@ def stream():
 
 
 if __name__ == "__main__":
-    for study in (growth, shapes, stream):
+    for study in (finite, continuous, shapes, stream):
         if study.__name__ in sys.argv or not sys.argv[1:]:
             study()

@@ -9,7 +9,8 @@ from gym_ope.batches import Array, concatenate, take
 from gym_ope.data import Dataset
 from gym_ope.models.log import Cache, Log
 from gym_ope.models.states import number_states
-from gym_ope.policies import Context, Distribution, Policy, Replay, as_policy, decide, replay
+from gym_ope.policies import Context, Distribution, Policy, as_policy, decide, replay
+from gym_ope.policies.batching import Replay
 from gym_ope.policies.distributions import join
 
 

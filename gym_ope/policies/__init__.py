@@ -1,14 +1,13 @@
 """Policies: one batched protocol, and adapters for whatever the user already has."""
 
-from gym_ope.policies.base import Context, Decision, Policy, Prediction
-from gym_ope.policies.batching import Replay, decide, replay
-from gym_ope.policies.checking import PolicyCheck, check_policy
+from gym_ope.policies.base import Context, Decision, Policy
+from gym_ope.policies.batching import decide, replay
+from gym_ope.policies.checking import check_policy
 from gym_ope.policies.convert import as_policy
 from gym_ope.policies.distributions import (
     Categorical,
     ClippedGaussian,
     Distribution,
-    Factored,
     SquashedGaussian,
 )
 from gym_ope.policies.training import training_distribution
@@ -19,11 +18,7 @@ __all__ = [
     "Context",
     "Decision",
     "Distribution",
-    "Factored",
     "Policy",
-    "PolicyCheck",
-    "Prediction",
-    "Replay",
     "SquashedGaussian",
     "as_policy",
     "check_policy",

@@ -15,10 +15,10 @@ from gym_ope.policies import (
     Context,
     Distribution,
     Policy,
-    Prediction,
     as_policy,
     decide,
 )
+from gym_ope.policies.base import Prediction
 from gym_ope.policies.randomness import seeded_globals
 
 # A seed that no loop is likely to share, since reference draws must not echo the loop's own.

@@ -22,6 +22,7 @@ BOOSTER = HistGradientBoostingRegressor(
 def test_each_member_reads_its_own_trees_as_scikit_learn_does(learner, reference):
     rng = np.random.default_rng(0)
     states, queries = rng.normal(size=(2, 600, 3)).astype(np.float32)
+    states = states.clip(-2, 2).round(1)  # few enough values that no binning merges them
     targets, groups = 5 + np.sin(states).sum(axis=1, keepdims=True), rng.integers(2, size=600)
     inputs = Inputs(states, np.zeros((600, 0)), np.zeros(600, np.int64))
     predictor = learner(Examples(inputs, targets, groups, np.eye(2, dtype=bool), 1))

@@ -54,7 +54,8 @@ def test_dask_workers_read_the_parts_themselves(log, monkeypatch):
 
 
 STUCK = """
-import sys, time
+import signal, sys, time
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits SIG_IGN.
 import gym_ope
 from tests.scale.logs import stream_of
 

@@ -64,7 +64,8 @@ def additive(examples: Examples) -> Basis:
 
     def curves(x: Array, out: Array) -> None:
         out[:, : x.shape[1]] = x**2
-        out[:, x.shape[1] :] = np.abs(x[:, :, None] - knots).reshape(len(x), -1)
+        gaps = x.repeat(count, axis=1)
+        np.abs(np.subtract(gaps, knots.ravel(), out=gaps), out=out[:, x.shape[1] :])
 
     return _extended(examples, curves, np.ones(knots.size + len(knots)))
 

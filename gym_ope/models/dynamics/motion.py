@@ -63,20 +63,22 @@ class Changes:
         Stopping noise at a wall would move its mean, so the gap to the wall shrinks by the share
         that all the draws overshoot. A pair of columns that the log keeps on a circle stays on it.
         """
-        free = states + self.centre + self.scale * _clip(scaled_changes, *self._change_limits)
-        held = _clip(free, *self._state_limits)
-        after: Array = held[0]
-        for side, column, place in self._walls if len(free) > 1 else ():
-            inwards = 1 - 2 * side
-            beyond = np.maximum(inwards * (place - free[:, :, column]), 0).sum(axis=0)
-            room = np.abs(held[:, :, column] - place).sum(axis=0)
-            share = np.minimum(beyond, room) / np.maximum(room, 1e-300)
-            after[:, column] -= share * (after[:, column] - place)
+        after = _clip(self._moved(states, scaled_changes[0], slice(None)), *self._state_limits)
+        for side, column, place in self._walls if len(scaled_changes) > 1 else ():
+            gaps = (1 - 2 * side) * (self._moved(states, scaled_changes, column) - place)
+            room = np.maximum(gaps, 0).sum(axis=0)
+            kept = np.maximum(gaps.sum(axis=0), 0) / np.maximum(room, 1e-300)
+            after[:, column] -= (1 - kept) * (after[:, column] - place)
         for pair, origin, radii in self._circles:
             unit = (after[:, pair] - origin) / radii
             length = np.maximum(np.hypot(*unit.T), 1e-12)
             after[:, pair] = origin + radii * unit / length[:, None]
         return after
+
+    def _moved(self, states: Array, scaled_changes: Array, columns: int | slice) -> Array:
+        low, high = (limit[columns] for limit in self._change_limits)
+        changes = self.scale[columns] * _clip(scaled_changes[..., columns], low, high)
+        return np.asarray(states[:, columns] + (self.centre[columns] + changes))
 
 
 class Motion:

@@ -13,6 +13,8 @@ from gym_ope.compiled import compiled
 from gym_ope.models.dynamics.neighbours import Predictor
 from gym_ope.models.dynamics.transitions import Examples, Inputs
 
+_BINS = 63
+
 
 class _Nodes(NamedTuple):
     """`children` (nodes, 2) is negative at a leaf, and `values` is (nodes, targets)."""
@@ -46,11 +48,11 @@ def tree(examples: Examples, **limits: int) -> Predictor:
 def boosted(examples: Examples) -> Predictor:
     from sklearn.ensemble import HistGradientBoostingRegressor
 
-    joined, weights = examples.inputs.joined().astype(np.float32), examples.weights
+    joined, weights = np.apply_along_axis(_binned, 0, examples.inputs.joined()), examples.weights
 
     def fit(rows: Array) -> list[_Nodes]:
         model = HistGradientBoostingRegressor(
-            max_iter=50, max_leaf_nodes=12, max_bins=63, early_stopping=False, random_state=0
+            max_iter=50, max_leaf_nodes=12, max_bins=_BINS, early_stopping=False, random_state=0
         )
         own = None if weights is None or np.ptp(weights) == 0 else weights[rows]
         model.fit(joined[rows], examples.targets[rows, 0], own)
@@ -58,6 +60,14 @@ def boosted(examples: Examples) -> Predictor:
         return [trees[0]._replace(values=trees[0].values + model._baseline_prediction), *trees[1:]]
 
     return _Forest(examples, fit)
+
+
+def _binned(values: Array) -> Array:
+    """The nearest of a few quantiles. Binning once spares each member most of its fitting time."""
+    levels = np.unique(values)
+    if len(levels) > _BINS:
+        levels = np.quantile(values, (np.arange(_BINS) + 0.5) / _BINS)
+    return np.asarray(levels[np.searchsorted((levels[1:] + levels[:-1]) / 2, values)])
 
 
 def _boosting_stage(nodes: Array) -> _Nodes:
