@@ -11,13 +11,15 @@ from gym_ope.data import Dataset
 from gym_ope.data.dataset import PathName
 from gym_ope.evaluators.base import Evaluator
 from gym_ope.evaluators.direct import HISTORY_MATTERS, NOT_MARKOV, usable_check, vouched_for
-from gym_ope.evaluators.rollout import ModelRollout, prefers_table, rollout_limits
+from gym_ope.evaluators.rollout import DISCREDITED, ModelRollout, prefers_table, rollout_limits
 from gym_ope.evaluators.table import tabular_estimate
 from gym_ope.inference import Concern, Estimate
+from gym_ope.models.fitting import held_out_values, start_value
 from gym_ope.models.markov import history_evidence
 from gym_ope.models.problem import Problem
 from gym_ope.models.tabulation import is_tabular
 
+_POOR_REPLAY = 0.5  # a held-out error, where assuming no change has 1
 _CONTRADICTION_LEVEL = 0.99
 _CONTRADICTED = Concern(
     "caution",
@@ -31,9 +33,9 @@ class Auto(Evaluator[Estimate]):
     """A model's value, unless the log gives a reason to prefer importance weights.
 
     The model is a table where states recur, and otherwise the dynamics with the least held-out
-    multi-step error. Weighted `DR` takes over where it contradicts the model, where the past
-    predicts the table's residuals, or where its interval is the narrower one.
-    `diagnostics["method"]` says what was chosen and why.
+    multi-step error, or fitted Q if even those are poor. Weighted `DR` takes over where it
+    contradicts the model, where the past predicts the table's residuals, or where its interval is
+    the narrower one. `diagnostics["method"]` says what was chosen and why.
 
     >>> import gym_ope
     >>> uniform = gym_ope.reference_policy("SparseGrid-v0", "uniform")
@@ -81,9 +83,7 @@ def _from_table(problem: Problem) -> Estimate:
 
 
 def _from_dynamics(problem: Problem) -> Estimate:
-    rollouts = ModelRollout().estimate(problem)
-    model = Estimate(**{field.name: getattr(rollouts, field.name) for field in fields(Estimate)})
-    model, check = replace(model, limits=rollout_limits(problem)), problem.shared(usable_check)
+    model, check = _model_estimate(problem), problem.shared(usable_check)
     method = model.diagnostics["method"]
     if check is None:
         return model.noting(method=f"{method}; importance weights would add only noise")
@@ -101,6 +101,18 @@ def _from_dynamics(problem: Problem) -> Estimate:
     elif share > 0.005:
         method = f"{1 - share:.0%} {method}; {share:.0%} weighted DR, by their intervals' widths"
     return _moved(leader, value).noting(method=method)
+
+
+def _model_estimate(problem: Problem) -> Estimate:
+    """Rollouts, unless their errors are large and persist. Fitted Q feeds no state back in."""
+    rollouts = ModelRollout().estimate(problem)
+    model = Estimate(**{field.name: getattr(rollouts, field.name) for field in fields(Estimate)})
+    model, found = replace(model, limits=rollout_limits(problem)), model.diagnostics
+    if found.get("history_dependence", 0.0) < DISCREDITED or found["held_out_error"] < _POOR_REPLAY:
+        return model
+    values = held_out_values(problem)
+    method = f"Q from {values.name}, since no dynamics replay the log well"
+    return replace(model, value=start_value(problem, values)).noting(method=method)
 
 
 def _contradicts(problem: Problem, check: Estimate | None, model: Estimate) -> bool:

@@ -7,7 +7,7 @@ from gym_ope.evaluators.base import Evaluator
 from gym_ope.evaluators.direct import doubting_history, vouched_for
 from gym_ope.evaluators.table import tabular_estimate
 from gym_ope.inference import Estimate
-from gym_ope.models.fitting import fit_values, full_values
+from gym_ope.models.fitting import fit_values, full_values, start_value
 from gym_ope.models.problem import Problem
 from gym_ope.models.tabular import TabularValues
 
@@ -38,5 +38,5 @@ class FQE(Evaluator[Estimate]):
         )
         if isinstance(values, TabularValues):
             return doubting_history(problem, problem.shared(tabular_estimate))
-        value = float(values.control.v[problem.data.offsets[:-1]].mean())
+        value = start_value(problem, values)
         return vouched_for(problem, value).noting(method=f"Q from {values.name}")

@@ -26,7 +26,7 @@ from gym_ope.models.ratios import lacking_mass
 
 _MOST_ROLLOUTS = 1_000_000
 _OFF_THE_TABLE = 0.1
-_POOR = 0.25  # a history dependence at which a model says nothing
+DISCREDITED = 0.25  # a history dependence at which a model says nothing
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -160,7 +160,7 @@ def _doubted(problem: Problem) -> RolloutEstimate:
     doubts = {
         "The episode's past or clock predicts what the model gets wrong, so observations hide "
         "some state or the model is too coarse. Log the hidden variables, or more episodes.": (
-            (dependence - HISTORY_MATTERS) / (_POOR - HISTORY_MATTERS)
+            (dependence - HISTORY_MATTERS) / (DISCREDITED - HISTORY_MATTERS)
         ),
         "The target acts differently on the model's images than on logged ones. "
         "Log the state behind the images if you can.": (

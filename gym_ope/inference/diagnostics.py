@@ -59,8 +59,10 @@ def size_concerns(effective_size: float, n_episodes: int) -> list[Concern]:
     remedy = "Log with a policy nearer the target."
     if effective_size >= min(2, n_episodes):
         more = ceil(n_episodes * (ENOUGH_EPISODES / effective_size - 1) - 1e-6)
-        remedy = f"Log about {more:,} more episodes, or use a behaviour policy nearer the target."
-    text = f"The {n_episodes:,} episodes are worth {effective_size:.1f} of the target's. {remedy}"
+        wanted = "1 more episode" if more == 1 else f"{more:,} more episodes"
+        remedy = f"Log about {wanted}, or use a behaviour policy nearer the target."
+    subject = "The one episode is" if n_episodes == 1 else f"The {n_episodes:,} episodes are"
+    text = f"{subject} worth {effective_size:.1f} of the target's. {remedy}"
     return [Concern("unsupported" if effective_size < TOO_FEW_EPISODES else "caution", text)]
 
 

@@ -19,7 +19,8 @@ from gym_ope.progress import track
 
 _ROW_STEPS = 2_000_000  # training rows times steps
 _FEWEST_ROWS, _MOST_ROWS = 10_000, 40_000
-_SETTLED = 1e-4  # a change, as a share of the values' size, below which refitting stops
+_SETTLED = 3e-3  # a change, as a share of the values' size, below which refitting stops
+_NEGLIGIBLE_MASS = 1e-4
 
 
 def state_inputs(problem: Problem) -> Callable[[Array], Array]:
@@ -38,6 +39,27 @@ def state_inputs(problem: Problem) -> Callable[[Array], Array]:
     return lambda points: np.hstack(
         [encode(take(log.points, points)), encode_extras(take(numeric, points))]
     )
+
+
+class _Changes:
+    """How far each backup has moved the values: the largest move, and the root mean square."""
+
+    def __init__(self) -> None:
+        self._sizes: list[Array] = []
+        self._least = np.full(2, np.inf)
+
+    def add(self, moves: Array) -> None:
+        self._sizes.append(np.array([np.abs(moves).max(), np.sqrt(np.mean(moves**2))]))
+        self._least = np.minimum(self._least, self._sizes[-1])
+
+    @property
+    def are_growing(self) -> bool:
+        """An exact backup never moves a value further than the one before it did."""
+        return bool((self._sizes[-1] > np.maximum(2 * self._least, 0.1 * self._sizes[0])).all())
+
+    def have_settled(self, remaining: float, scale: float) -> bool:
+        """Whether the discounted steps still to fit, at this rate, would move nothing."""
+        return len(self._sizes) > 1 and bool(self._sizes[-1][0] * remaining <= _SETTLED * scale)
 
 
 class FittedQ(Values):
@@ -64,7 +86,8 @@ class FittedQ(Values):
         self._next = np.where(self._continues[:, 0], log.successors[rows], rows)
         self._kept: dict[int, Any] = {}
         self.control = empty_control(log)
-        self._solve()
+        while not self._solve():
+            self._kept.clear()
 
     def state_values(self, observations: Batch, step: int) -> Array:
         policy = self.problem.policy
@@ -101,7 +124,7 @@ class FittedQ(Values):
             sums[0] += ratio
             sums[1] += ratio * self._predict(model, logged, step)
             sums[2] += ratio * self._predict(model, here(step), step)
-            if pool or discount * mass.sum() < _SETTLED:
+            if pool or discount * mass.sum() < _NEGLIGIBLE_MASS:
                 break
             inputs = self._next_inputs(step + 1)
             following = self._predict(self._kept[step + 1], inputs, step + 1)
@@ -112,28 +135,27 @@ class FittedQ(Values):
         columns[:, self._rows] = sums[:, np.arange(len(models)), models]
         return Occupancy(*columns)
 
-    def _solve(self) -> None:
+    def _solve(self) -> bool:
+        """False if the values ran away, and the learner was stiffened for another try."""
         log, data = self.problem.log, self.problem.data
         rewards = data.rewards[self._rows, None]
         following = np.zeros((len(rewards), self.split.training.shape[1]), order="F")
-        model, settled = None, False
+        model, settled, changes = None, False, _Changes()
         for step in track(range(data.horizon - 1, -1, -1), "Fitting Q"):
             if not settled:
                 targets = rewards + log.gamma * self._continues * following
                 model = self._learner.fit(targets, int(step == data.horizon - 1))
                 previous, following = following, self._predict(model, self._next_inputs(step), step)
-                settled = self._has_settled(previous, following, step)
+                if not self._by_step and step < data.horizon - 1:
+                    changes.add(following - previous)
+                    if changes.are_growing and self._learner.stiffen():
+                        return False
+                    remaining = log.discounts[:step].sum()
+                    settled = changes.have_settled(remaining, np.abs(following).max())
             if isinstance(self._learner, RidgeLearner):
                 self._kept[step] = model
             self._score(model, step)
-
-    def _has_settled(self, previous: Array, following: Array, step: int) -> bool:
-        """Whether all the steps still to fit, at this rate of change, would move nothing."""
-        if self._by_step or step >= self.problem.data.horizon - 2:
-            return False
-        remaining = self.problem.log.discounts[:step].sum()
-        change = np.abs(following - previous).max() * remaining
-        return bool(change <= 30 * _SETTLED * np.abs(following).max())
+        return True
 
     def _score(self, model: Any, step: int) -> None:
         log, data, (q, v, cut) = self.problem.log, self.problem.data, self.control

@@ -46,5 +46,9 @@ def held_out_values(problem: Problem, folds: int = FOLDS) -> Values:
     return problem.shared(_cross_fitted, folds)
 
 
+def start_value(problem: Problem, values: Values) -> float:
+    return float(values.control.v[problem.data.offsets[:-1]].mean())
+
+
 def _cross_fitted(problem: Problem, folds: int) -> Values:
     return fit_values(problem, problem.log.folds(folds))

@@ -44,6 +44,10 @@ class Learner(ABC):
     def predict(self, model: Any, inputs: Any) -> Array:
         """(rows, F) values for what `for_actions` or `for_policy` made."""
 
+    def stiffen(self) -> bool:
+        """Fit less closely from now on, if that is possible."""
+        return False
+
     def for_actions(self, states: Array, actions: Array) -> Any:
         return [
             (np.column_stack([states, self.action_basis(actions)[:, 1:]]), np.ones(len(states)))
@@ -100,6 +104,14 @@ class RidgeLearner(Learner):
     def __init__(self, log: Log, sample: Sample) -> None:
         super().__init__(log, sample)
         self._inputs = self.for_actions(sample.states, sample.actions)
+        self._penalties = _PENALTIES
+
+    def stiffen(self) -> bool:
+        """Raise the least penalty a hundredfold."""
+        if not len(stiffer := self._penalties[4:]):
+            return False
+        self._penalties = stiffer
+        return True
 
     @cached_property
     def state_basis(self) -> RadialBasis:
@@ -120,11 +132,11 @@ class RidgeLearner(Learner):
         centred = targets - means
         weighted = weights * centred
         rotated = (self._moments(self._inputs, weighted)[:, None] @ axes)[:, 0]
-        inverse = 1 / (sizes + _PENALTIES)
+        inverse = 1 / (sizes + self._penalties)
         explained = (rotated**2 * inverse * (2 - sizes * inverse)).sum(axis=2)
         errors = np.maximum(np.einsum("rf,rf->f", weighted, centred) - explained, 0)
         freedom = np.maximum(1 - 1.5 * (sizes * inverse).sum(axis=2) / total, 1e-3)
-        penalties = _PENALTIES.ravel()[np.argmin(errors / freedom**2, axis=0)]
+        penalties = self._penalties.ravel()[np.argmin(errors / freedom**2, axis=0)]
         return RidgeModel(self._solve(rotated, pool, penalties), means, penalties)
 
     def predict(self, model: RidgeModel, inputs: tuple[Array, Array]) -> Array:

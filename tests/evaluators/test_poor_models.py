@@ -1,0 +1,45 @@
+"""Logs on which a regression runs away, or no dynamics fit."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import gym_ope
+from gym_ope.evaluators import DR, PDIS
+from gym_ope.models.learners import RidgeLearner
+from tests.models.dynamics_logs import TWO, play, starts
+
+EVEN = gym_ope.as_policy(lambda states: np.full((len(states), 2), 0.5), TWO, batched=True)
+
+
+def with_even_propensities(data):
+    return replace(data, log_propensities=np.full(data.n_steps, np.log(0.5)))
+
+
+def bouncing(states, actions, rng):
+    """Slow drift, with rare large kicks that also cost a lot."""
+    kicked = rng.random((len(states), 1)) < 0.02
+    after = 0.98 * states + rng.normal(size=states.shape) * np.where(kicked, 3.0, 0.02)
+    ended = rng.random(len(states)) < 0.002 + 0.03 * (np.abs(after).max(axis=1) > 2)
+    return after, after[:, 0] - states[:, 0] + actions - 100.0 * ended, ended
+
+
+def test_fitted_values_that_run_away_are_fitted_again_more_stiffly(monkeypatch):
+    data = with_even_propensities(play(bouncing, starts(40, 6), 200))
+    plain, robust = (kind().evaluate(data, EVEN, gamma=0.995) for kind in (PDIS, DR))
+    monkeypatch.setattr(RidgeLearner, "stiffen", lambda _: False)
+    unchecked = DR().evaluate(data, EVEN, gamma=0.995)
+    assert robust.standard_error < 1.5 * plain.standard_error < unchecked.standard_error
+
+
+def test_auto_turns_to_fitted_values_where_no_dynamics_replay_the_log():
+    def drift(states, actions, rng):
+        hidden = states[:, 1:]
+        after = np.hstack([hidden + 2 * rng.normal(size=hidden.shape), hidden])
+        return after, hidden[:, 0] + actions, False
+
+    data = play(drift, 2 * starts(150), 12, show=lambda states: states[:, :1])
+    estimate = gym_ope.evaluate(data, lambda _: 1)
+    assert "no dynamics" in estimate.diagnostics["method"]
+    assert estimate.value == pytest.approx(12, abs=3)
