@@ -30,6 +30,7 @@ bench: .venv/dev-installed $(PEERS)/installed
 	$(BIN)/python benchmarks/logging_speed.py
 	$(BIN)/python benchmarks/env_speed.py
 	$(BIN)/python benchmarks/speed_agents.py
+	$(BIN)/python benchmarks/speed_interfaces.py
 	$(BIN)/python benchmarks/speed_scale.py
 
 $(BIN)/pip:
