@@ -11,6 +11,7 @@ import numpy as np
 
 import gym_ope
 from gym_ope.evaluators import MCTSMoE
+from gym_ope.evaluators.base import solve
 from gym_ope.models.dynamics import simulate
 from gym_ope.models.log import Log
 from gym_ope.models.mixture.panel import convene
@@ -24,7 +25,7 @@ def timed(function, *arguments):
 
 
 def measure(evaluator: MCTSMoE, problem: Problem) -> str:
-    _, whole = timed(evaluator.solve, problem)
+    _, whole = timed(solve, evaluator, problem)
     panel, starts = convene(problem.log, evaluator.experts), np.arange(len(problem.data))
     step = evaluator.chooser(problem, panel)
     rollouts, fast = timed(simulate, problem, step, starts, step.rng)
