@@ -13,12 +13,13 @@ from gym_ope.data import Dataset
 from gym_ope.data.behaviour import ROUNDING
 from gym_ope.errors import LogError, PolicyError
 from gym_ope.inference.kernel import Control, episode_scores
-from gym_ope.inference.weights import Weights, plain_weights
+from gym_ope.inference.weights import Weights
 from gym_ope.models.log import Log
 from gym_ope.models.ratios import censoring_by_step
 
 _BLOCK_ROWS = 2**18
 _MOST_UNROLLED = 16
+_MOST_WEIGHT, _LEAST_PROPENSITY = 1e130, 1e-300  # keep every product finite
 _UNSUITED = "dr_value needs Discrete actions, each with its propensity. Use DR()."
 
 
@@ -46,7 +47,7 @@ def dr_value(
         _table("probabilities", probabilities, shape),
         _table("q_values", q_values, shape),
     )
-    censoring = censoring_by_step(log)[data.steps] if len(log.unfinished) else None
+    censoring = np.exp(censoring_by_step(log))[data.steps] if len(log.unfinished) else None
     # Only self-normalisation ties episodes together. Without it, small blocks spare memory.
     size = data.n_steps if weighted else _BLOCK_ROWS
     firsts = np.searchsorted(data.offsets, np.arange(0, data.n_steps, size))
@@ -64,7 +65,7 @@ def _score_sum(
     assert isinstance(data.action_space, Discrete)
     assert data.log_propensities is not None
     rows, offsets = slice(offsets[0], offsets[-1]), read_only(offsets - offsets[0])
-    ratios, q, v = np.empty((3, offsets[-1]))
+    chosen, q, v = np.empty((3, offsets[-1]))
     start, n_actions = int(data.action_space.start), target.shape[1]
     # A tuple's length is known when compiling, which lets the loop take several rows at once.
     columns = (0,) * n_actions if n_actions <= _MOST_UNROLLED else np.zeros(n_actions)
@@ -74,7 +75,7 @@ def _score_sum(
         columns,
         target[rows].ravel(),
         q_table[rows].ravel(),
-        ratios,
+        chosen,
         q,
         v,
     )
@@ -85,17 +86,18 @@ def _score_sum(
             f"probabilities are {target[row]} and the Q-values {q_table[row]}. Give probabilities "
             "that are at least 0 and sum to 1, and finite Q-values."
         )
-    with np.errstate(divide="ignore"):
-        np.subtract(np.log(ratios, out=ratios), data.log_propensities[rows], out=ratios)
     if censoring is not None:  # No Q is given after a cut, so the episodes that go on stand in.
-        ratios += censoring[rows]
-        v *= np.exp(censoring[rows])
-    factors = log.discounts[: np.diff(offsets).max()]
+        chosen *= censoring[rows]
+        v *= censoring[rows]
+    factors, logged = log.discounts[: np.diff(offsets).max()], data.log_propensities[rows]
     if weighted:
-        weights = Weights.from_log_ratios(offsets, ratios, data.finished[block])
+        with np.errstate(divide="ignore"):
+            weights = Weights.from_log_ratios(
+                offsets, np.log(chosen) - logged, data.finished[block]
+            )
         scaled, factors = weights.scaled, factors * weights.normaliser
     else:
-        scaled = plain_weights(offsets, ratios, len(factors))
+        _multiply(offsets, chosen, scaled := np.exp(logged))
     control = Control(q, v, np.zeros(len(offsets) - 1))
     terms = offsets, scaled, factors, data.rewards[rows], control, log.gamma
     return float(episode_scores(*terms)[0].sum())
@@ -134,3 +136,14 @@ def _pick(
             own_value = value if column == action else own_value
         chosen[row], q[row] = own_chance, own_value
         v[row] = np.nan if negative | (abs(total - 1) > 10 * ROUNDING) else mean
+
+
+@partial(compiled, error_model="numpy")
+def _multiply(offsets: Array, chosen: Array, propensities: Array) -> None:
+    """Turn propensities into weights. Nothing divides by those, so they need no logarithms."""
+    for episode in range(len(offsets) - 1):
+        rows, weight = slice(offsets[episode], offsets[episode + 1]), 1.0
+        above, below = chosen[rows], propensities[rows]
+        for step in range(len(above)):
+            weight *= above[step] / (below[step] + _LEAST_PROPENSITY)
+            below[step] = weight = _MOST_WEIGHT if weight > _MOST_WEIGHT else weight

@@ -121,15 +121,6 @@ class Weights:
         return sums
 
 
-def plain_weights(offsets: Array, log_ratios: Array, longest: int) -> Array:
-    """The products of ratios alone, with none of the sums of `Weights`. Overwrites `log_ratios`."""
-    logs, most = log_ratios, np.zeros(longest)
-    _accumulate(offsets, logs, logs, np.empty(len(offsets) - 1), most)
-    if most.max() > _LOG_CEILING:
-        np.minimum(logs, _LOG_CEILING, out=logs)
-    return np.asarray(np.exp(logs, out=logs))
-
-
 def count_lengths(lengths: Array, unfinished: Array) -> Array:
     """(2, T + 1): how many episodes have each length, and how many of those were cut off."""
     every = np.bincount(lengths)

@@ -56,3 +56,8 @@ def test_wrong_shapes_and_unknown_propensities_are_refused():
     for weighted in (False, True):
         with pytest.raises(gym_ope.LogError, match="propensity"):
             dr_value(unknown, [[1, 0]], [[0, 0]], weighted=weighted)
+
+
+def test_weights_that_overflow_and_then_vanish_leave_a_finite_value():
+    data = log_of([[(0, 0, 0, 1e-3)] * 200 + [(0, 1, 5, 0.5)]])
+    assert dr_value(data, np.tile([1, 0], (201, 1)), np.zeros((201, 2))) == 0
