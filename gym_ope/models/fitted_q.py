@@ -20,6 +20,7 @@ from gym_ope.progress import track
 _ROW_STEPS = 2_000_000  # training rows times steps
 _FEWEST_ROWS, _MOST_ROWS = 10_000, 40_000
 _SETTLED = 3e-3  # a change, as a share of the values' size, below which refitting stops
+_CHUNK = 1024  # rows whose features stay in the processor's cache
 _NEGLIGIBLE_MASS = 1e-4
 
 
@@ -164,10 +165,11 @@ class FittedQ(Values):
             values = self._predict(model, inputs, step)
             return np.asarray(values[np.arange(len(episodes)), self.split.scorer[episodes]])
 
-        if len(rows := log.rows_at(step)):
-            logged = self._learner.for_actions(self._encode(rows), data.actions[rows])
-            q[rows] = own(logged, data.episodes[rows])
-            v[rows] = own(self._logged_policy(rows), data.episodes[rows])
+        every = log.rows_at(step)
+        for rows in (every[first : first + _CHUNK] for first in range(0, len(every), _CHUNK)):
+            target = self.problem.target_at_points.take(rows)
+            inputs = self._learner.for_both(self._encode(rows), data.actions[rows], target)
+            q[rows], v[rows] = (own(each, data.episodes[rows]) for each in inputs)
         if (now := data.lengths[log.unfinished] == step).any():
             episodes = log.unfinished[now]
             cut[episodes] = own(self._logged_policy(log.cut_points[now]), episodes)

@@ -60,6 +60,9 @@ class Learner(ABC):
             for k in range(weights.shape[1])
         ]
 
+    def for_both(self, states: Array, actions: Array, policy: Distribution) -> tuple[Any, Any]:
+        return self.for_actions(states, actions), self.for_policy(states, policy)
+
 
 class RegressorLearner(Learner):
     """Any scikit-learn regressor, on the encoded state and action."""
@@ -124,6 +127,10 @@ class RidgeLearner(Learner):
 
     def for_policy(self, states: Array, distribution: Distribution) -> tuple[Array, Array]:
         return _single(self.state_basis(states), self.action_basis.mean(distribution, self.rng))
+
+    def for_both(self, states: Array, actions: Array, policy: Distribution) -> tuple[Any, Any]:
+        logged = self.for_actions(states, actions)
+        return logged, _single(logged[0].T, self.action_basis.mean(policy, self.rng))
 
     def fit(self, targets: Array, pool: int) -> RidgeModel:
         weights, (sizes, axes) = self.sample.weights[pool], self._spectra[pool]

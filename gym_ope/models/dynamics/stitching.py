@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gym_ope.batches import Array, take
+from gym_ope.batches import Array, distinct_rows, take
 from gym_ope.errors import LogError
 from gym_ope.models.dynamics.base import Dynamics, Outcome, Query
 from gym_ope.models.dynamics.neighbours import LoggedStates, Neighbours, by_value, fingerprints
@@ -75,10 +75,14 @@ class Stitching(Dynamics):
 
     def _buckets(self, rows: Array, keys: Array) -> Buckets:
         data = self.transitions.log.data
-        distinct, codes, counts = np.unique(keys, return_inverse=True, return_counts=True)
+        examples, codes = distinct_rows(keys)
+        distinct, counts = keys[examples], np.bincount(codes)
         offsets = np.r_[0, np.cumsum(counts)]
-        outcomes = number_rows((codes, self.transitions.log.shared(_successors)[rows])).codes
-        ordered = rows[np.lexsort((-np.bincount(outcomes)[outcomes], codes))]
+        firsts, outcomes = distinct_rows((codes, self.transitions.log.shared(_successors)[rows]))
+        ranks = distinct_rows((codes[firsts], -np.bincount(outcomes)))[1]
+        # NumPy sorts small integers in linear time.
+        order = np.argsort(ranks.astype(np.min_scalar_type(len(ranks)))[outcomes], kind="stable")
+        ordered = rows[order]
         means = (np.bincount(codes, x[rows]) / counts for x in (data.rewards, data.terminated))
         return Buckets(distinct, offsets, ordered, ordered[offsets[:-1]], *means)
 
