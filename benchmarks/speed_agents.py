@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from speed_tools import (
+    allocated_megabytes,
     best_times,
     in_new_process,
     peer,
@@ -81,7 +82,9 @@ def comparing(name, data, targets, repeats=1):
         lambda: [gym_ope.evaluate(data, each, gamma=GAMMA) for each in targets],
         repeats=repeats,
     )
-    print_row(name, f"{apart:.2f} s", f"{together:.2f} s", f"{apart / together:.1f}")
+    megabytes = allocated_megabytes(partial(gym_ope.compare, data, targets, gamma=GAMMA))
+    cells = f"{apart:.2f} s", f"{together:.2f} s, {megabytes:.0f} MB", f"{apart / together:.1f}"
+    print_row(name, *cells)
 
 
 def comparing_tables():

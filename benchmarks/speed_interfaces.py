@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from speed_start import seconds_of
-from speed_tools import best_times, print_head, print_row, timed
+from speed_tools import allocated_megabytes, best_times, print_head, print_row, timed
 from stable_baselines3 import PPO
 
 import gym_ope
@@ -31,7 +31,11 @@ def times(folder, model, n_episodes):
     model.save(agent)
     behaviour = gym_ope.as_policy(model, epsilon=0.3)
     greedy = gym_ope.as_policy(model, deterministic=True)
-    collecting, data = timed(partial(gym_ope.collect, ENV, behaviour, n_episodes, seed=0))
+    collect = partial(gym_ope.collect, ENV, behaviour, n_episodes, seed=0)
+    collecting, data = timed(collect)
+    print(
+        f"`collect` holds up to {allocated_megabytes(collect):.0f} MB for {data.n_steps:,} steps."
+    )
     comparison = gym_ope.compare(data, [greedy], gamma=GAMMA)
     logging = "--epsilon", 0.3, "--episodes", n_episodes, "--seed", 0, "--out", log
     scoring = log, agent, "--deterministic", "--gamma", GAMMA
