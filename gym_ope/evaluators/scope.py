@@ -130,10 +130,6 @@ class SCOPE(WeightedEvaluator[SCOPEEstimate]):
         values = np.array(best.values)
         return SCOPEEstimate(**vars(estimate), potential=potential, split_values=values)
 
-    @property
-    def scores_every_episode(self) -> bool:
-        return self.train_share is None
-
     def control(self, problem: Problem) -> Control:
         return self._cross_fitted(problem, self._shaper(problem))
 

@@ -16,9 +16,10 @@ from gym_ope.evaluators.auto import Auto
 from gym_ope.evaluators.base import Evaluator, solve
 from gym_ope.evaluators.checks import Result, checked
 from gym_ope.evaluators.direct import weighted_check
-from gym_ope.evaluators.doubly_robust import DR
+from gym_ope.evaluators.doubly_robust import DR, MRDR
 from gym_ope.evaluators.fqe import FQE
-from gym_ope.evaluators.importance import PDIS
+from gym_ope.evaluators.importance import IS, PDIS
+from gym_ope.evaluators.scope import SCOPE
 from gym_ope.evaluators.table import summarise_table, table_scores, tabular_estimate
 from gym_ope.evaluators.weighted import WeightedEvaluator, chance_of_any, untried_by_step
 from gym_ope.inference import Estimate
@@ -51,13 +52,20 @@ def _solve_stream(evaluator: Evaluator[Result], stream: Stream, sample: Problem)
             sample.override(tabular_estimate, partial(_tabular, stream))
             sample.override(weighted_check, partial(_weighted_check, stream))
         estimate = evaluator.estimate(sample)
-        if isinstance(evaluator, WeightedEvaluator) and evaluator.scores_every_episode:
+        if isinstance(evaluator, WeightedEvaluator) and _is_a_sum(evaluator):
             estimate = _weighted(stream, sample, evaluator, estimate)
     if "episodes_used" not in estimate.diagnostics:
         used, method = len(sample.data), estimate.diagnostics.get("method", evaluator.name)
         note = f"{method}; on a random {used:,} of the log's {stream.whole.n_episodes:,} episodes"
         estimate = estimate.noting(episodes_used=used, method=note)
     return checked(sample, estimate, evaluator.name, evaluator.limits(sample))
+
+
+def _is_a_sum(evaluator: WeightedEvaluator[Any]) -> bool:
+    """Whether its value sums over all episodes. A subclass may estimate in a way of its own."""
+    if type(evaluator) is SCOPE:
+        return evaluator.train_share is None
+    return type(evaluator) in (IS, PDIS, DR, MRDR)
 
 
 def mean_return(stream: Stream) -> Estimate:

@@ -29,10 +29,6 @@ class WeightedEvaluator(Evaluator[Result]):
     def name(self) -> str:
         return f"weighted {super().name}" if self.weighted else super().name
 
-    @property
-    def scores_every_episode(self) -> bool:
-        return True
-
     def control(self, problem: Problem) -> Control | None:
         return None
 

@@ -119,7 +119,8 @@ def test_a_sample_changes_no_value_that_is_a_sum(tmp_path):
 def test_what_cannot_stream_says_that_it_used_a_sample(tmp_path):
     data = grid_log()
     unknown = replace(data, log_propensities=None, behaviour_probabilities=None)
-    cases = [(MAGIC(), data), (SCOPE(train_share=0.3), data), (PDIS(), unknown)]
+    own = type("Own", (PDIS,), {})()
+    cases = [(MAGIC(), data), (SCOPE(train_share=0.3), data), (PDIS(), unknown), (own, data)]
     for index, (evaluator, log) in enumerate(cases):
         stream = stream_of(stored(log, tmp_path / str(index)), 3, whole_sample=False)
         estimate = solve_log(evaluator, stream, TARGET)
