@@ -1,10 +1,10 @@
 """The `gym-ope` command. The library loads inside each command, so that `--help` stays quick."""
 
-from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
+import gym_ope
 from gym_ope.cli.demo import demo
 from gym_ope.cli.logs import collect, inspect
 from gym_ope.cli.plumbing import command
@@ -25,7 +25,7 @@ for function in (demo, collect, inspect, evaluate, compare):
 
 def _print_version(asked: bool) -> None:
     if asked:
-        print(f"gym-ope {version('gym-ope')}")
+        print(f"gym-ope {gym_ope.__version__}")
         raise typer.Exit
 
 

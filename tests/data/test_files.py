@@ -106,8 +106,8 @@ def test_a_late_cell_settles_the_mark_of_a_long_column(tmp_path, late, expected)
     assert read_text(tmp_path, text).rewards[-2:].tolist() == expected
 
 
-def test_a_file_of_many_blocks_reads_as_its_dataframe_does(tmp_path, monkeypatch):
-    monkeypatch.setattr(text_reader, "_BLOCK_CHARACTERS", 1000)
+def test_a_file_past_the_header_search_reads_as_its_dataframe_does(tmp_path, monkeypatch):
+    monkeypatch.setattr(text_reader, "_HEADER_CHARACTERS", 1000)
     table = random_log([30] * 10, "box").to_dataframe()
     table.attrs = {}
     table.to_csv(tmp_path / "log.csv", index=False)
