@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import gym_ope
-from gym_ope.evaluators import DR, PDIS
+from gym_ope.evaluators import DR, PDIS, ModelRollout
+from gym_ope.models.dynamics.rewards import Reward
 from gym_ope.models.learners import RidgeLearner
 from tests.models.dynamics_logs import TWO, play, starts
 
@@ -43,3 +44,18 @@ def test_auto_turns_to_fitted_values_where_no_dynamics_replay_the_log():
     estimate = gym_ope.evaluate(data, lambda _: 1)
     assert "no dynamics" in estimate.diagnostics["method"]
     assert estimate.value == pytest.approx(12, abs=3)
+
+
+def test_a_reward_bias_that_single_steps_show_widens_a_noisy_models_interval(monkeypatch):
+    def step(states, actions, rng):
+        after = 0.5 * states + rng.normal(0, 0.3, states.shape)
+        return after, states[:, 0] + actions, False
+
+    data = play(step, starts(300, 1), 10)
+    sound = ModelRollout().evaluate(data, lambda _: 1)
+    paid = Reward.__call__
+    monkeypatch.setattr(Reward, "__call__", lambda *arguments: paid(*arguments) - 0.1)
+    biased = ModelRollout().evaluate(data, lambda _: 1)
+    assert biased.standard_error > 2 * sound.standard_error
+    assert biased.value == pytest.approx(sound.value - 1, abs=0.1)
+    assert biased.interval[1] > sound.value - 0.1

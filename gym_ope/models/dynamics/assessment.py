@@ -21,6 +21,7 @@ from gym_ope.models.dynamics.history import (
 )
 from gym_ope.models.dynamics.learned import LearnedDynamics
 from gym_ope.models.dynamics.refits import refit_errors
+from gym_ope.models.dynamics.replay import sure_step_bias
 from gym_ope.models.dynamics.selection import Ranked, is_noisy
 from gym_ope.models.dynamics.simulation import Rollouts, act, roll_out
 from gym_ope.models.dynamics.transitions import HALVES
@@ -122,10 +123,16 @@ def _estimate(problem: Problem) -> RolloutEstimate:
 
 
 def _replay_error(log: Log, best: Ranked, rollouts: Rollouts) -> float:
-    """What replays of the log reveal. Under noise, their bias is mostly the logged feedback's."""
+    """What replays of the log reveal."""
     duration = log.discounts[rollouts.trajectories.steps].sum() / len(rollouts.starts)
-    bias = 0.0 if is_noisy(best.model) else 0.5 * best.replay.reward_bias * duration
+    bias = 0.5 * best.replay.reward_bias * duration if log.shared(_is_biased) else 0.0
     return hypot(bias, _ERROR_CARRIED * best.replay.error * log.returns.deviation)
+
+
+def _is_biased(log: Log) -> bool:
+    """Under noise, a replay's bias is the logged feedback's, unless single steps show it too."""
+    model, replayed, _ = ranked_models(log)[0]
+    return not is_noisy(model) or sure_step_bias(model) > 0.1 * abs(replayed.reward_bias)
 
 
 def _freedom(*parts: tuple[float, int]) -> float:

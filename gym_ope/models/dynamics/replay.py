@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gym_ope.batches import take
+from gym_ope.inference.uncertainty import error_of_mean
 from gym_ope.models.dynamics.base import Dynamics
 from gym_ope.models.dynamics.transitions import Transitions
 
@@ -13,6 +14,7 @@ _STEPS = 20
 _SINGLE_STEPS = 6000
 _SMALL_ERROR = 0.01  # keeps a coordinate that all models get right from deciding
 _WORST_SHARE = 5.0
+_SIGNIFICANT = 4.0  # in standard errors
 
 
 class Replay(NamedTuple):
@@ -87,3 +89,16 @@ def step_error(model: Dynamics) -> float:
     shares = np.concatenate(errors) / np.maximum(np.concatenate(changes).std(axis=0), 1e-6)
     sizes = np.array([np.abs(shares).mean(axis=0), np.sqrt((shares**2).mean(axis=0))])
     return float(np.exp(np.log(sizes + _SMALL_ERROR).mean()))
+
+
+def sure_step_bias(model: Dynamics) -> float:
+    """The size of the mean held-out error of one step's sampled reward, if chance rules out 0."""
+    transitions, rng = model.transitions, model.transitions.log.rng("step bias")
+    misses = np.concatenate(
+        [
+            model.sample(model.held_out(rows), rng).rewards - transitions.log.data.rewards[rows]
+            for rows in transitions.in_chunks(transitions.some(transitions.usable, _SINGLE_STEPS))
+        ]
+    )
+    size = abs(float(misses.mean()))
+    return size if size > _SIGNIFICANT * error_of_mean(misses) else 0.0
