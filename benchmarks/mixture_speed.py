@@ -10,12 +10,12 @@ import gymnasium as gym
 import numpy as np
 
 import gym_ope
+from gym_ope.dynamics import simulate
+from gym_ope.dynamics.mixture.panel import convene
 from gym_ope.evaluators import MCTSMoE
 from gym_ope.evaluators.base import solve
-from gym_ope.models.dynamics import simulate
-from gym_ope.models.log import Log
-from gym_ope.models.mixture.panel import convene
-from gym_ope.models.problem import Problem
+from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.problem import Problem
 from tests.evaluators.plain_mixture import plan_episodes
 
 

@@ -19,8 +19,8 @@ import gym_ope
 from gym_ope import Dataset, as_policy, reference_policy
 from gym_ope.evaluators import IS, PDIS, Evaluator, GreedyMoE, MCTSMoE, ModelRollout
 from gym_ope.evaluators.base import solve
-from gym_ope.models.log import Log
-from gym_ope.models.problem import Problem
+from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.problem import Problem
 
 GAP_HEIGHT = 0.0  # of Acrobot's tip, which starts at -2 and must reach 1
 WHOLE_EPISODES = 10

@@ -17,11 +17,10 @@ from gym_ope.benchmark.tables import markdown
 from gym_ope.evaluators import DR, IS, MRDR, PDIS, SCOPE, Auto, Evaluator
 from gym_ope.evaluators.base import solve
 from gym_ope.evaluators.weighted import weighted_estimate
-from gym_ope.models.features import encode_observations
-from gym_ope.models.fitted_q import FittedQ
-from gym_ope.models.learners import RidgeLearner
-from gym_ope.models.log import Log
-from gym_ope.models.problem import Problem
+from gym_ope.nuisance.fitted_q import FittedQ
+from gym_ope.nuisance.learners import RidgeLearner
+from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.problem import Problem
 
 GAMMA, EPSILON, EPISODES = 0.98, 0.3, 1000
 UP = 0
@@ -37,7 +36,7 @@ class LinearLearner(RidgeLearner):
     """Q is linear in the row and the column, for each action."""
 
     def state_basis(self, encoded):
-        cells = self.log.shared(encode_observations)(np.arange(12))
+        cells = self.log.encoder(np.arange(12))
         return coordinates((2 * encoded @ cells.T - (cells**2).sum(axis=1)).argmax(axis=1))
 
 

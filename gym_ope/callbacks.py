@@ -13,8 +13,8 @@ from gym_ope.evaluators.base import Evaluator, solve
 from gym_ope.evaluators.comparison import chosen_evaluator
 from gym_ope.extras import needs_extra
 from gym_ope.inference import Estimate
-from gym_ope.models.log import Log
-from gym_ope.models.problem import Problem
+from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.problem import Problem
 from gym_ope.policies import as_policy
 
 with needs_extra("sb3", "A training callback"):

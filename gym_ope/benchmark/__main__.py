@@ -1,6 +1,5 @@
 """Run the suite on `Auto` and its baselines, and write the tables."""
 
-import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,12 +8,11 @@ import typer
 
 from gym_ope.benchmark.baselines import NEURAL_FQE, WEIGHTED, ZeroFilledFQE
 from gym_ope.benchmark.suite import built_in, run_trials, summarise
-from gym_ope.benchmark.tables import report
+from gym_ope.benchmark.tables import report, update_page
 from gym_ope.benchmark.tasks import CONTINUOUS, ENOUGH, RANKING, SCARCE, task_names
 from gym_ope.evaluators import Auto, Evaluator
 from gym_ope.progress import track
 
-_MARKED = re.compile(r"(?s)(?<=<!-- results -->\n).*(?=<!-- end of results -->)")
 _FIRST_SEED = 1000
 
 
@@ -45,7 +43,7 @@ def main(
     text = report(summarise(pd.concat(trials)))
     typer.echo(text)
     if page is not None:
-        page.write_text(_MARKED.sub(lambda _: f"\n{text}\n\n", page.read_text()))
+        update_page(page, "results", text)
 
 
 if __name__ == "__main__":

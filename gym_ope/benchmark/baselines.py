@@ -8,8 +8,7 @@ import numpy as np
 
 from gym_ope.evaluators import DR, FQE, IS, MAGIC, PDIS, SCOPE, Evaluator
 from gym_ope.inference import Estimate, Uncertainty
-from gym_ope.models.problem import Problem
-from gym_ope.models.tabulation import policy_table, tabulate
+from gym_ope.nuisance.problem import Problem
 
 WEIGHTED: dict[str, Evaluator[Any]] = {
     "WIS": IS(weighted=True),
@@ -28,9 +27,9 @@ class ZeroFilledFQE(Evaluator[Estimate]):
     """Tabular FQE as it is usually written: an unseen pair is worth 0. It has no interval."""
 
     def estimate(self, problem: Problem) -> Estimate:
-        data, table = problem.data, problem.log.shared(tabulate)
+        data, table = problem.data, problem.log.table
         assert table is not None
-        policy, pairs = problem.shared(policy_table, 0), table.row_pairs
+        policy, pairs = problem.policy_table(0), table.row_pairs
         visits = np.maximum(np.bincount(pairs, minlength=policy.size), 1)
         following, values = table.next_states[table.row_codes], np.zeros(len(policy))
         for _ in range(data.horizon):

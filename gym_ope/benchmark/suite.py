@@ -12,8 +12,8 @@ from joblib import Parallel, delayed
 from gym_ope.benchmark.tasks import TASKS, Task
 from gym_ope.evaluators import Evaluator
 from gym_ope.evaluators.base import solve
-from gym_ope.models.log import Log
-from gym_ope.models.problem import Problem
+from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.problem import Problem
 from gym_ope.recording import collect
 
 

@@ -1,6 +1,8 @@
 """The suite's results as the Markdown tables of the manual."""
 
+import re
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +17,12 @@ _CELL = ["task", "target"]
 def markdown(header: Sequence[str], rows: Iterable[Iterable[Any]]) -> str:
     cells = [[f"{x:.3g}" if isinstance(x, float) else str(x) for x in row] for row in rows]
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *cells])
+
+
+def update_page(page: Path, name: str, text: str) -> None:
+    """Rewrite what stands between the page's marks `<!-- name -->` and `<!-- end of name -->`."""
+    marked = re.compile(rf"(?s)(?<=<!-- {name} -->\n).*(?=<!-- end of {name} -->)")
+    page.write_text(marked.sub(lambda _: f"\n{text}\n\n", page.read_text()))
 
 
 def report(results: pd.DataFrame) -> str:

@@ -18,8 +18,8 @@ def demo(
     """Print each evaluator beside the exact value, on a grid."""
     from gym_ope.evaluators.base import solve
     from gym_ope.inference.comparison import aligned
-    from gym_ope.models.log import Log
-    from gym_ope.models.problem import Problem
+    from gym_ope.nuisance.log import Log
+    from gym_ope.nuisance.problem import Problem
     from gym_ope.progress import track
 
     behaviour, target = (gym_ope.reference_policy(_ENV, "safe", epsilon=e) for e in (0.3, 0.1))

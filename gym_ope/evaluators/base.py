@@ -1,13 +1,15 @@
 """What every evaluator shares."""
 
 from abc import ABC, abstractmethod
-from typing import Any, Generic
+from dataclasses import replace
+from typing import Any, Generic, cast
 
 from gym_ope.data import Dataset
 from gym_ope.data.dataset import PathName
-from gym_ope.evaluators.checks import Result, checked
-from gym_ope.models.problem import Problem
-from gym_ope.models.stream import open_log
+from gym_ope.evaluators.checks import Result, checked_as_stated, concluded
+from gym_ope.inference import Evidence
+from gym_ope.nuisance.problem import Problem
+from gym_ope.nuisance.stream import open_log
 from gym_ope.policies.randomness import seeded_globals
 
 
@@ -39,14 +41,14 @@ class Evaluator(ABC, Generic[Result]):
         return solve_log(self, open_log(data, gamma, seed, n_jobs), policy)
 
     def limits(self, problem: Problem) -> tuple[float, float]:
-        """The range of possible returns."""
+        """The range of possible returns, for an estimate that states its own uncertainties."""
         return problem.log.returns.possible
 
     @abstractmethod
-    def estimate(self, problem: Problem) -> Result:
-        """The method's value and uncertainty.
+    def estimate(self, problem: Problem) -> Result | Evidence:
+        """The method's `Evidence`, or an `Estimate` that states its own uncertainties.
 
-        The interval is then widened for actions that the behaviour never takes. A method that
+        The interval is then widened for actions that the behaviour never takes. An `Estimate` that
         knows better how much of them the target meets sets the diagnostic `untried_action_mass`.
         """
 
@@ -54,5 +56,19 @@ class Evaluator(ABC, Generic[Result]):
 def solve(evaluator: Evaluator[Result], problem: Problem) -> Result:
     """`evaluate` on a problem, which keeps what has been fitted for other evaluators."""
     with seeded_globals(problem.log.seed):  # for functions that draw from them
-        estimate = evaluator.estimate(problem)
-    return checked(problem, estimate, evaluator.name, evaluator.limits(problem))
+        return finished(evaluator, problem, evaluator.estimate(problem))
+
+
+def finished(evaluator: Evaluator[Result], problem: Problem, found: Result | Evidence) -> Result:
+    """What an evaluator found, as an estimate that has passed the checks and says what it is of."""
+    if isinstance(found, Evidence):
+        found = cast(Result, concluded(problem, found))
+    elif not found.is_concluded:
+        found = checked_as_stated(problem, found, evaluator.limits(problem))
+    return replace(
+        found,
+        evaluator=evaluator.name,
+        policy=problem.policy.description,
+        pessimistic_scores=problem.pessimistic_scores,
+        floor=problem.log.returns.floor,
+    )

@@ -1,83 +1,89 @@
-"""The checks that hold for any method's estimate."""
+"""What holds for any method's evidence, whatever that method knows itself."""
 
 from dataclasses import replace
 from math import inf
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from gym_ope.inference import Concern, Estimate, Uncertainty
-from gym_ope.inference.diagnostics import TOO_MUCH_OUTSIDE
+from gym_ope.inference import Bound, Concern, Estimate, Evidence
+from gym_ope.inference.conclusion import conclude, untried_actions_matter
+from gym_ope.inference.constants import TOO_MUCH_MASS
+from gym_ope.inference.evidence import OUTSIDE, UNTRIED
 from gym_ope.inference.uncertainty import Pair, shift_across
-from gym_ope.models import support
-from gym_ope.models.problem import Problem
-from gym_ope.models.safety import pessimistic_scores
-from gym_ope.models.states import number_states
+from gym_ope.nuisance.problem import Problem
+from gym_ope.nuisance.support import may_hide_a_goal
 
 Result = TypeVar("Result", bound=Estimate)
+_IMPOSSIBLE = Concern(
+    "caution",
+    "The value is not a possible return: the weights' noise is too large for an unbiased mean. "
+    "Pass weighted=True, or use `gym_ope.evaluate`.",
+)
+_WITHIN_LOGGED = Concern(
+    "caution",
+    "The interval assumes that rewards outside the data lie within the logged ones. "
+    "Declare the log's `reward_range` if they may not.",
+)
 
 
-def checked(problem: Problem, estimate: Result, name: str, limits: Pair) -> Result:
-    """The estimate of the evaluator `name`, within the `limits` of possible returns."""
-    estimate = replace(
-        estimate,
-        evaluator=name,
-        policy=problem.policy.description,
-        limits=limits,
-        pessimistic_scores=problem.shared(pessimistic_scores),
-    )
-    estimate = _allow_for_untried_actions(problem, estimate)
-    outside = estimate.diagnostics.get("mass_outside_data", 0.0)
-    # Where states recur, it is paths that the log lacks, and their rewards are known.
-    if support.may_hide_a_goal(problem.log, outside) and not problem.log.shared(number_states):
-        estimate = replace(estimate, limits=(-inf, inf)).spanning(Uncertainty(estimate.value, inf))
-    if (doubt := problem.log.shared(support.disagreement)) is not None:
-        estimate = estimate.noting(doubt)
-    low, high = estimate.limits
-    if max(low - estimate.value, estimate.value - high) > 1e-6 * (high - low + abs(high)):
-        text = (
-            "The value is not a possible return: the weights' noise is too large for an "
-            "unbiased mean. Pass weighted=True, or use `gym_ope.evaluate`."
-        )
-        estimate = estimate.noting(Concern("caution", text))
-    if inf in map(abs, estimate.interval):
-        text = (
-            "Nothing in the log bounds the rewards that the target may meet. "
-            "Declare the log's `reward_range` to get a finite interval."
-        )
-        estimate = estimate.noting(Concern("unsupported", text))
-    elif problem.data.reward_range is None and outside > TOO_MUCH_OUTSIDE:
-        text = (
-            "The interval assumes that rewards outside the data lie within the logged ones. "
-            "Declare the log's `reward_range` if they may not."
-        )
-        estimate = estimate.noting(Concern("caution", text))
-    return estimate
+def concluded(
+    problem: Problem,
+    evidence: Evidence,
+    kind: type[Result] = Estimate,  # type: ignore[assignment]
+    **fields: Any,
+) -> Result:
+    """The estimate, of this `kind` and with these further `fields`, that the evidence supports."""
+    return kind.of(checked(problem, evidence), **fields)
 
 
-def _allow_for_untried_actions(problem: Problem, estimate: Result) -> Result:
-    data, log = problem.data, problem.log
-    mass = estimate.diagnostics.get("untried_action_mass")
-    mass = problem.shared(support.untried_mass) if mass is None else mass
-    if mass <= 1e-9:
-        return estimate
-    n_episodes = estimate.diagnostics.get("episodes_used", len(data))
-    limits, matters = estimate.limits, mass * n_episodes > 1 or mass > 0.02
-    # An action's rewards in nearby states say what it can pay, but only if states have neighbours.
-    unexplored = log.shared(support.never_logged) is not None or log.shared(number_states)
-    if matters and unexplored and data.reward_range is None:
-        limits = (-inf, inf)
-    shift = shift_across(limits, mass)
+def checked(problem: Problem, evidence: Evidence) -> Evidence:
+    """With untried actions, unseen goals and false propensities allowed for."""
+    if UNTRIED not in evidence.bounds:
+        evidence = evidence.adding(bounds={UNTRIED: Bound(0, 0, problem.untried_mass)})
+    evidence = _bounded(problem, evidence)
+    (low, high), value = evidence.limits, evidence.value
+    concerns = [problem.log.disagreement]
+    if max(low - value, value - high) > 1e-6 * (high - low + abs(high)):
+        concerns.append(_IMPOSSIBLE)
+    is_assumed = problem.data.reward_range is None and high - low < inf
+    if is_assumed and evidence.mass(OUTSIDE) > TOO_MUCH_MASS:
+        concerns.append(_WITHIN_LOGGED)
+    return evidence.adding(*filter(None, concerns), choices={"logged": problem.choices})
+
+
+def checked_as_stated(problem: Problem, estimate: Result, limits: Pair) -> Result:
+    """The same for an estimate that states its own uncertainties, which are kept."""
+    found, evidence = estimate.diagnostics, replace(estimate.as_evidence(), limits=limits)
+    masses = {OUTSIDE: "mass_outside_data", UNTRIED: "untried_action_mass"}
+    bounds = {name: Bound(0, 0, found[key]) for name, key in masses.items() if key in found}
+    evidence = checked(problem, evidence.adding(bounds=bounds))
+    shift = max(evidence.bounds[name].below for name in masses if name in evidence.bounds)
     widened = tuple(
-        replace(
-            part, ignorance=(max(part.ignorance[0], shift[0]), max(part.ignorance[1], shift[1]))
-        )
+        replace(part, ignorance=(max(part.ignorance[0], shift), max(part.ignorance[1], shift)))
         for part in estimate.uncertainties
     )
-    text = (
-        f"In about {min(mass, 1):.0%} of episodes the target takes an action that the behaviour "
-        "policy does not. Log with a policy that explores, such as `as_policy(p, epsilon=0.1)`."
+    return replace(
+        estimate,
+        uncertainties=widened,
+        concerns=conclude(evidence)[1],
+        limits=evidence.limits,
+        evidence=evidence,
+        diagnostics={**found, "untried_action_mass": evidence.mass(UNTRIED)},
     )
-    concerns = [Concern("unsupported" if mass > 0.02 else "caution", text)] if matters else []
-    estimate = replace(
-        estimate, limits=limits, uncertainties=widened, concerns=(*concerns, *estimate.concerns)
-    )
-    return estimate.noting(untried_action_mass=mass)
+
+
+def _bounded(problem: Problem, evidence: Evidence) -> Evidence:
+    """Rewards that the log gives no scale for leave the limits open."""
+    log, limits, bounds = problem.log, evidence.limits, dict(evidence.bounds)
+    # An action's rewards in nearby states say what it can pay, but only if states have neighbours.
+    is_unexplored = log.never_logged is not None or log.states is not None
+    if untried_actions_matter(evidence) and is_unexplored and log.data.reward_range is None:
+        limits = (-inf, inf)
+    # Where states recur, it is paths that the log lacks, and their rewards are known.
+    if may_hide_a_goal(log, outside := evidence.mass(OUTSIDE)) and log.states is None:
+        limits, bounds[OUTSIDE] = (-inf, inf), Bound(inf, inf, outside)
+    if (untried := evidence.mass(UNTRIED)) > 1e-9:
+        bounds[UNTRIED] = Bound(*shift_across(limits, untried), untried)
+    rivals = {name: _bounded(problem, rival) for name, rival in evidence.rivals.items()}
+    if any(rivals[name].limits != rival.limits for name, rival in evidence.rivals.items()):
+        limits = (-inf, inf)
+    return replace(evidence, limits=limits, bounds=bounds, rivals=rivals)

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from os import PathLike, fspath
 from typing import Any
@@ -20,10 +19,10 @@ from gym_ope.evaluators.streaming import mean_return, solve_log
 from gym_ope.inference import Estimate
 from gym_ope.inference.comparison import BEHAVIOUR, Comparison, Run
 from gym_ope.inference.weighted import Scorer
-from gym_ope.models.log import Log
-from gym_ope.models.problem import Problem
-from gym_ope.models.ratios import weights_from
-from gym_ope.models.stream import Stream, open_log
+from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.problem import Problem
+from gym_ope.nuisance.ratios import weights_from
+from gym_ope.nuisance.stream import Stream, open_log
 from gym_ope.policies import Policy
 from gym_ope.progress import track
 
@@ -91,12 +90,12 @@ def chosen_evaluator(evaluator: Evaluator[Any] | None) -> Evaluator[Any]:
 def behaviour_estimate(log: Log | Stream) -> Estimate:
     """The logged return. Episodes that go on also stand for those that were cut off."""
     if isinstance(log, Stream):
-        estimate = mean_return(log)
+        evidence = mean_return(log)
     else:
         weights = weights_from(log, np.zeros(log.data.n_steps))
         scorer = Scorer(weights, log.data.rewards, log.gamma, log.returns)
-        estimate = scorer.estimate(None, normalised=True)
-    return replace(estimate, evaluator="mean return", policy="whatever made the log")
+        evidence = scorer.evidence(None, normalised=True)
+    return Estimate.of(evidence, evaluator="mean return", policy="whatever made the log")
 
 
 def _score(

@@ -9,10 +9,10 @@ from gym_ope.batches import Array, is_finite_space
 from gym_ope.data import Dataset
 from gym_ope.evaluators.distribution import weigh_episodes
 from gym_ope.inference.confounding import Sensitivity, check_odds_ratio, log_corrections, weakest
-from gym_ope.models.log import Log
-from gym_ope.models.problem import Problem
-from gym_ope.models.ratios import Ratios, step_ratios
-from gym_ope.models.support import inflated_ratios
+from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.problem import Problem
+from gym_ope.nuisance.ratios import Ratios
+from gym_ope.nuisance.support import inflated_ratios
 
 
 def sensitivity(
@@ -39,7 +39,7 @@ def sensitivity(
     """
     check_odds_ratio(odds_ratio)
     problem = Problem(Log(data, gamma, seed), policy)
-    ratios = problem.shared(step_ratios)
+    ratios = problem.ratios
     propensities = _propensities(problem, ratios)
 
     def explains_ratios(strength: float) -> bool:

@@ -11,9 +11,9 @@ from gym_ope.evaluators.base import Evaluator, solve
 from gym_ope.evaluators.weighted import weighted_estimate
 from gym_ope.inference import Estimate
 from gym_ope.inference.distribution import ReturnDistribution
-from gym_ope.models.log import Log
-from gym_ope.models.problem import Problem
-from gym_ope.models.ratios import Ratios, step_ratios, weights_from
+from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.problem import Problem
+from gym_ope.nuisance.ratios import Ratios, weights_from
 
 
 def return_distribution(
@@ -32,7 +32,7 @@ def return_distribution(
     True
     """
     problem = Problem(Log(data, gamma, seed), policy)
-    estimate, log_weights, missing = weigh_episodes(problem, problem.shared(step_ratios))
+    estimate, log_weights, missing = weigh_episodes(problem, problem.ratios)
     weights = np.exp(log_weights - log_weights.max(axis=1, keepdims=True, initial=-1e300))
     return ReturnDistribution(problem.log.episode_returns, weights, missing, estimate)
 

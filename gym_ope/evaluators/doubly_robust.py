@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 
 from gym_ope.batches import Array, Batch
+from gym_ope.evaluators.checks import concluded
 from gym_ope.evaluators.weighted import WeightedEvaluator, scorer
 from gym_ope.inference import Estimate
 from gym_ope.inference.kernel import Control
-from gym_ope.models.fitting import fit_values, held_out_values
-from gym_ope.models.log import FOLDS
-from gym_ope.models.problem import Problem
-from gym_ope.models.ratios import step_weights
-from gym_ope.models.shaping import Design, LinearControl, least_variance, state_features
-from gym_ope.models.values import Values
+from gym_ope.nuisance.fitting import fit_values
+from gym_ope.nuisance.folds import FOLDS
+from gym_ope.nuisance.problem import Problem
+from gym_ope.nuisance.shaping import Design, LinearControl, least_variance, state_features
+from gym_ope.nuisance.values import Values
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,16 +37,17 @@ class DR(WeightedEvaluator[Estimate]):
     n_folds: int = FOLDS
 
     def estimate(self, problem: Problem) -> Estimate:
-        problem.shared(step_weights)  # Refuse a target without probabilities before any fitting.
+        _ = problem.weights  # Refuse a target without probabilities before any fitting.
         values = self._values(problem)
-        return self._estimate_with(problem, values.control).noting(method=f"Q from {values.name}")
+        evidence = self._evidence_with(problem, values.control)
+        return concluded(problem, evidence.noting(method=f"Q from {values.name}"))
 
     def control(self, problem: Problem) -> Control:
         return self._values(problem).control
 
     def _values(self, problem: Problem) -> Values:
         if self.regressor is None:
-            return held_out_values(problem, self.n_folds)
+            return problem.held_out_values(self.n_folds)
         return fit_values(problem, problem.log.folds(self.n_folds), self.regressor)
 
 
@@ -71,12 +72,12 @@ class MRDR(WeightedEvaluator[Estimate]):
     n_folds: int = FOLDS
 
     def estimate(self, problem: Problem) -> Estimate:
-        return self._estimate_with(problem, self.control(problem))
+        return concluded(problem, self._evidence_with(problem, self.control(problem)))
 
     def control(self, problem: Problem) -> Control:
         log, split = problem.log, problem.log.folds(self.n_folds)
-        weights = problem.shared(step_weights)
-        base = held_out_values(problem, self.n_folds).control if self.baseline else None
+        weights = problem.weights
+        base = problem.held_out_values(self.n_folds).control if self.baseline else None
         scores = scorer(problem).scores(base)
         design = Design(log, weights)
         linear = LinearControl(design, state_features(log, self.features), problem)

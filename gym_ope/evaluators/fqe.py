@@ -1,15 +1,18 @@
 """Fitted Q evaluation."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from gym_ope.evaluators.base import Evaluator
-from gym_ope.evaluators.direct import doubting_history, vouched_for
-from gym_ope.evaluators.table import tabular_estimate
-from gym_ope.inference import Estimate
-from gym_ope.models.fitting import fit_values, full_values, start_value
-from gym_ope.models.problem import Problem
-from gym_ope.models.tabular import TabularValues
+from gym_ope.evaluators.checking import referee_of
+from gym_ope.evaluators.checks import concluded
+from gym_ope.inference import Estimate, Evidence, ladder
+from gym_ope.nuisance.fitting import check_regressor, fit_values
+from gym_ope.nuisance.problem import Problem
+from gym_ope.nuisance.tabulation import is_tabular
+from gym_ope.nuisance.values import Values, bellman_residuals
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,7 +21,8 @@ class FQE(Evaluator[Estimate]):
 
     Where states recur this is solved exactly in a table. Otherwise each step is a regression:
     ridge by default, any scikit-learn `regressor`, or "neural". It needs no propensities and
-    takes targets that can only be sampled, but assumes that observations are Markov.
+    takes targets that can only be sampled. The value is `v_0` plus its bias as the log's Bellman
+    residuals show it; `diagnostics["model_value"]` is `v_0` alone.
 
     >>> import gym_ope
     >>> uniform = gym_ope.reference_policy("SparseGrid-v0", "uniform")
@@ -31,12 +35,29 @@ class FQE(Evaluator[Estimate]):
     regressor: Any = None
 
     def estimate(self, problem: Problem) -> Estimate:
-        values = (
-            problem.shared(full_values)
-            if self.regressor is None
-            else fit_values(problem, problem.log.everything, self.regressor)
-        )
-        if isinstance(values, TabularValues):
-            return doubting_history(problem, problem.shared(tabular_estimate))
-        value = start_value(problem, values)
-        return vouched_for(problem, value).noting(method=f"Q from {values.name}")
+        referee = referee_of(problem)
+        if self.regressor is None and is_tabular(problem):
+            return concluded(problem, referee.evidence)
+        check_regressor(self.regressor)
+        posed = problem if referee.is_bandit else referee.model.posed
+        if self.regressor is None:
+            values = posed.held_out_values()
+        else:
+            values = fit_values(posed, posed.log.everything, self.regressor)
+        evidence = referee.spanned_by(_corrected(problem, values))
+        return concluded(problem, evidence.noting(method=f"Q from {values.name}"))
+
+
+def _corrected(problem: Problem, values: Values) -> Evidence:
+    """`v_0`, plus the residuals under the action's ratio and the past ones' to first order."""
+    log, data, shifts = problem.log, problem.data, problem.action_weights.shifts
+    starts, count = values.control.v[data.offsets[:-1]], len(data)
+    weights = log.discounts[data.steps] * (1 + shifts) * (1 + ladder.so_far(shifts, data.steps))
+    scores = ladder.by_episode(
+        weights * bellman_residuals(log, values.control), data.episodes, count
+    )
+    value, bias = float(starts.mean()), float(scores.mean())
+    model = Evidence(value=value, influence=starts - value, size=count)
+    evidence = ladder.with_bias(model, bias, scores - bias, log.returns.deviation)
+    possible = float(np.clip(evidence.value, *log.returns.possible))
+    return replace(evidence, value=possible).noting(model_value=value)

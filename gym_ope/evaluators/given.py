@@ -14,8 +14,8 @@ from gym_ope.data.behaviour import ROUNDING
 from gym_ope.errors import LogError, PolicyError
 from gym_ope.inference.kernel import Control, episode_scores
 from gym_ope.inference.weights import Weights
-from gym_ope.models.log import Log
-from gym_ope.models.ratios import censoring_by_step
+from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.ratios import censoring_by_step
 
 _BLOCK_ROWS = 2**18
 _MOST_UNROLLED = 16

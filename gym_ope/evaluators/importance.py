@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
+from gym_ope.evaluators.checks import concluded
 from gym_ope.evaluators.weighted import WeightedEvaluator
 from gym_ope.inference import Estimate
-from gym_ope.models.problem import Problem
+from gym_ope.nuisance.problem import Problem
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +26,7 @@ class IS(WeightedEvaluator[Estimate]):
     whole_episode: ClassVar[bool] = True
 
     def estimate(self, problem: Problem) -> Estimate:
-        return self._estimate_with(problem, None)
+        return concluded(problem, self._evidence_with(problem, None))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,4 +44,4 @@ class PDIS(WeightedEvaluator[Estimate]):
     """
 
     def estimate(self, problem: Problem) -> Estimate:
-        return self._estimate_with(problem, None)
+        return concluded(problem, self._evidence_with(problem, None))

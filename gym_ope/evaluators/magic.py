@@ -7,11 +7,11 @@ from scipy.optimize import nnls
 
 from gym_ope.batches import Array
 from gym_ope.evaluators.base import Evaluator
-from gym_ope.evaluators.direct import vouched_for
-from gym_ope.evaluators.weighted import scorer
+from gym_ope.evaluators.checks import concluded
+from gym_ope.evaluators.weighted import scorer, weighted_evidence
 from gym_ope.inference import Estimate
-from gym_ope.models.fitting import held_out_values
-from gym_ope.models.problem import Problem
+from gym_ope.inference.conclusion import interval_of
+from gym_ope.nuisance.problem import Problem
 
 _LENGTHS = 10
 
@@ -22,7 +22,7 @@ class MAGIC(Evaluator[Estimate]):
 
     `g_j = v_0 + sum_{t < j} gamma^t w_t (r_t + gamma v_{t+1} - q_t)` runs from the model (j = 0)
     to weighted `DR`. The mix x minimises `x' (Cov + b b') x`, where the bias b_j is g_j's distance
-    from weighted DR's interval. The assumptions and the interval are weighted DR's.
+    from weighted DR's interval. The assumptions are weighted DR's, and the interval spans its.
 
     >>> import gym_ope
     >>> behaviour = gym_ope.reference_policy("SparseGrid-v0", "safe", epsilon=0.7)
@@ -33,16 +33,23 @@ class MAGIC(Evaluator[Estimate]):
     """
 
     def estimate(self, problem: Problem) -> Estimate:
-        whole, control = scorer(problem), held_out_values(problem).control
+        whole, control = scorer(problem), problem.held_out_values().control
         longest = int(problem.data.lengths.max())
         lengths = np.unique(np.r_[0, np.geomspace(1, longest, _LENGTHS).round()]).astype(int)
         parts = [replace(whole, steps=length).normalised(control) for length in lengths]
         values, influences = (np.array(column) for column in zip(*parts, strict=True))
-        low, high = whole.estimate(control, normalised=True).confidence_interval(0.9)
-        biases = values - np.clip(values, low, high)
+        weighted = weighted_evidence(problem, control, normalised=True)
+        biases = values - np.clip(values, *interval_of(weighted, 0.9))
         mix = least_error_mix(np.vstack([influences.T / len(problem.data), biases]))
+        own = replace(
+            weighted,
+            value=float(mix @ values),
+            influence=mix @ influences,
+            tails={},
+            rivals={"weighted DR": weighted},
+        )
         blend = dict(zip(lengths.tolist(), mix.tolist(), strict=True))
-        return vouched_for(problem, float(mix @ values)).noting(blend=blend)
+        return concluded(problem, own.noting(blend=blend))
 
 
 def least_error_mix(errors: Array) -> Array:

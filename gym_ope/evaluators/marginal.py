@@ -6,14 +6,10 @@ import numpy as np
 
 from gym_ope.batches import Array
 from gym_ope.evaluators.base import Evaluator
-from gym_ope.evaluators.fqe import FQE
-from gym_ope.inference import Estimate, Uncertainty
-from gym_ope.inference.uncertainty import error_of_mean
-from gym_ope.models.fitting import held_out_values
-from gym_ope.models.problem import Problem
-from gym_ope.models.tabulation import is_tabular
-
-_MODEL_ERROR = 0.05  # what a regression may be expected to miss, as a share of the range of returns
+from gym_ope.evaluators.checking import referee_of
+from gym_ope.evaluators.checks import concluded
+from gym_ope.inference import Estimate, Evidence
+from gym_ope.nuisance.problem import Problem
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +31,7 @@ class DualDICE(Evaluator[Estimate]):
     shaping: bool = False
 
     def estimate(self, problem: Problem) -> Estimate:
-        occupancy = held_out_values(problem).occupancy
+        occupancy = problem.held_out_values().occupancy
         terms = occupancy.ratio * problem.data.rewards
         if self.shaping:
             terms += occupancy.next_v - occupancy.v
@@ -58,31 +54,17 @@ class DoubleRL(Evaluator[Estimate]):
     """
 
     def estimate(self, problem: Problem) -> Estimate:
-        terms = held_out_values(problem).occupancy.residuals(problem.data.rewards)
+        terms = problem.held_out_values().occupancy.residuals(problem.data.rewards)
         return _marginal_estimate(problem, terms, from_start_values=True)
 
 
 def _marginal_estimate(problem: Problem, terms: Array, *, from_start_values: bool) -> Estimate:
-    """The ratios come from FQE's model, so the interval spans FQE's for their fitting error."""
+    """Nothing in the scores shows the error of the ratios, so the interval spans `Auto`'s."""
     starts = problem.data.offsets[:-1]
     scores = np.add.reduceat(terms, starts)
     if from_start_values:
-        scores = _trust(problem, scores) * scores + held_out_values(problem).control.v[starts]
-    value = float(np.clip(scores.mean(), *problem.log.returns.possible))
-    model = FQE().estimate(problem)
-    own = Uncertainty(value, error_of_mean(scores), len(scores) - 1)
-    return replace(
-        model,
-        value=value,
-        uncertainties=(own, *model.uncertainties),
-        influence=scores - scores.mean(),
-    )
-
-
-def _trust(problem: Problem, corrections: Array) -> float:
-    """Ratios from features can be noisier than the error they correct; then they count for less."""
-    returns = problem.log.returns
-    expected = _MODEL_ERROR * float(returns.high[0] - returns.low[0])
-    if is_tabular(problem) or expected == 0:
-        return 1.0
-    return 1 / (1 + (error_of_mean(corrections) / expected) ** 2)
+        scores += problem.held_out_values().control.v[starts]
+    value = float(scores.mean())
+    own = Evidence(value=value, influence=scores - value, size=len(scores))
+    referee = referee_of(problem)
+    return concluded(problem, replace(referee.spanned_by(own), limits=referee.evidence.limits))

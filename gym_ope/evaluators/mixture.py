@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf
 from numbers import Integral, Real
 from typing import Any
@@ -10,22 +10,17 @@ from typing import Any
 import numpy as np
 
 from gym_ope.batches import Array
+from gym_ope.dynamics import Rollouts, check_model, simulate
+from gym_ope.dynamics.history import without_history
+from gym_ope.dynamics.mixture.bound import return_bounds
+from gym_ope.dynamics.mixture.panel import Panel, convene
+from gym_ope.dynamics.mixture.planner import Greedy, Planner
+from gym_ope.dynamics.mixture.record import best_record
 from gym_ope.evaluators.base import Evaluator
-from gym_ope.evaluators.rollout import (
-    ModelRollout,
-    RolloutEstimate,
-    rollout_estimate,
-    rollout_limits,
-)
-from gym_ope.inference.uncertainty import Pair
-from gym_ope.models.dynamics import Rollouts, check_model, simulate
-from gym_ope.models.dynamics.history import Forgetful, with_last_step, without_last_step
-from gym_ope.models.features import some_rows
-from gym_ope.models.mixture.bound import return_bounds
-from gym_ope.models.mixture.panel import Panel, convene, fit_experts
-from gym_ope.models.mixture.planner import Greedy, Planner
-from gym_ope.models.mixture.record import best_record
-from gym_ope.models.problem import Problem
+from gym_ope.evaluators.checks import concluded
+from gym_ope.evaluators.rollout import RolloutEstimate, chosen_model_evidence, with_needed_history
+from gym_ope.nuisance.features import some_rows
+from gym_ope.nuisance.problem import Problem
 
 _MOST_STEPS = 200_000  # simulated, where there are more logged starts than that allows
 _REPEATED_STEPS = 100_000  # simulated, where more rollouts from each start reduce the noise
@@ -78,21 +73,13 @@ class Mixture(Evaluator[MixtureEstimate]):
         if self.n_rollouts is not None:
             _check_count("n_rollouts", self.n_rollouts)
 
-    def limits(self, problem: Problem) -> Pair:
-        is_fitted = any(expert.is_fitted for expert in fit_experts(problem.log, self.experts))
-        return rollout_limits(problem) if is_fitted else (-inf, inf)
-
     def estimate(self, problem: Problem) -> MixtureEstimate:
         is_default = self.experts is None and self.metric is None and self.true_model is None
-        posed = _with_history_if_it_helps(problem) if is_default else problem
+        posed = with_needed_history(problem) if is_default else problem
         panel = convene(posed.log, self.experts, self.metric, self.true_model, self.lipschitz)
         step = self.chooser(posed, panel)
         rollouts = simulate(posed, step, self._starts(posed, panel, step.is_random), step.rng)
-        if posed is not problem:
-            rollouts = Rollouts(without_last_step(rollouts[0], problem.data), *rollouts[1:])
-        if not step.is_random:  # A second run would give the same returns, so none is noise.
-            rollouts = Rollouts(rollouts.trajectories, *(np.tile(x, 2) for x in rollouts[1:]))
-        return _mixture_estimate(problem, panel, rollouts)
+        return _mixture_estimate(problem, posed, panel, rollouts, self.true_model is not None)
 
     @abstractmethod
     def chooser(self, problem: Problem, panel: Panel) -> Greedy:
@@ -121,7 +108,9 @@ class GreedyMoE(Mixture):
             does best on held-out episodes, and "nearest".
         metric: The distance between two observations, or between the rows of two batches.
             By default it is Euclidean, in standard deviations.
-        true_model: A model function that is used only to measure the experts' errors.
+        true_model: A model function that is used only to measure the experts' errors. The value
+            is then the simulation's own, which `bound` is about, and the interval spans the
+            corrected one.
         lipschitz: The constants (L_t, L_r) of the bound, if they are known.
         n_rollouts: By default one for each logged start, or more where rollouts are random.
 
@@ -129,7 +118,8 @@ class GreedyMoE(Mixture):
     >>> env = gym.make("Navigation-v0")
     >>> data = gym_ope.collect(env, gym_ope.reference_policy(env, "behaviour"), 10, seed=0)
     >>> mixture = GreedyMoE(experts=[env.unwrapped.crude_model, "nearest"])
-    >>> mixture.evaluate(data, gym_ope.reference_policy(env, "target")).value  # truly 141
+    >>> estimate = mixture.evaluate(data, gym_ope.reference_policy(env, "target"))
+    >>> estimate.diagnostics["model_value"]  # before the correction; truly 141
     187.5
     """
 
@@ -155,7 +145,8 @@ class MCTSMoE(Mixture):
     >>> env = gym.make("Navigation-v0")
     >>> data = gym_ope.collect(env, gym_ope.reference_policy(env, "behaviour"), 10, seed=0)
     >>> mixture = MCTSMoE(experts=[env.unwrapped.crude_model, "nearest"])
-    >>> mixture.evaluate(data, gym_ope.reference_policy(env, "target")).value  # truly 141
+    >>> estimate = mixture.evaluate(data, gym_ope.reference_policy(env, "target"))
+    >>> estimate.diagnostics["model_value"]  # before the correction; truly 141
     123.0
     """
 
@@ -185,16 +176,9 @@ class MCTSMoE(Mixture):
         return np.where(is_best, 1.0, self.switch_penalty)
 
 
-def _with_history_if_it_helps(problem: Problem) -> Problem:
-    """The problem as the default `ModelRollout` poses it, whose fits the interval needs anyway."""
-    if not ModelRollout().estimate(problem).diagnostics.get("uses_last_step"):
-        return problem
-    policy = Forgetful(problem.policy)
-    policy.samples_only = problem.policy.samples_only
-    return Problem(problem.log.shared(with_last_step), policy)
-
-
-def _mixture_estimate(problem: Problem, panel: Panel, rollouts: Rollouts) -> MixtureEstimate:
+def _mixture_estimate(
+    problem: Problem, posed: Problem, panel: Panel, rollouts: Rollouts, is_study: bool
+) -> MixtureEstimate:
     simulated, notes = rollouts.trajectories, rollouts.trajectories.infos
     errors = np.column_stack([notes["transition_error"], notes["reward_error"]])
     rewards = np.r_[problem.data.rewards, simulated.rewards, 0.0]
@@ -202,13 +186,22 @@ def _mixture_estimate(problem: Problem, panel: Panel, rollouts: Rollouts) -> Mix
     bounds = return_bounds(errors, simulated.offsets, panel.constants, problem.gamma, span)
     shares = np.bincount(notes["expert"], minlength=len(panel.experts)) / simulated.n_steps
     names = tuple(expert.name for expert in panel.experts)
-    used = [panel.experts[place] for place in np.argsort(-shares) if shares[place]]
-    parts = vars(rollout_estimate(problem, rollouts, used))
-    return MixtureEstimate(**parts, expert_names=names, bounds=bounds).noting(
+    evidence = chosen_model_evidence(problem, posed, panel.experts, rollouts).noting(
         method=", ".join(f"{share:.0%} {name}" for share, name in zip(shares, names, strict=True)),
-        rollouts=len(simulated),
         expert_shares=shares,
         lipschitz=panel.constants,
+    )
+    if is_study:
+        value = evidence.diagnostics["model_value"]
+        evidence = replace(evidence, value=value).adding(rivals={"corrected": evidence})
+    trajectories = without_history(simulated, problem.data)
+    return concluded(
+        problem,
+        evidence,
+        MixtureEstimate,
+        trajectories=trajectories,
+        expert_names=names,
+        bounds=bounds,
     )
 
 

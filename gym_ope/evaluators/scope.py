@@ -8,17 +8,16 @@ from typing import Any, Literal
 import numpy as np
 
 from gym_ope.batches import Array, Batch, leaves, stack, take
+from gym_ope.evaluators.checks import concluded
 from gym_ope.evaluators.splits import repeated_splits
 from gym_ope.evaluators.weighted import WeightedEvaluator, scorer
 from gym_ope.inference import Estimate
 from gym_ope.inference.kernel import Control
-from gym_ope.models.features import encode_observations
-from gym_ope.models.fitting import fit_values, full_values, held_out_values
-from gym_ope.models.log import FOLDS, Split
-from gym_ope.models.potentials import GivenShaper, LinearShaper, NeuralShaper, Phi, Shaper
-from gym_ope.models.problem import Problem
-from gym_ope.models.ratios import step_weights
-from gym_ope.models.shaping import Design, StateFeatures, state_features
+from gym_ope.nuisance.fitting import fit_values
+from gym_ope.nuisance.folds import FOLDS, Split
+from gym_ope.nuisance.potentials import GivenShaper, LinearShaper, NeuralShaper, Phi, Shaper
+from gym_ope.nuisance.problem import Problem
+from gym_ope.nuisance.shaping import Design, StateFeatures, state_features
 
 _SHARES = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8)
 
@@ -40,7 +39,7 @@ class Potential:
             return float(self(stack([observations], data.observation_space), step)[0])
         values = self._shaping(batch)
         if self._on_state_values and step < data.horizon:
-            values = values + self._problem.shared(full_values).state_values(batch, step)
+            values = values + self._problem.values.state_values(batch, step)
         return values * (step < data.horizon)
 
 
@@ -115,8 +114,8 @@ class SCOPE(WeightedEvaluator[SCOPEEstimate]):
 
         potential = Potential(problem, fit_on_everything, self._on_state_values)
         if self.train_share is None:
-            estimate = self._estimate_with(problem, self._cross_fitted(problem, shaper))
-            return SCOPEEstimate(**vars(estimate), potential=potential)
+            evidence = self._evidence_with(problem, self._cross_fitted(problem, shaper))
+            return concluded(problem, evidence, SCOPEEstimate, potential=potential)
         tried = {
             share: repeated_splits(
                 problem, self._fitter, share, self.n_repeats, normalised=self.weighted
@@ -124,11 +123,11 @@ class SCOPE(WeightedEvaluator[SCOPEEstimate]):
             for share in (_SHARES if isinstance(self.train_share, str) else [self.train_share])
         }
         share, best = min(tried.items(), key=lambda item: item[1].variance)
-        estimate = best.estimate(problem, normalised=self.weighted).noting(
+        evidence = best.evidence(problem, normalised=self.weighted).noting(
             train_share=share, variance_by_share={key: each.variance for key, each in tried.items()}
         )
         values = np.array(best.values)
-        return SCOPEEstimate(**vars(estimate), potential=potential, split_values=values)
+        return concluded(problem, evidence, SCOPEEstimate, potential=potential, split_values=values)
 
     def control(self, problem: Problem) -> Control:
         return self._cross_fitted(problem, self._shaper(problem))
@@ -142,12 +141,12 @@ class SCOPE(WeightedEvaluator[SCOPEEstimate]):
 
     def _shaper(self, problem: Problem) -> Shaper:
         log, given = problem.log, self.potential
-        design = Design(log, problem.shared(step_weights))
+        design = Design(log, problem.weights)
         if not isinstance(given, str):
             phi = given if callable(given) else lambda states: take(np.asarray(given), states)
             return GivenShaper(design, StateFeatures(log, phi))
         if given == "neural":
-            inputs = self.features or log.shared(encode_observations)
+            inputs = self.features or log.encoder
             return NeuralShaper(design, StateFeatures(log, inputs))
         wary = self.baseline or self.doubly_robust
         return LinearShaper(design, state_features(log, self.features), wary=wary)
@@ -156,7 +155,7 @@ class SCOPE(WeightedEvaluator[SCOPEEstimate]):
         """The control variate that the shaping is added to."""
         if not self._on_state_values and not self.doubly_robust:
             return None
-        values = fit_values(problem, split) if split else held_out_values(problem, self.n_folds)
+        values = fit_values(problem, split) if split else problem.held_out_values(self.n_folds)
         control = values.control
         return control if self.doubly_robust else control._replace(q=control.v)
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import closing
-from dataclasses import replace
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -11,11 +10,12 @@ from joblib import Parallel, delayed
 
 from gym_ope.batches import Array
 from gym_ope.errors import LogError
-from gym_ope.evaluators.weighted import weighted_estimate
-from gym_ope.inference import Estimate
+from gym_ope.evaluators.weighted import weighted_evidence
+from gym_ope.inference import Evidence
 from gym_ope.inference.kernel import Control
-from gym_ope.models.log import Log, Split
-from gym_ope.models.problem import Problem
+from gym_ope.nuisance.folds import Split
+from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.problem import Problem
 from gym_ope.policies.randomness import seeded_globals
 
 Fitter = Callable[[Problem], Callable[[Split], Control]]
@@ -42,7 +42,7 @@ class Splits(NamedTuple):
             self.times_held + other.times_held,
         )
 
-    def estimate(self, problem: Problem, *, normalised: bool) -> Estimate:
+    def evidence(self, problem: Problem, *, normalised: bool) -> Evidence:
         """Each episode's control variate is the mean over the splits that held it out."""
         mean = self.total.times(1 / np.maximum(self.times_held, 1), problem.data.episodes)
         return _on_episodes(problem, mean, self.times_held > 0, normalised)
@@ -75,17 +75,16 @@ def _score(
 ) -> Splits:
     def one(held: Array) -> Splits:
         control = fit(Split(~held[:, None], np.zeros(len(held), np.int64)))
-        estimate = _on_episodes(problem, control, held, normalised)
+        evidence = _on_episodes(problem, control, held, normalised)
         kept = control.times(held, log.data.episodes)
-        return Splits((estimate.value,), (estimate.standard_error,), kept, 1 * held)
+        return Splits((evidence.value,), (evidence.standard_error,), kept, 1 * held)
 
     with seeded_globals(log.seed), closing(log), closing(Problem(log, policy)) as problem:
         fit = fitter(problem)
         return reduce(Splits.plus, map(one, held_out))
 
 
-def _on_episodes(problem: Problem, control: Control, chosen: Array, normalised: bool) -> Estimate:
+def _on_episodes(problem: Problem, control: Control, chosen: Array, normalised: bool) -> Evidence:
     rows = chosen[problem.data.episodes]
     part = Control(control.q[rows], control.v[rows], control.cut[chosen])
-    estimate = weighted_estimate(problem.restricted(chosen), part, normalised=normalised)
-    return replace(estimate, influence=None)
+    return weighted_evidence(problem.restricted(chosen), part, normalised=normalised)

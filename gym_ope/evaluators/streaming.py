@@ -13,26 +13,26 @@ import numpy as np
 
 from gym_ope.batches import Array
 from gym_ope.evaluators.auto import Auto
-from gym_ope.evaluators.base import Evaluator, solve
-from gym_ope.evaluators.checks import Result, checked
-from gym_ope.evaluators.direct import weighted_check
+from gym_ope.evaluators.base import Evaluator, finished, solve
+from gym_ope.evaluators.checking import referee_of
+from gym_ope.evaluators.checks import Result
 from gym_ope.evaluators.doubly_robust import DR, MRDR
 from gym_ope.evaluators.fqe import FQE
 from gym_ope.evaluators.importance import IS, PDIS
 from gym_ope.evaluators.scope import SCOPE
-from gym_ope.evaluators.table import summarise_table, table_scores, tabular_estimate
+from gym_ope.evaluators.table import summarise_table, table_evidence, table_scores
 from gym_ope.evaluators.weighted import WeightedEvaluator, chance_of_any, untried_by_step
-from gym_ope.inference import Estimate
+from gym_ope.inference import Bound, Evidence
+from gym_ope.inference.evidence import UNTRIED
 from gym_ope.inference.weighted import Scorer
 from gym_ope.inference.weights import Totals, Weights
-from gym_ope.models.digest import Digest, digest_of, digest_values
-from gym_ope.models.log import Log
-from gym_ope.models.problem import Problem
-from gym_ope.models.ratios import step_ratios, weights_from
-from gym_ope.models.stream import Stream, Whole
-from gym_ope.models.support import untried_mass
-from gym_ope.models.tabulation import is_tabular
-from gym_ope.models.values import Occupancy
+from gym_ope.nuisance.digest import Digest, digest_of, digest_values
+from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.problem import Problem
+from gym_ope.nuisance.ratios import weights_from
+from gym_ope.nuisance.stream import Stream, Whole
+from gym_ope.nuisance.tabulation import is_tabular
+from gym_ope.nuisance.values import Occupancy
 from gym_ope.policies import Policy
 from gym_ope.policies.randomness import seeded_globals
 
@@ -49,16 +49,30 @@ def _solve_stream(evaluator: Evaluator[Result], stream: Stream, sample: Problem)
     """The diagnostic `episodes_used` says what was read."""
     with seeded_globals(sample.log.seed):
         if evaluator in (Auto(), FQE()) and is_tabular(sample):
-            sample.override(tabular_estimate, partial(_tabular, stream))
-            sample.override(weighted_check, partial(_weighted_check, stream))
-        estimate = evaluator.estimate(sample)
+            _give_whole_log(stream, sample)
+        estimate = finished(evaluator, sample, evaluator.estimate(sample))
         if isinstance(evaluator, WeightedEvaluator) and _is_a_sum(evaluator):
-            estimate = _weighted(stream, sample, evaluator, estimate)
-    if "episodes_used" not in estimate.diagnostics:
-        used, method = len(sample.data), estimate.diagnostics.get("method", evaluator.name)
+            evidence = _weighted(stream, sample, evaluator, estimate.as_evidence())
+            whole = finished(evaluator, sample, evidence)
+            estimate = replace(estimate, **vars(whole))
+    used = (
+        len(sample.data)
+        if estimate.influence is None
+        else max(len(estimate.influence), len(sample.data))
+    )
+    if used < stream.whole.n_episodes:
+        method = estimate.diagnostics.get("method", evaluator.name)
         note = f"{method}; on a random {used:,} of the log's {stream.whole.n_episodes:,} episodes"
-        estimate = estimate.noting(episodes_used=used, method=note)
-    return checked(sample, estimate, evaluator.name, evaluator.limits(sample))
+        estimate = estimate.noting(method=note)
+    return estimate.noting(episodes_used=used)
+
+
+def _give_whole_log(stream: Stream, sample: Problem) -> None:
+    """The table and the top rung become the whole log's. The tests of the past stay the sample's."""
+    referee = referee_of(sample)
+    referee.table = _tabular(stream, sample)
+    if referee.weighted is not None and not sample.policy.samples_only:
+        referee.weighted = _weighted(stream, sample, DR(weighted=True), referee.weighted)
 
 
 def _is_a_sum(evaluator: WeightedEvaluator[Any]) -> bool:
@@ -68,35 +82,25 @@ def _is_a_sum(evaluator: WeightedEvaluator[Any]) -> bool:
     return type(evaluator) in (IS, PDIS, DR, MRDR)
 
 
-def mean_return(stream: Stream) -> Estimate:
+def mean_return(stream: Stream) -> Evidence:
     """The self-normalised estimate with every ratio equal to 1."""
     return _in_passes(stream, _Weigher(stream.whole, PDIS()), normalised=True)[0]
 
 
-def _weighted_check(stream: Stream, sample: Problem) -> Estimate | None:
-    estimate = weighted_check(sample)
-    if estimate is None or sample.policy.samples_only:
-        return estimate
-    return _weighted(stream, sample, DR(weighted=True), estimate)
-
-
 def _weighted(
-    stream: Stream, sample: Problem, evaluator: WeightedEvaluator[Any], estimate: Result
-) -> Result:
-    """The sample's `estimate` with the whole log's sums, if its weights are exact."""
-    whole = stream.whole
-    if not whole.has_propensities or not sample.shared(step_ratios).exact:
-        return estimate
-    weigher = _Weigher(whole, evaluator, sample.policy)
+    stream: Stream, sample: Problem, evaluator: WeightedEvaluator[Any], evidence: Evidence
+) -> Evidence:
+    """The sample's `evidence` with the whole log's sums, if its weights are exact."""
+    if not stream.whole.has_propensities or not sample.ratios.exact:
+        return evidence
+    weigher = _Weigher(stream.whole, evaluator, sample.policy)
     summary, untried = _in_passes(stream, weigher, normalised=evaluator.weighted)
-    return replace(estimate, **vars(summary)).noting(
-        **{**estimate.diagnostics, **summary.diagnostics, "untried_action_mass": untried},
-        episodes_used=whole.n_episodes,
-    )
+    diagnostics = {**evidence.diagnostics, **summary.diagnostics}
+    return summary.adding(bounds={UNTRIED: Bound(0, 0, untried)}, diagnostics=diagnostics)
 
 
-def _in_passes(stream: Stream, weigher: "_Weigher", *, normalised: bool) -> tuple[Estimate, float]:
-    """The estimate, and the chance of an untried action.
+def _in_passes(stream: Stream, weigher: "_Weigher", *, normalised: bool) -> tuple[Evidence, float]:
+    """The evidence, and the chance of an untried action.
 
     The passes find each step's total weight, the episodes' scores, and their influences.
     """
@@ -111,8 +115,8 @@ def _in_passes(stream: Stream, weigher: "_Weigher", *, normalised: bool) -> tupl
         influence[episodes] -= means
     influence -= influence.mean()
     scorer = weigher.scorer(stream.sample, totals)
-    estimate = scorer.summary(value, influence, None if normalised else plain)
-    return estimate, max(float(untried[0]), chance_of_any(untried[1:]))
+    evidence = scorer.summary(value, influence, None if normalised else plain)
+    return evidence, max(float(untried[0]), chance_of_any(untried[1:]))
 
 
 @dataclass(frozen=True)
@@ -132,7 +136,7 @@ class _Weigher:
         problem = None if self.policy is None else Problem(log, self.policy)
         scorer, control, untried = self.scorer(log, totals, problem), None, np.zeros(1)
         if problem is not None:
-            logged = problem.shared(untried_mass) * len(log.data) / totals.n_episodes
+            logged = problem.untried_mass * len(log.data) / totals.n_episodes
             untried = np.r_[logged, untried_by_step(problem, scorer.weights)]
             with seeded_globals(log.seed), closing(problem):
                 control = self.evaluator.control(problem)
@@ -151,20 +155,20 @@ class _Weigher:
         logs, uncensored = self.whole.log_censoring[log.data.steps], copy(log)
         uncensored.unfinished = np.zeros(0, np.int64)
         if self.policy is not None:
-            logs += (problem or Problem(log, self.policy)).shared(step_ratios).logs
+            logs += (problem or Problem(log, self.policy)).ratios.logs
         return weights_from(uncensored, logs, whole_episode=self.evaluator.whole_episode)
 
 
-def _tabular(stream: Stream, sample: Problem) -> Estimate:
+def _tabular(stream: Stream, sample: Problem) -> Evidence:
     """The whole log's table and its error, in two passes."""
     digest = digest_of(stream)
     if digest is None or (values := digest_values(digest, sample)) is None:
-        return tabular_estimate(sample)
+        return table_evidence(sample)
     scores = np.empty(stream.whole.n_episodes)
     score = partial(_table_scores, digest, values.control.v, values.occupancy)
     for episodes, own in stream.each(score, "Scoring"):
         scores[episodes] = own
-    return summarise_table(values, scores, sample).noting(episodes_used=len(scores))
+    return summarise_table(values, scores, sample)
 
 
 def _table_scores(digest: Digest, start_values: Array, occupancy: Occupancy, log: Log) -> Array:

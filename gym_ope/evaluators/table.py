@@ -8,17 +8,16 @@ from scipy.special import digamma
 
 from gym_ope.batches import Array
 from gym_ope.data import Dataset
-from gym_ope.inference import Estimate, Uncertainty
-from gym_ope.inference.diagnostics import outside_concerns, size_concerns
-from gym_ope.inference.uncertainty import error_of_mean, shift_towards
-from gym_ope.models.fitting import table_values
-from gym_ope.models.problem import Problem
-from gym_ope.models.support import untried_mass
-from gym_ope.models.tabular import TabularValues
-from gym_ope.models.tabulation import policy_table
-from gym_ope.models.values import Occupancy
-
-_SHARED_ERROR = 0.3  # how far towards an extreme the guesses for many unseen pairs may all err
+from gym_ope.evaluators.simulated import unseen_starts, unseen_steps
+from gym_ope.inference import Bound, Evidence
+from gym_ope.inference.constants import SHARED_ERROR
+from gym_ope.inference.evidence import OUTSIDE, UNTRIED, Tail
+from gym_ope.inference.ladder import Residuals
+from gym_ope.inference.uncertainty import shift_towards
+from gym_ope.nuisance.fitting import table_values
+from gym_ope.nuisance.problem import Problem
+from gym_ope.nuisance.tabular import TabularValues
+from gym_ope.nuisance.values import Occupancy, bellman_residuals
 
 
 class _Pairs(NamedTuple):
@@ -40,7 +39,7 @@ class _Pairs(NamedTuple):
         return cls(seen, visits[seen], ratio[seen] / visits[seen], worth[seen] / visits[seen])
 
 
-def tabular_estimate(problem: Problem) -> Estimate:
+def table_evidence(problem: Problem) -> Evidence:
     """The empirical MDP's value. Its error is, to first order, the weighted Bellman residuals."""
     values, data = table_values(problem), problem.data
     scores = table_scores(data, values.control.v[data.offsets[:-1]], values.occupancy)
@@ -53,31 +52,65 @@ def table_scores(data: Dataset, start_values: Array, occupancy: Occupancy) -> Ar
     return np.asarray(start_values + np.add.reduceat(residuals, data.offsets[:-1]))
 
 
-def summarise_table(values: TabularValues, scores: Array, sample: Problem) -> Estimate:
+def summarise_table(values: TabularValues, scores: Array, sample: Problem) -> Evidence:
     """`values` may be a digest's, which lacks single rows. `sample` then shows their spread."""
-    flow, repeats, count = values.flow, values.repeats, len(scores)
+    flow, repeats, count, log = values.flow, values.repeats, len(scores), sample.log
     starts = values.control.v[values.problem.data.offsets[:-1]]
     value, lost = float(np.average(starts, weights=repeats.starts)), min(float(flow.lost[0]), 1.0)
-    pairs, influence = _Pairs.of(values), scores - value
-    # A pair seen k times shows only (k - 1) / k of its variance. Add a typical visit's worth.
-    extra = _visit_variance(sample) * float(pairs.ratio @ pairs.ratio) / count**2
-    error = hypot(error_of_mean(influence), sqrt(extra + flow.policy_variance[0]), 1e-10 * value)
-    relied = pairs.visits * pairs.ratio
+    pairs, influence, own = _Pairs.of(values), scores - value, table_values(sample)
+    relied, ratios = pairs.visits * pairs.ratio, own.occupancy.ratio
     size = count * min(float(relied.sum() / max(relied @ pairs.ratio, 1e-300)), 1.0)
-    fitted = np.array([(q := table_values(sample).control.q).min(), q.max()])
-    outcomes = _unseen_outcomes(values, pairs, fitted, value, size)
-    below, above = np.hypot(outcomes, _unseen_pairs(values, pairs, fitted, value))
-    return Estimate(
+    fitted = np.array([own.control.q.min(), own.control.q.max()])
+    replicates = {
+        # A pair seen k times shows only (k - 1) / k of its variance. Add a typical visit's worth.
+        "visits": np.where(pairs.ratio > 0, sqrt(_visit_variance(sample)), 0) * pairs.ratio / count,
+        "policy draws": np.sqrt(flow.policy_variance[:1]),
+        "rounding": np.array([1e-10 * value]),
+    }
+    tails = {
+        "starts": unseen_starts(log, value, influence, count, np.array([value])),
+        "steps": unseen_steps(log, ratios / count, bellman_residuals(log, own.control)),
+        "next states": Tail(*_unseen_outcomes(values, pairs, fitted), pairs.ratio),
+        "unseen pairs": Tail(*_unseen_pairs(values, pairs, fitted, value), np.zeros(0)),
+    }
+    # Unseen pairs are like seen ones while they are few. Once they are most, they may be any.
+    below, above = lost**2 * flow.shifts[1, :, 0] if lost else (0.0, 0.0)
+    bounds = {
+        OUTSIDE: Bound(below, above, lost),
+        UNTRIED: Bound(0, 0, min(lost, sample.untried_mass) if lost else 0.0),
+    }
+    return Evidence(
         value=value,
-        uncertainties=(Uncertainty(value, error, max(size - 1, 4), unseen=(below, above)),),
         influence=influence,
-        concerns=(*outside_concerns(lost), *size_concerns(size, count)),
-        diagnostics={
-            "method": values.name,
-            "effective_sample_size": size,
-            "mass_outside_data": lost,
-            "untried_action_mass": min(lost, sample.shared(untried_mass)) if lost else 0.0,
-        },
+        size=size,
+        replicates=replicates,
+        tails=tails,
+        bounds=bounds,
+        limits=log.returns.possible,
+        diagnostics={"method": values.name},
+    )
+
+
+def table_residuals(problem: Problem) -> Residuals:
+    """Those of the pairs that the target reaches. A pair's mean is what its state and action predict."""
+    values, log, data = table_values(problem), problem.log, problem.data
+    occupancy = values.occupancy
+    cells, reached = 2 * values.table.row_pairs + log.pools[0], occupancy.ratio > 0
+    visits, discounts = np.maximum(np.bincount(cells), 1), log.discounts[data.steps]
+
+    def fitted(columns: Array) -> Array:
+        means = [np.bincount(cells, column) / visits for column in columns.T]
+        return np.asarray(np.take(means, cells, axis=1).T)
+
+    own = bellman_residuals(log, values.control)
+    # Rounding follows the clock too.
+    reached &= np.abs(own) > 1e-9 * np.abs(values.control.q).max()
+    pooled = occupancy.residuals(data.rewards) / np.where(reached, occupancy.ratio, inf)
+    # The ratio of frequencies holds the pair's mean discount, and each row brings its own.
+    weights = occupancy.ratio / np.maximum(fitted(discounts[:, None])[:, 0], 1e-100)
+    shifts = problem.action_weights.shifts
+    return Residuals(
+        data.episodes, data.steps, discounts, own * reached, pooled, weights, shifts, fitted
     )
 
 
@@ -91,9 +124,7 @@ def _visit_variance(problem: Problem) -> float:
     return float((squares[pairs.numbers][relied] / pairs.ratio[relied]).sum()) / freedom
 
 
-def _unseen_outcomes(
-    values: TabularValues, pairs: _Pairs, fitted: Array, value: float, size: float
-) -> Array:
+def _unseen_outcomes(values: TabularValues, pairs: _Pairs, fitted: Array) -> tuple[float, float]:
     """How far down and up outcomes that the seen pairs have not yet shown could move the value.
 
     Each pair gets alpha imagined visits that end at the extremes of the log. As in a Dirichlet
@@ -105,26 +136,27 @@ def _unseen_outcomes(
     alpha = min((len(values.table.pairs) - len(ratio) + 0.5) / (chances + 0.5), 1.0)
     reach = np.clip(returns.seen, returns.low[0], returns.high[0])
     ends = min(reach[0], fitted[0]), max(reach[1], fitted[1])
-    by_pair = [sqrt(0.5 * alpha * np.sum((end * ratio - worth) ** 2)) for end in ends]
-    tails = (returns.seen[0] + 2 * returns.deviation, returns.seen[1] - 2 * returns.deviation)
-    return np.maximum(by_pair, shift_towards(tails, value, 1 / max(size, 1)))
+    below, above = [sqrt(0.5 * alpha * np.sum((end * ratio - worth) ** 2)) for end in ends]
+    return below, above
 
 
-def _unseen_pairs(values: TabularValues, pairs: _Pairs, fitted: Array, value: float) -> Array:
-    """Unseen pairs are like seen ones while they are few. Once they are most, they may be any."""
+def _unseen_pairs(
+    values: TabularValues, pairs: _Pairs, fitted: Array, value: float
+) -> tuple[float, float]:
+    """How far unseen pairs could move the value if they are like the seen ones."""
     flow, returns = values.flow, values.problem.log.returns
-    like_seen, any_possible = flow.shifts[:, :, 0]
+    like_seen = flow.shifts[0, :, 0]
     lost = min(float(flow.lost[0]), 1.0)
-    like_seen = like_seen * min(hypot(_SHARED_ERROR, _concentration(values, pairs)), 1.0)
+    like_seen = like_seen * min(hypot(SHARED_ERROR, _concentration(values, pairs)), 1.0)
     if np.ptp(fitted) == 0:
         like_seen = np.array(shift_towards(returns.seen, value, lost))
-    doubt = np.clip((lost - 0.3) / 0.6, 0, 1) ** 2
-    return np.asarray(np.maximum(like_seen, doubt * any_possible))
+    below, above = like_seen
+    return below, above
 
 
 def _concentration(values: TabularValues, pairs: _Pairs) -> float:
     """1 where one unseen pair takes all of the lost mass, and 1 / sqrt(k) where k share it."""
-    table, policy = values.table, values.problem.shared(policy_table, 0)
+    table, policy = values.table, values.problem.policy_table(0)
     reach = np.bincount(pairs.numbers // table.n_actions, pairs.visits * pairs.ratio, len(policy))
     masses = (reach[:, None] * policy).ravel()
     masses[table.pairs] = 0

@@ -1,6 +1,7 @@
 """Evaluators that are a choice of importance weights and a control variate."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from math import inf
 from typing import ClassVar
 
@@ -8,14 +9,14 @@ import numpy as np
 
 from gym_ope.batches import Array
 from gym_ope.evaluators.base import Evaluator
-from gym_ope.evaluators.checks import Result
-from gym_ope.inference import Estimate, Uncertainty
+from gym_ope.evaluators.checks import Result, concluded
+from gym_ope.inference import Bound, Estimate, Evidence
+from gym_ope.inference.evidence import UNTRIED
 from gym_ope.inference.kernel import Control
 from gym_ope.inference.weighted import Scorer
 from gym_ope.inference.weights import Weights
-from gym_ope.models.problem import Problem
-from gym_ope.models.ratios import Ratios, step_ratios, step_weights, weights_from
-from gym_ope.models.support import untried_mass, untried_probability
+from gym_ope.nuisance.problem import Problem
+from gym_ope.nuisance.ratios import Ratios, weights_from
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,14 +33,14 @@ class WeightedEvaluator(Evaluator[Result]):
     def control(self, problem: Problem) -> Control | None:
         return None
 
-    def _estimate_with(self, problem: Problem, control: Control | None) -> Estimate:
-        return weighted_estimate(
+    def _evidence_with(self, problem: Problem, control: Control | None) -> Evidence:
+        return weighted_evidence(
             problem, control, normalised=self.weighted, whole_episode=self.whole_episode
         )
 
 
 def scorer(problem: Problem, weights: Weights | None = None) -> Scorer:
-    weights = problem.shared(step_weights) if weights is None else weights
+    weights = problem.weights if weights is None else weights
     return Scorer(weights, problem.data.rewards, problem.gamma, problem.log.returns)
 
 
@@ -52,27 +53,42 @@ def weighted_estimate(
     ratios: Ratios | None = None,
 ) -> Estimate:
     """Score the log, and widen the interval for each doubt about the ratios."""
-    ratios = problem.shared(step_ratios) if ratios is None else ratios
-    usual = not whole_episode and not problem.policy.samples_only
-    weights = (
-        problem.shared(step_weights)
-        if usual
-        else weights_from(problem.log, ratios.logs, whole_episode=whole_episode)
+    evidence = weighted_evidence(
+        problem, control, normalised=normalised, whole_episode=whole_episode, ratios=ratios
     )
-    estimate = scorer(problem, weights).estimate(control, normalised=normalised)
-    for rival in ratios.rivals:
-        other = scorer(problem, weights_from(problem.log, rival, whole_episode=whole_episode))
-        estimate = estimate.spanning(*other.estimate(control, normalised=True).uncertainties)
+    return concluded(problem, evidence)
+
+
+def weighted_evidence(
+    problem: Problem,
+    control: Control | None,
+    *,
+    normalised: bool,
+    whole_episode: bool = False,
+    ratios: Ratios | None = None,
+) -> Evidence:
+    """The evidence behind `weighted_estimate`. Other plausible ratios are its rivals."""
+    ratios = problem.ratios if ratios is None else ratios
+    weigh = partial(weights_from, problem.log, whole_episode=whole_episode)
+    usual = not whole_episode and not problem.policy.samples_only
+    weights = problem.weights if usual else weigh(ratios.logs)
+    rivals = {
+        ("ratios", place): scorer(problem, weigh(rival)).evidence(control, normalised=True)
+        for place, rival in enumerate(ratios.rivals)
+    }
+    mass = max(chance_of_any(untried_by_step(problem, weights)), problem.untried_mass)
+    bounds = {UNTRIED: Bound(0, 0, mass)}
     if ratios.false:
-        estimate = estimate.spanning(Uncertainty(estimate.value, inf))
-    estimate = replace(estimate, concerns=(*ratios.concerns, *estimate.concerns))
-    mass = max(chance_of_any(untried_by_step(problem, weights)), problem.shared(untried_mass))
-    return estimate.noting(**ratios.diagnostics, untried_action_mass=mass)
+        bounds["false propensities"] = Bound(inf, inf)
+    evidence = scorer(problem, weights).evidence(control, normalised=normalised)
+    return evidence.adding(
+        *ratios.concerns, rivals=rivals, bounds=bounds, diagnostics=ratios.diagnostics
+    )
 
 
 def untried_by_step(problem: Problem, weights: Weights) -> Array:
     """The chance of an untried action at each step, along the target's states."""
-    if (chances := problem.shared(untried_probability)) is None:
+    if (chances := problem.untried_probability) is None:
         return np.zeros(len(weights.shift))
     steps = problem.data.steps
     arriving = np.where(steps > 0, np.roll(weights.scaled * weights.normaliser[steps], 1), 1.0)

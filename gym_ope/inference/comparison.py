@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import combinations
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -80,8 +81,11 @@ class Comparison(Mapping[Any, Estimate]):
 
     @property
     def best(self) -> Any:
-        """The name with the highest estimate. `contenders` says whether the log settles it."""
-        return next(iter(self))
+        """The name with the highest estimate that the log supports; None if it supports none.
+
+        `contenders` says whether the log settles it.
+        """
+        return next(iter(self._supported), None)
 
     @property
     def contenders(self) -> list[Any]:
@@ -89,28 +93,34 @@ class Comparison(Mapping[Any, Estimate]):
         return [
             name
             for place, name in enumerate(self)
-            if all(self.difference(other, name).interval[0] <= 0 for other in self.ranking[:place])
+            if not any(self._beats(other, name) for other in self.ranking[:place])
         ]
 
     @property
     def conclusion(self) -> str:
         """The answer, in words."""
-        if self[self.best].verdict == "unsupported":
-            return f"No answer: {self.best} ranks first, but the log does not support its estimate."
-        low, high = self.difference(self.best).interval
-        side = "beats" if low > 0 else "is worse than" if high < 0 else "may not differ from"
-        others = [str(name) for name in self.contenders[1:]]
+        if (best := self.best) is None:
+            pairs = combinations(self._estimates, 2)
+            settled = (f" Still, {a} beats {b}." for a, b in pairs if self._beats(a, b))
+            return f"No answer: the log does not support any policy's estimate.{next(settled, '')}"
+        side = "may not differ from"
+        if self._beats(best, BEHAVIOUR) or self._beats(BEHAVIOUR, best):
+            side = "beats" if self.difference(best).value > 0 else "is worse than"
+        others = [str(name) for name in self.contenders if name != best]
         rivals = ", ".join(others)
         if len(others) > 1 and len(rivals) > 60:
             rivals = f"{len(others)} other policies"
         doubt = f" The log does not separate it from {rivals}." if rivals else ""
-        return f"Best: {self.best}, which {side} the behaviour.{doubt}"
+        title = "Best" if len(self._supported) == len(self) else "Best that the log supports"
+        return f"{title}: {best}, which {side} the behaviour.{doubt}"
 
     @cached_property
     def probability_best(self) -> dict[Any, float]:
-        """Each policy's chance of being the best of them, given the intervals and no prior."""
-        chances = self._joint.chance_of_greatest([self._place(name) for name in self])
-        return dict(zip(self, chances.tolist(), strict=True))
+        """Each policy's chance of being the best of those that the log supports, given the
+        intervals and no prior. An unsupported policy has 0."""
+        places = [self._place(name) for name in self._supported]
+        chances = self._joint.chance_of_greatest(places).tolist() if places else []
+        return dict.fromkeys(self, 0.0) | dict(zip(self._supported, chances, strict=True))
 
     def difference(
         self,
@@ -178,6 +188,14 @@ class Comparison(Mapping[Any, Estimate]):
         """A pickle leaves out the log and the policies."""
         return {**vars(self), "run": None}
 
+    @property
+    def _supported(self) -> list[Any]:
+        return [name for name, estimate in self.items() if estimate.verdict != "unsupported"]
+
+    def _beats(self, name: Hashable, other: Hashable) -> bool:
+        gap = self.difference(name, other)
+        return gap.interval[0] > 0 and gap.verdict != "unsupported"
+
     def _place(self, name: Hashable) -> int:
         if name not in self._places:
             raise KeyError(f"No policy is named {name!r}. Choose from {list(self._places)}.")
@@ -194,6 +212,7 @@ class Comparison(Mapping[Any, Estimate]):
             "gain": gain.value,
             "gain_low": gain.interval[0],
             "gain_high": gain.interval[1],
+            "gain_verdict": gain.verdict,
             "probability_best": self.probability_best.get(name),
             "verdict": estimate.verdict,
             "reason": estimate.reason,
@@ -205,7 +224,9 @@ class Comparison(Mapping[Any, Estimate]):
         estimate, gain, chance = self[name], "", ""
         value, low, high = readable(estimate.value, *estimate.interval)
         if name != BEHAVIOUR:
-            gain, chance = repr(self.difference(name)), f"{self.probability_best[name]:.0%}"
+            gain = repr(self.difference(name))
+        if name in self._supported:
+            chance = f"{self.probability_best[name]:.0%}"
         return str(name), value, f"[{low}, {high}]", gain, chance, estimate.verdict, estimate.policy
 
     def _doubts(self) -> list[str]:

@@ -9,11 +9,12 @@ from numbers import Real
 import numpy as np
 
 from gym_ope.batches import Array
-from gym_ope.inference.estimate import Concern, Estimate, Verdict
+from gym_ope.inference.constants import TOO_FEW_EPISODES
+from gym_ope.inference.estimate import Estimate
+from gym_ope.inference.evidence import Concern, Tail, Verdict
 from gym_ope.inference.uncertainty import Pair, Uncertainty, shift_towards
 
 _STRONGEST = 1000.0
-_UNSEEN_EPISODES = 3.5
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -119,8 +120,8 @@ class Sensitivity:
         return Uncertainty(
             value,
             float(np.linalg.norm(weights * (self.returns - value))),
-            max(size - 1, 4.0),
-            unseen=shift_towards(seen, value, min(_UNSEEN_EPISODES / size, 1.0)),
+            max(size, TOO_FEW_EPISODES) - 1,
+            unseen=Tail.of(1 / size, (value - seen[0], seen[1] - value), weights)[:2],
             ignorance=shift_towards(self.estimate.limits, value, self.missing),
         )
 

@@ -8,7 +8,8 @@ import numpy as np
 from scipy.special import betaincinv
 
 from gym_ope.batches import Array
-from gym_ope.inference.estimate import Estimate, Verdict
+from gym_ope.inference.estimate import Estimate
+from gym_ope.inference.evidence import Verdict
 from gym_ope.inference.joint import simultaneous_level
 from gym_ope.inference.uncertainty import Pair
 

@@ -3,22 +3,25 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from math import inf
-from typing import Any, Literal, NamedTuple, Self, TypeAlias
+from typing import Any, Self
 
 import numpy as np
 
 from gym_ope.batches import Array
 from gym_ope.inference.betting import betting_lower_bound
-from gym_ope.inference.uncertainty import Pair, Uncertainty
-
-Verdict: TypeAlias = Literal["reliable", "caution", "unsupported"]
-
-
-class Concern(NamedTuple):
-    """A reason to doubt an estimate, with its remedy."""
-
-    verdict: Verdict
-    text: str
+from gym_ope.inference.conclusion import conclude
+from gym_ope.inference.evidence import (
+    OUTSIDE,
+    UNTRIED,
+    Bound,
+    Check,
+    Concern,
+    Evidence,
+    Tail,
+    Verdict,
+    deviations,
+)
+from gym_ope.inference.uncertainty import Pair, Uncertainty, span
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -39,10 +42,88 @@ class Estimate:
     # Each episode's part in the error: the error is about the mean of these. For paired tests.
     influence: Array | None = None
     limits: Pair = (-inf, inf)
-    # Independent draws, none below `limits[0]`, whose expectation is at most the true value.
+    # Independent draws, none below `floor`, whose expectation is at most the true value.
     pessimistic_scores: Array | None = None
+    floor: float = -inf  # the least return that the declared reward range allows
     evaluator: str = "Estimate"
     policy: str = "policy"
+    evidence: Evidence | None = None
+
+    @classmethod
+    def of(cls, evidence: Evidence, **fields: Any) -> Self:
+        """The interval and verdict that follow from this evidence."""
+        uncertainties, concerns = conclude(evidence)
+        summary = {
+            "effective_sample_size": evidence.size,
+            "mass_outside_data": evidence.mass(OUTSIDE),
+            "untried_action_mass": evidence.mass(UNTRIED),
+        }
+        return cls(
+            value=evidence.value,
+            uncertainties=uncertainties,
+            concerns=concerns,
+            diagnostics={**evidence.diagnostics, **summary},
+            influence=evidence.influence,
+            limits=evidence.limits,
+            evidence=evidence,
+            **fields,
+        )
+
+    @property
+    def is_concluded(self) -> bool:
+        """Whether the value and interval are still those that its `evidence` gave."""
+        return (
+            self.evidence is not None
+            and self.uncertainties == conclude(self.evidence)[0]
+            and self.value == self.evidence.value
+        )
+
+    def as_evidence(self, owner: Any = None) -> Evidence:
+        """Its evidence, or what its stated uncertainties amount to.
+
+        Error that `influence` does not account for pairs only with that of the same `owner`.
+        """
+        if self.is_concluded:
+            assert self.evidence is not None
+            return replace(
+                self.evidence,
+                concerns=self.evidence.concerns
+                + tuple(c for c in self.concerns if c not in conclude(self.evidence)[1]),
+            )
+        first, *others = (
+            self._stated(part, (owner, place)) for place, part in enumerate(self.uncertainties)
+        )
+        rivals = {"stated": first} if first.value != self.value else {}
+        return replace(
+            first,
+            value=self.value,
+            rivals=rivals | {(owner, place): other for place, other in enumerate(others)},
+            concerns=self.concerns,
+            limits=self.limits,
+            choices={} if self.evidence is None else self.evidence.choices,
+        )
+
+    def without_evidence(self) -> Self:
+        """A light copy, with the same interval and verdict."""
+        return replace(self, influence=None, evidence=None)
+
+    def _stated(self, part: Uncertainty, owner: Any) -> Evidence:
+        error, paired = part.standard_error, self.influence is not None and len(self.influence) > 1
+        influence = np.asarray(self.influence if paired else [], float)
+        own = float(np.linalg.norm(deviations(influence)))
+        return Evidence(
+            value=part.centre,
+            influence=influence * (error / own if own > error else 1.0),
+            size=inf,
+            replicates={("stated", owner): np.sqrt([max(error**2 - own**2, 0.0)])},
+            tails={("stated", owner): Tail(*part.unseen, np.zeros(0))},
+            bounds={"stated": Bound(*part.ignorance)},
+        )
+
+    @property
+    def checks(self) -> tuple[Check, ...]:
+        """The tests that could have refuted the model behind this value."""
+        return () if self.evidence is None else self.evidence.checks
 
     @property
     def standard_error(self) -> float:
@@ -57,17 +138,16 @@ class Estimate:
     def confidence_interval(self, level: float = 0.95) -> Pair:
         """The low and high ends of a two-sided interval."""
         _check_level(level)
-        ends = np.clip([part.interval(level) for part in self.uncertainties], *self.limits)
-        return min(float(ends.min()), self.value), max(float(ends.max()), self.value)
+        return span(self.uncertainties, level, self.value, self.limits)
 
     def lower_bound(self, level: float = 0.95) -> float:
         """A bound that the true value exceeds with probability `level`, at any sample size.
 
-        It assumes only correct propensities and that no return is below `limits[0]`, which is
-        the answer where propensities are unknown.
+        It assumes only correct propensities and the declared `reward_range`. With unknown
+        propensities it is the least return in that range, and with no range it is `-inf`.
         """
         _check_level(level)
-        floor, ceiling = self.limits
+        floor, ceiling = self.floor, self.limits[1]
         if self.pessimistic_scores is None or floor == -inf:
             return floor
         return min(floor + betting_lower_bound(self.pessimistic_scores - floor, level), ceiling)

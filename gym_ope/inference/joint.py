@@ -1,36 +1,44 @@
 """The joint error of estimates that were made from the same episodes."""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from math import inf, isfinite, sqrt
+from itertools import combinations
+from math import inf
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import ndtri
 
 from gym_ope.batches import Array
 from gym_ope.inference.estimate import Estimate, rounded
+from gym_ope.inference.evidence import Evidence, Verdict, difference
 from gym_ope.inference.uncertainty import Pair
 
 _DRAWS = 20_000
 
 
-class Difference(NamedTuple):
-    """One value less another. `standard_error` is the sampling error alone."""
-
+class _Numbers(NamedTuple):
     value: float
     interval: Pair
     standard_error: float
 
+
+class Difference(_Numbers):
+    """One value less another. `standard_error` is the sampling error alone.
+
+    It has a `verdict` and `reason` of its own: what the two values share is no doubt about it.
+    """
+
+    verdict: Verdict = "reliable"
+    reason: str = "The log covers this difference."
+
+    @classmethod
+    def of(cls, estimate: Estimate, level: float) -> "Difference":
+        found = cls(estimate.value, estimate.confidence_interval(level), estimate.standard_error)
+        if estimate.concerns:
+            found.verdict, found.reason = estimate.verdict, estimate.reason
+        return found
+
     def __repr__(self) -> str:
         return "{} [{}, {}]".format(*(rounded(end, 3, "+") for end in (self.value, *self.interval)))
-
-
-class _Margins(NamedTuple):
-    """(below, above) distances: an interval's own, and those it would have with no sampling."""
-
-    whole: Array
-    unsampled: Array
 
 
 def simultaneous_level(level: float, count: int) -> float:
@@ -41,66 +49,41 @@ def simultaneous_level(level: float, count: int) -> float:
 
 
 class Joint:
-    """Sampling errors correlate as the episodes' influences do. Nothing else ever cancels."""
+    """The differences between estimates, each concluded from the difference of their evidence."""
 
     def __init__(self, estimates: Sequence[Estimate]) -> None:
         self.estimates = estimates
-        self._covariance = _covariance(estimates)
-        self._errors = np.sqrt(self._covariance.diagonal())
-        self._known_margins: dict[tuple[int, float], _Margins] = {}
+        self._evidence: list[Evidence] = [
+            estimate.as_evidence(place) for place, estimate in enumerate(estimates)
+        ]
+        self._gaps: dict[tuple[int, int], Estimate] = {}
 
     def difference(self, first: int, second: int, level: float) -> Difference:
-        """The paired normal interval, plus all that each interval holds beyond its own."""
         if first == second:
             return Difference(0.0, (0.0, 0.0), 0.0)
-        errors, quantile = self._errors[[first, second]], ndtri((1 + level) / 2)
-        error = sqrt(max(errors @ errors - 2 * self._covariance[first, second], 0.0))
-        ours, theirs = self._margins(first, level), self._margins(second, level)
-        wholes = np.stack([ours.whole, theirs.whole[::-1]])
-        beyond = np.maximum(wholes - quantile * errors[:, None], 0).sum(axis=0)
-        margins = np.maximum(quantile * error + beyond, ours.unsampled + theirs.unsampled[::-1])
-        below, above = np.minimum(margins, wholes.sum(axis=0)).tolist()
-        one, other = self.estimates[first], self.estimates[second]
-        value, known = one.value - other.value, isfinite(one.standard_error + other.standard_error)
-        return Difference(value, (value - below, value + above), error if known else inf)
+        if (first, second) not in self._gaps:
+            gap = Estimate.of(difference(self._evidence[first], self._evidence[second]))
+            self._gaps[first, second] = gap.without_evidence()
+        return Difference.of(self._gaps[first, second], level)
 
     def chance_of_greatest(self, places: Sequence[int]) -> Array:
-        """How often each is greatest in draws that match the 95% intervals; ties are shared."""
-        rng, estimates = np.random.default_rng(0), [self.estimates[place] for place in places]
-        errors = self._errors[places]
-        units = np.where(errors > 0, errors, 1.0)
-        correlation = self._covariance[np.ix_(places, places)] / units / units[:, None]
-        scales, axes = np.linalg.eigh(correlation)
-        noise, doubt = rng.standard_normal((2, _DRAWS, len(places)))
-        noise = noise * np.sqrt(scales * (scales > 1e-12)) @ axes.T * errors
-        deviations = np.array([self._margins(place, 0.95).whole for place in places]).T / 1.96
-        below, above = np.sqrt(np.maximum(deviations**2 - errors**2, 0))
-        draws = noise + doubt * np.where(doubt < 0, below, above) + [e.value for e in estimates]
-        draws = np.clip(draws, *np.transpose([estimate.limits for estimate in estimates]))
-        wins = np.isclose(draws, draws.max(axis=1, keepdims=True), rtol=1e-12, atol=0)
+        """How often each is greatest in normal draws whose differences match their 95% intervals.
+
+        Ties are shared.
+        """
+        values = np.array([self.estimates[place].value for place in places])
+        widths = np.zeros((len(places), len(places)))
+        for row, column in combinations(range(len(places)), 2):
+            low, high = self.difference(places[row], places[column], 0.95).interval
+            widths[row, column] = widths[column, row] = (high - low) / (2 * 1.96)
+        # An unbounded estimate is as likely to lie far above as far below.
+        vast = 1e3 * (np.ptp(values) + widths[widths < inf].max())
+        variances = np.minimum(widths, vast) ** 2
+        # Classical scaling gives a covariance with these variances of differences.
+        centred = variances - variances.mean(axis=0)
+        scales, axes = np.linalg.eigh((centred.mean(axis=1, keepdims=True) - centred) / 2)
+        scales *= scales > 1e-12 * scales.max()
+        noise = np.random.default_rng(0).standard_normal((_DRAWS, len(places)))
+        draws = values + noise * np.sqrt(np.abs(scales)) @ axes.T
+        wins = draws >= draws.max(axis=1, keepdims=True) - 1e-12 * vast
         return np.asarray((wins / wins.sum(axis=1, keepdims=True)).mean(axis=0))
-
-    def _margins(self, place: int, level: float) -> _Margins:
-        if (place, level) not in self._known_margins:
-            estimate = self.estimates[place]
-            parts = tuple(replace(part, standard_error=0.0) for part in estimate.uncertainties)
-            forms = estimate, replace(estimate, uncertainties=parts)
-            ends = np.array([form.confidence_interval(level) for form in forms])
-            self._known_margins[place, level] = _Margins(*np.abs(ends - estimate.value))
-        return self._known_margins[place, level]
-
-
-def _covariance(estimates: Sequence[Estimate]) -> Array:
-    """An infinite error counts as 0 here, and so lies wholly in its interval's margins."""
-    errors = np.nan_to_num([estimate.standard_error for estimate in estimates], posinf=0.0)
-    influences = [estimate.influence for estimate in estimates]
-    n_episodes = max((len(each) for each in influences if each is not None), default=0)
-    parts = np.zeros((len(estimates), n_episodes))
-    for part, influence, error in zip(parts, influences, errors, strict=True):
-        if influence is not None and len(influence) == n_episodes > 1:
-            part[:] = (influence - influence.mean()) / sqrt(n_episodes * (n_episodes - 1))
-            if (own := np.linalg.norm(part)) > error:
-                part *= error / own
-    covariance = parts @ parts.T
-    np.fill_diagonal(covariance, errors**2)
-    return covariance

@@ -18,6 +18,8 @@ class ReturnRange:
 
     `possible` bounds a whole return, and is infinite where the log gives no scale for it.
     `seen` is the range of the logged returns, and `deviation` their standard deviation.
+    `unseen` is how far the declared rewards reach below and above the logged ones, and `floor` is
+    the least return that they allow, whatever the log shows.
     """
 
     low: Array
@@ -26,6 +28,13 @@ class ReturnRange:
     possible: Pair
     seen: Pair
     deviation: float
+    unseen: Pair
+    floor: float
+
+    def stakes(self, value: float) -> Pair:
+        """How far below and above `value` an episode that the log has missed may end."""
+        low, high = self.seen[0] - self.unseen[0], self.seen[1] + self.unseen[1]
+        return value - max(low, self.possible[0]), min(high, self.possible[1]) - value
 
     def discounted(self, whole: Pair, mass_by_step: Array) -> Pair:
         """Shifts of a value, limited by what is left to earn when the mass goes astray."""
@@ -74,7 +83,12 @@ def return_range(
     if np.isclose(*seen) and (declared is not None or not always_terminates or not has_scale):
         seen = possible
     deviation = float(returns.std()) if len(returns) else 0.0
-    return ReturnRange(low, high, discounts, possible, seen, deviation)
+    least, most = declared or (-inf, inf)
+    below, above = (
+        gap if gap < inf else 0.0 for gap in (rewards.min() - least, most - rewards.max())
+    )
+    floor = float(min(least, least * discounts.sum()))
+    return ReturnRange(low, high, discounts, possible, seen, deviation, (below, above), floor)
 
 
 def extremes(rewards: Array) -> Array:

@@ -1,5 +1,6 @@
 """How far an estimate may be from the truth, at any confidence level."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from math import hypot, inf, sqrt
 from typing import TypeAlias
@@ -17,7 +18,8 @@ class Uncertainty:
 
     `unseen` and `ignorance` are (below, above) distances. `unseen` stands for rare outcomes that
     a sample may have missed: it is given at 95% and scales with the level. `ignorance` stands
-    for what the log cannot tell, and is the same at every level.
+    for what the log cannot tell, and is the same at every level. `skew` is how fast the variance
+    grows towards each side, which leans `t * standard_error` as in Wilson's score interval.
     """
 
     centre: float
@@ -25,16 +27,25 @@ class Uncertainty:
     degrees_of_freedom: float = inf
     unseen: Pair = (0.0, 0.0)
     ignorance: Pair = (0.0, 0.0)
+    skew: Pair = (0.0, 0.0)
 
     def interval(self, level: float) -> Pair:
         upper = (1 + level) / 2
         noise = float(stdtrit(max(self.degrees_of_freedom, 1.0), upper)) * self.standard_error
-        scale = float(ndtri(upper) / ndtri(0.975)) ** 2
+        square = float(ndtri(upper)) ** 2
+        scale = square / float(ndtri(0.975)) ** 2
+        leans = (square * slope / 2 for slope in self.skew)
         below, above = (
-            hypot(noise, scale * unseen) + ignorance
-            for unseen, ignorance in zip(self.unseen, self.ignorance, strict=True)
+            hypot(lean + hypot(noise, lean), scale * unseen) + ignorance
+            for lean, unseen, ignorance in zip(leans, self.unseen, self.ignorance, strict=True)
         )
         return self.centre - below, self.centre + above
+
+
+def span(parts: Iterable[Uncertainty], level: float, value: float, limits: Pair) -> Pair:
+    """The interval that holds all of these within the `limits`, and the `value` in any case."""
+    ends = [min(max(end, limits[0]), limits[1]) for part in parts for end in part.interval(level)]
+    return float(min(*ends, value)), float(max(*ends, value))
 
 
 def error_of_mean(samples: Array) -> float:

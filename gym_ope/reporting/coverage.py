@@ -7,11 +7,11 @@ import numpy as np
 
 from gym_ope.batches import concatenate, is_finite_space
 from gym_ope.data import Dataset
-from gym_ope.models.dynamics import fit_dynamics
-from gym_ope.models.dynamics.simulation import roll_out
-from gym_ope.models.log import Log
-from gym_ope.models.problem import Problem
-from gym_ope.models.states import number_rows, number_states
+from gym_ope.dynamics import fit_dynamics
+from gym_ope.dynamics.simulation import roll_out
+from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.problem import Problem
+from gym_ope.nuisance.states import number_rows
 from gym_ope.policies.randomness import seeded_globals
 from gym_ope.reporting import style
 from gym_ope.reporting.plane import Plane
@@ -56,7 +56,7 @@ def draw_coverage(
     count = int(np.clip(_MOST_STEPS / data.lengths.mean(), 20, _ROLLOUTS))
     with seeded_globals(problem.log.seed):
         target = roll_out(problem, fit_dynamics(problem.log, "auto"), count).trajectories
-    recurs = is_finite_space(data.action_space) and problem.log.shared(number_states) is not None
+    recurs = is_finite_space(data.action_space) and problem.log.states is not None
     if recurs and columns is None:
         return _draw_pairs(data, target, ax)
     plane = Plane(data, columns, target)

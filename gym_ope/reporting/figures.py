@@ -13,10 +13,9 @@ from matplotlib.figure import Figure
 
 from gym_ope.errors import PolicyError
 from gym_ope.evaluators import return_distribution
+from gym_ope.inference import Evidence
 from gym_ope.inference.comparison import Comparison, Run
-from gym_ope.models.problem import Problem
-from gym_ope.models.ratios import step_weights
-from gym_ope.models.safety import pessimistic_scores
+from gym_ope.nuisance.problem import Problem
 from gym_ope.policies.randomness import seeded_globals
 from gym_ope.reporting import style
 from gym_ope.reporting.coverage import draw_coverage
@@ -45,28 +44,35 @@ def ranking_picture(comparison: Comparison) -> Picture:
     )
 
 
+def leader_of(comparison: Comparison) -> Any:
+    """The policy that a report opens with."""
+    return comparison.ranking[0] if comparison.best is None else comparison.best
+
+
 def evidence_pictures(comparison: Comparison, run: Run) -> list[Picture]:
     """How the log bears on the leading policies, which are asked for their actions again."""
-    problems = {name: Problem(run.log, run.policies[name]) for name in comparison.ranking[:LEADERS]}
+    leader = leader_of(comparison)
+    names = list(dict.fromkeys([leader, *comparison.ranking]))[:LEADERS]
+    problems = {name: Problem(run.log, run.policies[name]) for name in names}
     with seeded_globals(run.log.seed):
         for name, problem in problems.items():
             _ = problem.target  # Only a policy that has been asked knows if it only samples.
             if run.streamed is None:
-                _check_unchanged(name, problem, comparison[name].pessimistic_scores)
+                _check_unchanged(name, problem, comparison[name].evidence)
         weighable = {name: p for name, p in problems.items() if not p.policy.samples_only}
         coverage = Picture(
-            f"Where {label(comparison.best, 60)} goes",
+            f"Where {label(leader, 60)} goes",
             "Its episodes are simulated in a model fitted to the log. The estimate rests on "
             "little wherever the policy goes often and the log has few steps.",
-            _image(lambda ax: draw_coverage(problems[comparison.best], ax)),
+            _image(lambda ax: draw_coverage(problems[leader], ax)),
         )
         return [coverage, *(_weight_pictures(run, weighable) if weighable else ())]
 
 
-def _check_unchanged(name: Any, problem: Problem, before: Any) -> None:
-    """The scores follow from the policy's probabilities, so they show whether those moved."""
-    now = problem.shared(pessimistic_scores)
-    if before is not None and (now is None or not np.allclose(before, now, rtol=1e-3)):
+def _check_unchanged(name: Any, problem: Problem, before: Evidence | None) -> None:
+    if before is None or problem.policy.samples_only:
+        return
+    if not np.array_equal(before.choices["logged"], problem.choices):
         raise PolicyError(
             f"{name} has changed since it was compared, so its plots would not match its "
             "estimate. Compare again, and write the report before training further."
@@ -74,7 +80,7 @@ def _check_unchanged(name: Any, problem: Problem, before: Any) -> None:
 
 
 def _weight_pictures(run: Run, problems: dict[Any, Problem]) -> Iterator[Picture]:
-    weights = {name: problem.shared(step_weights) for name, problem in problems.items()}
+    weights = {name: problem.weights for name, problem in problems.items()}
     yield Picture(
         "Effective sample size",
         "About how many of a policy's own episodes the log is worth to importance weights, step "

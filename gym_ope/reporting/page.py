@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from gym_ope.inference.comparison import Comparison
-from gym_ope.reporting.figures import LEADERS, evidence_pictures, ranking_picture
+from gym_ope.reporting.figures import LEADERS, evidence_pictures, leader_of, ranking_picture
 from gym_ope.reporting.markup import render
 from gym_ope.reporting.provenance import run_facts, versions
 
@@ -28,6 +28,7 @@ def write_report(
         comparison=comparison,
         ranking=ranking_picture(comparison),
         evidence=evidence_pictures(comparison, run) if run else [],
+        leader=leader_of(comparison),
         leaders=LEADERS,
         facts={**notes, **(run_facts(run) if run else {}), "versions": versions()}.items(),
     )

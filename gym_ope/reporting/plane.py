@@ -8,8 +8,8 @@ import numpy as np
 from gym_ope.batches import Array, Batch, take
 from gym_ope.data import Column, Dataset, Layout
 from gym_ope.data.layout import unpack, width
-from gym_ope.models.features import encode_observations, some_rows
-from gym_ope.models.log import Log
+from gym_ope.nuisance.features import encode_observations, some_rows
+from gym_ope.nuisance.log import Log
 from gym_ope.reporting import style
 from gym_ope.reporting.names import label
 

@@ -7,11 +7,11 @@ import numpy as np
 
 from gym_ope.data import Dataset
 from gym_ope.evaluators.comparison import blaming
-from gym_ope.inference.diagnostics import ENOUGH_EPISODES
+from gym_ope.inference.constants import ENOUGH_EPISODES
 from gym_ope.inference.weights import Weights
-from gym_ope.models.log import Log
-from gym_ope.models.problem import Problem
-from gym_ope.models.ratios import step_weights
+from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.problem import Problem
+from gym_ope.nuisance.ratios import step_weights
 from gym_ope.reporting import style
 from gym_ope.reporting.names import label
 

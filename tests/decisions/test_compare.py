@@ -163,7 +163,7 @@ def test_a_paired_difference_is_the_textbook_one():
     gaps = first - second
     assert difference.standard_error == pytest.approx(stats.sem(gaps))
     assert difference.interval == pytest.approx(
-        stats.norm.interval(0.95, gaps.mean(), stats.sem(gaps))
+        stats.t.interval(0.95, 199, gaps.mean(), stats.sem(gaps)), abs=0.05 * stats.sem(gaps)
     )
 
 

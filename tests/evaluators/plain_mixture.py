@@ -9,7 +9,7 @@ from itertools import product
 
 import numpy as np
 
-from gym_ope.models.dynamics import Query
+from gym_ope.dynamics import Query
 from gym_ope.policies import Context
 
 

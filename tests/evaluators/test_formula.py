@@ -10,9 +10,8 @@ from hypothesis import strategies as st
 from gym_ope.evaluators import DR, FQE, IS, MRDR, PDIS, SCOPE
 from gym_ope.evaluators.base import solve
 from gym_ope.evaluators.weighted import scorer
-from gym_ope.models.fitting import held_out_values
-from gym_ope.models.log import Log
-from gym_ope.models.problem import Problem
+from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.problem import Problem
 from tests.evaluators.logs import log_of, plain_estimate, random_episodes
 
 
@@ -37,7 +36,7 @@ def test_doubly_robust_agrees_with_its_recursion():
     behaviour, target = rng.dirichlet([3, 3], (2, 3))
     episodes = random_episodes(rng, behaviour, 30, 5)
     problem = Problem(Log(log_of(episodes, 3), 0.9), target)
-    q, v, _ = held_out_values(problem).control
+    q, v, _ = problem.held_out_values().control
     total, row = 0.0, len(q)
     for episode in reversed(episodes):
         later = 0.0
@@ -111,4 +110,4 @@ def test_a_table_solves_the_empirical_mdp(seed, gamma, by_step):
         values = (target[step] * q).sum(axis=1)
     expected = values[data.observations[data.offsets[:-1]]].mean()
     estimate = FQE().evaluate(data, target if by_step else target[0], gamma=gamma)
-    assert estimate.value == pytest.approx(expected)
+    assert estimate.diagnostics["model_value"] == pytest.approx(expected)

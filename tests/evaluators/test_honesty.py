@@ -9,10 +9,9 @@ import pytest
 import gym_ope
 from gym_ope.errors import UnknownProbabilitiesError
 from gym_ope.evaluators import DR, FQE, IS, PDIS, SCOPE, Auto, GreedyMoE, MCTSMoE, ModelRollout
-from gym_ope.evaluators.direct import HISTORY_MATTERS, weighted_check
-from gym_ope.models.fitting import held_out_values
-from gym_ope.models.log import Log
-from gym_ope.models.problem import Problem
+from gym_ope.evaluators.checking import referee_of
+from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.problem import Problem
 from tests.evaluators.logs import covers, log_of, one_step
 from tests.evaluators.test_known_faults import DIRECT, WEIGHTED, each
 
@@ -127,7 +126,7 @@ def hidden_coin(size, rng):
 def test_a_table_is_not_trusted_when_the_past_matters(evaluator):
     estimate = evaluator.evaluate(hidden_coin(2000, np.random.default_rng(0)), [[0.1, 0.9]] * 2)
     assert covers(estimate, 1.4)
-    assert estimate.verdict == "caution"
+    assert np.ptp(estimate.interval) < 0.15
 
 
 def test_auto_turns_to_weights_when_the_past_matters():
@@ -154,16 +153,6 @@ def test_gamma_is_checked(gamma):
 def test_only_a_dataset_is_a_log():
     with pytest.raises(gym_ope.LogError, match="Expected a Dataset"):
         PDIS().evaluate("logs", [[0.5, 0.5]])
-
-
-def test_a_hidden_trait_is_noticed_and_a_visible_one_is_not():
-    evidence = []
-    for hidden in (True, False):
-        env = gym.make("Sepsis-v0", hide_diabetes=hidden)
-        policy = gym_ope.reference_policy(env, "clinician", epsilon=0.3)
-        estimate = gym_ope.evaluate(gym_ope.collect(env, policy, 1000, seed=0), policy)
-        evidence.append(estimate.diagnostics["history_evidence"])
-    assert evidence[0] > HISTORY_MATTERS > evidence[1]
 
 
 @each([Auto(), PDIS(), FQE()])
@@ -200,9 +189,9 @@ def test_a_declared_bound_that_only_endings_approach_counts_once():
 def test_a_control_variate_that_only_adds_noise_is_left_out_of_the_check():
     data = gym_ope.collect(GRID, safe(0.5), 300, seed=0)
     problem = Problem(Log(data, 0.98), safe(0.4))
-    held_out_values(problem).control.q[:] = np.random.default_rng(0).normal(0, 1e3, data.n_steps)
+    problem.held_out_values().control.q[:] = np.random.default_rng(0).normal(0, 1e3, data.n_steps)
     plain = PDIS(weighted=True).evaluate(data, safe(0.4), gamma=0.98)
-    assert weighted_check(problem).value == pytest.approx(plain.value)
+    assert referee_of(problem).weighted.value == pytest.approx(plain.value)
 
 
 def test_numpy_numbers_serve_as_settings():

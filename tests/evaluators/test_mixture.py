@@ -11,12 +11,12 @@ from stable_baselines3 import PPO
 
 import gym_ope
 from gym_ope import Dataset, as_policy, reference_policy
+from gym_ope.dynamics import Query
+from gym_ope.dynamics.mixture.panel import convene
 from gym_ope.evaluators import GreedyMoE, MCTSMoE, ModelRollout
 from gym_ope.evaluators.base import solve
-from gym_ope.models.dynamics import Query
-from gym_ope.models.log import Log
-from gym_ope.models.mixture.panel import convene
-from gym_ope.models.problem import Problem
+from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.problem import Problem
 
 BOTH = pytest.mark.parametrize("mixture", [GreedyMoE, MCTSMoE])
 COLUMNS = "episode", "observations", "actions", "rewards", "next_observations"

@@ -9,14 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gym_ope
+from gym_ope.dynamics.mixture.bound import Lipschitz, StepWeights, return_bounds
+from gym_ope.dynamics.mixture.forest import Forest, Sprouts
+from gym_ope.dynamics.mixture.panel import convene
+from gym_ope.dynamics.mixture.uct import MISSING
 from gym_ope.evaluators import GreedyMoE, MCTSMoE, ModelRollout
 from gym_ope.evaluators.base import solve
-from gym_ope.models.log import Log
-from gym_ope.models.mixture.bound import Lipschitz, StepWeights, return_bounds
-from gym_ope.models.mixture.forest import Forest, Sprouts
-from gym_ope.models.mixture.panel import convene
-from gym_ope.models.mixture.uct import MISSING
-from gym_ope.models.problem import Problem
+from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.problem import Problem
 from tests.evaluators.plain_mixture import every_sequence, plan_episodes
 
 
@@ -39,7 +39,7 @@ def assert_plans_plainly(evaluator, data, policy, gamma):
     choices, returns = plan_episodes(problem, panel, range(len(data)), *settings)
     assert set(choices) == set(range(len(evaluator.experts)))
     assert estimate.experts.tolist() == choices
-    assert estimate.value == pytest.approx(np.mean(returns))
+    assert estimate.diagnostics["model_value"] == pytest.approx(np.mean(returns))
     return estimate
 
 
@@ -116,6 +116,10 @@ def test_a_full_budget_finds_the_optimum_of_any_tree(seed, n_experts, depth):
         assert choice == min(sequences, key=lambda sequence: cost(tree, sequence))[0]
 
 
+def simulation_error(evaluator, problem):
+    return abs(solve(evaluator, problem).diagnostics["model_value"] - 141)
+
+
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("is_told", [False, True])
 def test_on_navigation_planning_beats_greed_and_both_experts(seed, is_told):
@@ -124,9 +128,9 @@ def test_on_navigation_planning_beats_greed_and_both_experts(seed, is_told):
     options = {"experts": experts, "true_model": env.transition if is_told else None}
     problem = Problem(Log(data), target)
     others = [GreedyMoE(**options), *(ModelRollout(model=model) for model in experts)]
-    least = min(abs(solve(other, problem).value - 141) for other in others)
+    least = min(simulation_error(other, problem) for other in others)
     for planner in (MCTSMoE(**options), MCTSMoE(switch_penalty=1, **options)):
-        assert abs(solve(planner, problem).value - 141) < 0.7 * least
+        assert simulation_error(planner, problem) < 0.7 * least
 
 
 def test_true_errors_and_constants_make_the_bound_exact():

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import gym_ope
+from gym_ope.dynamics.rewards import Reward
 from gym_ope.evaluators import DR, PDIS, ModelRollout
-from gym_ope.models.dynamics.rewards import Reward
-from gym_ope.models.learners import RidgeLearner
-from tests.models.dynamics_logs import TWO, play, starts
+from gym_ope.nuisance.learners import RidgeLearner
+from tests.dynamics.dynamics_logs import TWO, play, starts
 
 EVEN = gym_ope.as_policy(lambda states: np.full((len(states), 2), 0.5), TWO, batched=True)
 
@@ -34,7 +34,7 @@ def test_fitted_values_that_run_away_are_fitted_again_more_stiffly(monkeypatch):
     assert robust.standard_error < 1.5 * plain.standard_error < unchecked.standard_error
 
 
-def test_auto_turns_to_fitted_values_where_no_dynamics_replay_the_log():
+def test_a_hidden_level_that_no_dynamics_replay_is_allowed_for():
     def drift(states, actions, rng):
         hidden = states[:, 1:]
         after = np.hstack([hidden + 2 * rng.normal(size=hidden.shape), hidden])
@@ -42,11 +42,12 @@ def test_auto_turns_to_fitted_values_where_no_dynamics_replay_the_log():
 
     data = play(drift, 2 * starts(150), 12, show=lambda states: states[:, :1])
     estimate = gym_ope.evaluate(data, lambda _: 1)
-    assert "no dynamics" in estimate.diagnostics["method"]
+    assert estimate.verdict == "caution"
+    assert estimate.interval[0] < 12 < estimate.interval[1]
     assert estimate.value == pytest.approx(12, abs=3)
 
 
-def test_a_reward_bias_that_single_steps_show_widens_a_noisy_models_interval(monkeypatch):
+def test_a_noisy_models_reward_bias_is_taken_out(monkeypatch):
     def step(states, actions, rng):
         after = 0.5 * states + rng.normal(0, 0.3, states.shape)
         return after, states[:, 0] + actions, False
@@ -56,6 +57,6 @@ def test_a_reward_bias_that_single_steps_show_widens_a_noisy_models_interval(mon
     paid = Reward.__call__
     monkeypatch.setattr(Reward, "__call__", lambda *arguments: paid(*arguments) - 0.1)
     biased = ModelRollout().evaluate(data, lambda _: 1)
-    assert biased.standard_error > 2 * sound.standard_error
-    assert biased.value == pytest.approx(sound.value - 1, abs=0.1)
-    assert biased.interval[1] > sound.value - 0.1
+    assert biased.diagnostics["model_value"] == pytest.approx(sound.value - 1, abs=0.1)
+    assert biased.value == pytest.approx(sound.value, abs=0.1)
+    assert biased.standard_error == pytest.approx(sound.standard_error, rel=0.1)

@@ -11,7 +11,7 @@ from sklearn.neighbors import KNeighborsRegressor
 import gym_ope
 from gym_ope import as_policy
 from gym_ope.evaluators import ModelRollout
-from tests.models.dynamics_logs import TWO, play, spring, spring_log, starts, towards_half
+from tests.dynamics.dynamics_logs import TWO, play, spring, spring_log, starts, towards_half
 
 TARGET = as_policy(towards_half, TWO, batched=True)
 MODELS = ["auto", "linear", "local_linear", "nearest", "tabular", KNeighborsRegressor(1)]
@@ -85,9 +85,12 @@ def test_a_wrong_model_is_called_out_and_its_interval_still_covers():
         return 0.99 * states, *spring(states, actions)[1:]
 
     estimate = ModelRollout(model=sluggish).evaluate(spring_log(100), TARGET)
-    assert estimate.value == pytest.approx(
-        value_of(lambda s, a, _: sluggish(s, a), starts(100), 20)
+    own, truth = (
+        value_of(lambda s, a, _: sluggish(s, a), starts(100), 20),
+        value_of(spring, starts(100), 20),
     )
+    assert estimate.diagnostics["model_value"] == pytest.approx(own)
+    assert abs(estimate.value - truth) < abs(own - truth) / 5
     assert covers(estimate, value_of(spring, starts(5000, seed=9), 20))
     assert "chosen by held-out error" in estimate.reason
 
@@ -141,7 +144,7 @@ def test_a_hidden_velocity_is_recovered_from_the_step_before():
     assert estimate.trajectories.observation_space == data.observation_space
 
 
-def test_a_hidden_cause_of_endings_widens_the_interval():
+def test_a_hidden_cause_of_endings_is_corrected_for():
     def wear(states, actions, rng):
         after = states * [0.9, 1] + np.c_[0.1 * rng.normal(size=len(states)), actions]
         return after, np.ones(len(states)), after[:, 1] > 10
@@ -149,7 +152,7 @@ def test_a_hidden_cause_of_endings_widens_the_interval():
     data = play(wear, starts(100), 60, show=lambda states: states[:, :1])
     estimate = ModelRollout().evaluate(data, always(0))
     assert covers(estimate, 60)
-    assert any("hide" in warning for warning in estimate.warnings)
+    assert abs(estimate.value - 60) < abs(estimate.diagnostics["model_value"] - 60) / 2
 
 
 def test_finite_states_use_the_table():

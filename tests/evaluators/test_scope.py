@@ -6,10 +6,9 @@ import pytest
 import gym_ope
 from gym_ope.evaluators import DR, FQE, IS, MRDR, PDIS, SCOPE, DoubleRL
 from gym_ope.evaluators.base import solve
-from gym_ope.models.log import Log
-from gym_ope.models.problem import Problem
-from gym_ope.models.ratios import step_weights
-from gym_ope.models.shaping import Design, LinearControl, default_features, least_variance
+from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.problem import Problem
+from gym_ope.nuisance.shaping import Design, LinearControl, least_variance
 from tests.evaluators.logs import covers
 
 GRID = "SparseGrid-v0"
@@ -70,8 +69,8 @@ def test_the_closed_form_minimises_the_variance():
 
 def test_gains_are_what_a_potential_adds_to_the_scores(data):
     problem = Problem(Log(data, 0.98), TARGET)
-    features = problem.log.shared(default_features)
-    design = Design(problem.log, problem.shared(step_weights))
+    features = problem.log.state_features
+    design = Design(problem.log, problem.weights)
     beta = np.random.default_rng(0).normal(size=features.width)
     shaped = solve(SCOPE(potential=lambda states: features(states) @ beta), problem)
     expected = solve(PDIS(), problem).value + (LinearControl(design, features).gains @ beta).mean()

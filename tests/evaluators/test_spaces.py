@@ -80,7 +80,7 @@ def test_without_propensities(evaluator, acting):
     estimate = close(evaluator, bare, target, truth)
     if evaluator not in DIRECT:
         assert any("estimated" in warning for warning in estimate.warnings)
-        assert estimate.lower_bound() == estimate.limits[0]
+        assert estimate.lower_bound() == -np.inf
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ from scipy import stats
 
 from gym_ope.inference import Concern, Estimate, Uncertainty
 from gym_ope.inference.betting import betting_lower_bound
-from gym_ope.inference.diagnostics import tail_shape
+from gym_ope.inference.overlap import tail_shape
 from gym_ope.inference.returns import return_range
 
 

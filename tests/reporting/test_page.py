@@ -81,7 +81,8 @@ def test_names_stay_text_in_the_page_its_figures_and_notebooks(tmp_path):
 
 def test_an_unsupported_leader_is_not_called_best():
     comparison = gym_ope.compare(grid_log(0.0), {"wild": safe(1.0)}, evaluator=PDIS())
-    assert comparison.conclusion.startswith("No answer: wild")
+    assert comparison.conclusion.startswith("No answer")
+    assert comparison.best is None
 
 
 def test_a_policy_that_only_samples_gets_the_plots_that_need_no_weights(tmp_path):
@@ -93,7 +94,7 @@ def test_a_policy_that_only_samples_gets_the_plots_that_need_no_weights(tmp_path
 
 def test_the_report_reuses_the_model_that_the_comparison_fitted(tmp_path, monkeypatch):
     comparison = gym_ope.compare(odd_table(), [lambda _: [0.5, 0.5, 0]])
-    monkeypatch.setattr("gym_ope.models.dynamics.fitting.rank", pytest.fail)
+    monkeypatch.setattr("gym_ope.dynamics.fitting.rank", pytest.fail)
     page = report(comparison, tmp_path)
     assert "target, simulated" in page.figure_texts()[1]
     assert not any("not shown" in text for text in page.texts)

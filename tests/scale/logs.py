@@ -5,7 +5,7 @@ import numpy as np
 import gym_ope
 from gym_ope.data import LogWriter
 from gym_ope.data.pieces import plan_pieces
-from gym_ope.models.stream import Stream
+from gym_ope.nuisance.stream import Stream
 
 GAMMA = 0.97
 

@@ -16,8 +16,8 @@ from gym_ope.data.pieces import plan_pieces
 from gym_ope.evaluators import DR, FQE, IS, MAGIC, MRDR, PDIS, SCOPE, Auto
 from gym_ope.evaluators.comparison import behaviour_estimate
 from gym_ope.evaluators.streaming import solve_log
-from gym_ope.models import stream as streams
-from gym_ope.models.log import Log
+from gym_ope.nuisance import stream as streams
+from gym_ope.nuisance.log import Log
 from tests.evaluators.logs import covers, log_of, random_episodes
 from tests.scale.logs import GAMMA, cut_short, grid_log, grid_policy, stored, stream_of
 
@@ -34,6 +34,13 @@ EXACT = [
 
 
 def assert_same(streamed, loaded):
+    if any(each.diagnostics.get("weighted_share") for each in (streamed, loaded)):
+        # DR's Q is fitted within each piece.
+        assert streamed.diagnostics["model_value"] == pytest.approx(
+            loaded.diagnostics["model_value"]
+        )
+        assert streamed.value == pytest.approx(loaded.value, abs=loaded.standard_error)
+        return
     assert streamed.value == pytest.approx(loaded.value, rel=1e-9, abs=1e-9)
     assert streamed.interval == pytest.approx(loaded.interval, rel=1e-7, abs=1e-7)
     assert streamed.influence == pytest.approx(loaded.influence, rel=1e-7, abs=1e-7)

@@ -1,0 +1,120 @@
+"""From what a user names as the model to a fitted `Dynamics`."""
+
+from collections.abc import Callable, Hashable
+from functools import cached_property, partial
+from typing import Any
+
+from gymnasium.spaces import Discrete
+
+from gym_ope.dynamics.base import Dynamics
+from gym_ope.dynamics.extrapolation import SupportDistance
+from gym_ope.dynamics.functions import FunctionDynamics
+from gym_ope.dynamics.learned import LearnedDynamics, Rules
+from gym_ope.dynamics.learners import scikit
+from gym_ope.dynamics.motion import Changes, Family, Motion
+from gym_ope.dynamics.neighbours import LoggedStates
+from gym_ope.dynamics.selection import LINEAR, LOCAL_LINEAR, NEURAL, Ranked, rank
+from gym_ope.dynamics.stitching import Nearest, Tabular
+from gym_ope.dynamics.transitions import Transitions
+from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.regressors import is_regressor
+from gym_ope.nuisance.states import count_actions
+
+_FAMILIES = {"linear": LINEAR, "local_linear": LOCAL_LINEAR, "neural": NEURAL}
+_STITCHING: dict[str, Callable[[Transitions], Dynamics]] = {"nearest": Nearest, "tabular": Tabular}
+NAMES = ("auto", *_FAMILIES, *_STITCHING)
+
+
+class Models:
+    """The dynamics models of one log, and the parts that they share."""
+
+    def __init__(self, log: Log) -> None:
+        self.transitions = Transitions(log)
+        self.rules = Rules(self.transitions)
+        self._fitted: dict[Hashable, tuple[Any, Dynamics]] = {}
+
+    @cached_property
+    def changes(self) -> Changes:
+        return Changes(self.transitions)
+
+    @cached_property
+    def ranked(self) -> list[Ranked]:
+        """The families that "auto" tries where states do not recur, the best first."""
+        return rank(self.changes, self.rules)
+
+    @cached_property
+    def support(self) -> SupportDistance:
+        return SupportDistance(self.transitions)
+
+    @cached_property
+    def logged_states(self) -> LoggedStates:
+        return LoggedStates(self.transitions)
+
+    def summary(self) -> dict[str, Any]:
+        """The diagnostics of the search among families."""
+        model, replayed, _ = self.ranked[0]
+        why = f"the best of {len(self.ranked)} families" if len(self.ranked) > 1 else "exact"
+        method = f"dynamics: {model.name}, {why} on held-out episodes (error {replayed.error:.2g})"
+        if isinstance(model, LearnedDynamics):
+            method += f"; {model.rules.usual.name}"
+        errors = {entry.model.name: entry.replay.error for entry in self.ranked}
+        return {"method": method, "held_out_error": replayed.error, "held_out_errors": errors}
+
+    def fit(self, model: Any) -> Dynamics:
+        # A model may be unhashable. It is kept, so that no other can take its id.
+        key = model if isinstance(model, str) else id(model)
+        if key not in self._fitted:
+            fit = self._named if isinstance(model, str) else self._own
+            self._fitted[key] = model, fit(model)
+        return self._fitted[key][1]
+
+    def _named(self, name: str) -> Dynamics:
+        log = self.transitions.log
+        if name == "auto":
+            return self.fit("tabular") if is_finite(log) else self.ranked[0].model
+        if (
+            name == "nearest"
+            and isinstance(log.data.observation_space, Discrete)
+            and is_finite(log)
+        ):
+            return Tabular(self.transitions)  # No state is nearer than any other.
+        if name in _STITCHING:
+            return _STITCHING[name](self.transitions)
+        return LearnedDynamics(Motion(self.changes, _FAMILIES[name]), self.rules)
+
+    def _own(self, model: Any) -> Dynamics:
+        if not is_regressor(model):
+            return FunctionDynamics(self.transitions, model, self.rules.given)
+        learner = partial(scikit, regressor=model, seed=self.transitions.log.seed)
+        family = Family(type(model).__name__, learner, is_slow=True)
+        return LearnedDynamics(Motion(self.changes, family), self.rules)
+
+
+def models_of(log: Log) -> Models:
+    return log.shared(Models)
+
+
+def check_model(model: Any) -> None:
+    if isinstance(model, type):
+        raise ValueError(f"model is the class {model.__name__}. Pass {model.__name__}() instead.")
+    if not (model in NAMES if isinstance(model, str) else is_regressor(model) or callable(model)):
+        raise ValueError(
+            f"model={model!r} is not a dynamics model. Give one of {', '.join(map(repr, NAMES))}, "
+            "a scikit-learn regressor, or a function of (observations, actions)."
+        )
+
+
+def is_learned(model: Any) -> bool:
+    """Whether the model is a regression, which can be given more columns."""
+    return model not in _STITCHING if isinstance(model, str) else is_regressor(model)
+
+
+def fit_dynamics(log: Log, model: Any = "auto") -> Dynamics:
+    """The log keeps the result for the next caller."""
+    check_model(model)
+    return models_of(log).fit(model)
+
+
+def is_finite(log: Log) -> bool:
+    listed = count_actions(log.data.action_space) is not None
+    return listed and log.states is not None

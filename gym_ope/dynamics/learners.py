@@ -1,0 +1,80 @@
+"""Regressions that are fitted once for each member, when that member is first asked."""
+
+import warnings
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from gym_ope.batches import Array
+from gym_ope.dynamics.neighbours import Predictor, by_value
+from gym_ope.dynamics.transitions import Examples, Inputs
+from gym_ope.nuisance.regressors import seeded_clone
+
+
+def scikit(examples: Examples, regressor: Any, seed: int) -> Predictor:
+    """Clones of a scikit-learn regressor: one for each listed action and, if need be, target."""
+    from sklearn.base import clone
+    from sklearn.multioutput import MultiOutputRegressor
+    from sklearn.utils import get_tags
+
+    model = seeded_clone(regressor, seed)
+    targets = examples.targets
+    if targets.shape[1] == 1:
+        targets = targets[:, 0]
+    elif not get_tags(model).target_tags.multi_output:
+        model = MultiOutputRegressor(model)
+    joined = examples.inputs.joined()
+
+    @cache
+    def fitted(member: int, cell: int) -> Any:
+        rows = examples.rows_of(member)
+        own = rows[examples.inputs.cells[rows] == cell]
+        rows = own if len(own) >= max(3 * joined.shape[1], 30) else rows
+        return clone(model).fit(joined[rows], targets[rows])
+
+    def predict(inputs: Inputs, members: Array) -> Array:
+        queries, results = inputs.joined(), np.empty((len(members), examples.targets.shape[1]))
+        for key, rows in by_value(members * examples.n_cells + inputs.cells):
+            own = fitted(*divmod(key, examples.n_cells))
+            results[rows] = own.predict(queries[rows]).reshape(len(rows), -1)
+        return results
+
+    return predict
+
+
+def constant(examples: Examples) -> Predictor:
+    members = map(examples.rows_of, range(len(examples.training)))
+    weights = np.ones(len(examples.groups)) if examples.weights is None else examples.weights
+    means = np.array([np.average(examples.targets[rows], 0, weights[rows]) for rows in members])
+    return lambda inputs, members: np.asarray(means[members])
+
+
+def logistic(examples: Examples, features: Callable[[Inputs], Array], penalty: float) -> Predictor:
+    """The chance of a flag, by logistic regression on these features."""
+    from scipy.special import expit
+    from sklearn.exceptions import ConvergenceWarning
+    from sklearn.linear_model import LogisticRegression
+
+    design, flags = features(examples.inputs), examples.targets[:, 0]
+    weights = np.ones(len(flags)) if examples.weights is None else examples.weights
+
+    @cache
+    def coefficients(member: int) -> Array:
+        rows = examples.rows_of(member)
+        if np.ptp(flags[rows]) == 0:
+            return np.pad(60 * (flags[rows[:1]] - 0.5), (0, design.shape[1] - 1))
+        model = LogisticRegression(C=1 / penalty, solver="newton-cholesky", tol=1e-6, max_iter=200)
+        # Held-out error judges the fit, however far the solver got.
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+            model.fit(design[rows, 1:], flags[rows], sample_weight=weights[rows])
+        return np.concatenate([model.intercept_, model.coef_[0]])
+
+    def predict(inputs: Inputs, members: Array) -> Array:
+        queries, logits = features(inputs), np.empty((len(members), 1))
+        for member, rows in by_value(members):
+            logits[rows, 0] = queries[rows] @ coefficients(member)
+        return np.asarray(expit(logits))
+
+    return predict

@@ -1,0 +1,125 @@
+"""Distances between states, and between what follows them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from scipy.optimize import nnls
+
+from gym_ope.batches import Array, Batch, count_rows, leaves, take
+from gym_ope.dynamics import Outcome
+from gym_ope.dynamics.fitting import models_of
+from gym_ope.nuisance.log import Log
+
+_PAIRS = 1000
+_CONTRACT = (
+    "A metric takes two observations, or two batches of them, and returns their distance, or one "
+    "for each row: a finite number, never negative."
+)
+
+
+class Metric:
+    """Euclidean distance in standard coordinates. `spread` is a usual distance in the log."""
+
+    # How many of the nearest points in `embed` must be measured to find the nearest state.
+    shortlist = 1
+
+    def __init__(self, log: Log) -> None:
+        self._coordinates = models_of(log).transitions.coordinates
+        rows = log.rng("pairs").integers(count_rows(log.points), size=(2, _PAIRS))
+        self._pairs = take(log.points, rows[0]), take(log.points, rows[1])
+        self._calibrate()
+        self.spread = float(self.between(*self._pairs).mean()) or 1.0
+
+    def embed(self, observations: Batch) -> Array:
+        """Points for a k-d tree, whose Euclidean distances stand in for the metric's."""
+        return self._coordinates.encode(observations)
+
+    def between(self, first: Batch, second: Batch) -> Array:
+        gaps = self.differences(first, second)
+        return np.asarray(np.sqrt(np.einsum("ij,ij->i", gaps, gaps)))
+
+    def differences(self, first: Batch, second: Batch) -> Array:
+        """(N, width) vectors whose lengths stand in for the distances."""
+        return np.asarray(self.embed(first) - self.embed(second))
+
+    def between_outcomes(self, first: Outcome, second: Outcome) -> Array:
+        """(N, 2) distances of next states and of rewards. An ending is `spread` from any state."""
+        ends, others = first.terminated.astype(float), second.terminated.astype(float)
+        states = self.between(first.observations, second.observations)
+        states = states * (1 - np.maximum(ends, others)) + self.spread * np.abs(ends - others)
+        return np.column_stack([states, np.abs(first.rewards - second.rewards)])
+
+    def _calibrate(self) -> None:
+        """Learn whatever `embed` and `between` need from the sample of pairs."""
+
+
+class DiscreteMetric(Metric):
+    """Any two different states are 1 apart. Among those, the nearest in number comes first."""
+
+    shortlist = 2
+
+    def embed(self, observations: Batch) -> Array:
+        return np.asarray(observations[:, None] * 1e3)  # further than any two actions are apart
+
+    def differences(self, first: Batch, second: Batch) -> Array:
+        return np.asarray(first != second, np.float64)[:, None]
+
+
+class OwnMetric(Metric):
+    """A user's function. Searches shortlist by the weighted Euclidean distance most like it."""
+
+    shortlist = 8
+
+    def __init__(self, log: Log, function: Callable[..., Any]) -> None:
+        self._function = function
+        super().__init__(log)
+
+    def embed(self, observations: Batch) -> Array:
+        return np.asarray(super().embed(observations) * self._weights)
+
+    def between(self, first: Batch, second: Batch) -> Array:
+        distances = self._measure(first, second)
+        if not (np.isfinite(distances) & (distances >= 0)).all():
+            raise ValueError(f"The metric gave a negative, NaN or infinite distance. {_CONTRACT}")
+        return distances
+
+    def _calibrate(self) -> None:
+        self._measure = self._calling_convention()
+        first, second = map(super().embed, self._pairs)
+        squares = (first - second) ** 2
+        sizes = squares.sum(axis=1) + 1e-12  # so that near pairs count as much as far ones
+        fitted = nnls(squares / sizes[:, None], self.between(*self._pairs) ** 2 / sizes)[0]
+        self._weights = np.sqrt(fitted)
+
+    def _calling_convention(self) -> Callable[[Batch, Batch], Array]:
+        longest = max(max(leaf.shape[1:], default=1) for leaf in leaves(self._pairs))
+        probe = take(self._pairs, slice(longest + 6))  # no other axis can pass for the rows
+        results, errors = [], []
+        for call in (self._on_batch, self._on_rows):
+            try:
+                results.append((call, call(*probe)))
+            except Exception as error:  # A function of one kind may fail in any way on the other.
+                errors.append(error)
+        if not results:
+            raise ValueError(
+                f"The metric failed on a batch ({errors[0]!r}) and on one row ({errors[1]!r}). "
+                + _CONTRACT
+            ) from errors[1]
+        return results[0 if np.allclose(results[0][1], results[-1][1], 1e-4) else -1][0]
+
+    def _on_batch(self, first: Batch, second: Batch) -> Array:
+        return np.asarray(self._function(first, second), np.float64).reshape(count_rows(first))
+
+    def _on_rows(self, first: Batch, second: Batch) -> Array:
+        count = count_rows(first)
+        distances = [self._function(*take((first, second), row)) for row in range(count)]
+        return np.asarray(distances, np.float64).reshape(count)
+
+
+def make_metric(log: Log, function: Callable[..., Any] | None) -> Metric:
+    if function is not None:
+        return OwnMetric(log, function)
+    is_discrete = isinstance(log.data.observation_space, spaces.Discrete)
+    return DiscreteMetric(log) if is_discrete else Metric(log)

@@ -1,0 +1,71 @@
+"""Noise for a regression, drawn from its own held-out residuals."""
+
+import numpy as np
+
+from gym_ope.batches import Array
+from gym_ope.dynamics.neighbours import Neighbours
+from gym_ope.dynamics.transitions import Examples, Inputs
+from gym_ope.dynamics.trees import grow_tree
+from gym_ope.inference.constants import SURPRISING
+
+_PROBES = 2000
+_TREE_ROWS = 5000
+_NEGLIGIBLE = 1e-3  # of a target's deviation
+
+
+def random_share(examples: Examples, residuals: Array) -> Array:
+    """For each target, 1 if its residuals are noise, 0 if they are the model's fault, or between.
+
+    A model errs alike at neighbouring examples of different episodes, and noise does not.
+    """
+    sizeable = residuals.std(axis=0) > _NEGLIGIBLE
+    if not sizeable.any():
+        return np.zeros(residuals.shape[1])
+    rows = np.arange(0, len(residuals), len(residuals) // _PROBES + 1)
+    nearest = Neighbours(examples)(examples.inputs.take(rows), examples.held_out_members[rows])
+    own, other = residuals[rows], residuals[nearest[1][:, 0]]
+    unshared = ((own - other) ** 2).sum(axis=0) / np.maximum((own**2 + other**2).sum(axis=0), 1e-30)
+    return np.asarray(sizeable * np.clip((unshared - 0.3) / 0.4, 0, 1))
+
+
+def precisions(inputs: Inputs, residuals: Array, at: Inputs) -> Array:
+    """Weights with mean 1 for each target: the inverse of its local noise variance, softened."""
+    joined, queries, columns = inputs.joined(), at.joined().astype(np.float32), []
+    for sizes in np.abs(residuals).T:
+        roots = grow_tree(joined, np.sqrt(sizes), None, min_samples_leaf=60, max_depth=5)
+        variances = roots.predict(queries).ravel() ** 4
+        columns.append(1 / (variances + 0.02 * variances.mean() + 1e-30))
+    return np.asarray(np.transpose(columns) / np.mean(columns, axis=1))
+
+
+class Noise:
+    """Draws a logged residual from a region of like noise, which a tree finds. Its mean is 0."""
+
+    def __init__(self, inputs: Inputs, residuals: Array) -> None:
+        self.size = float(np.abs(residuals).mean(axis=0).max())
+        if not self.size:
+            return
+        joined = inputs.joined().astype(np.float32)
+        sizes = np.sqrt(np.abs(residuals[:, :16]) / (np.abs(residuals[:, :16]).mean(0) + 1e-30))
+        some = slice(None, None, len(joined) // _TREE_ROWS + 1)
+        # Splits that chance explains would only keep two policies from meeting the same noise.
+        chance = SURPRISING**2 * sizes.var(axis=0).mean() / len(joined[some])
+        self._tree = grow_tree(
+            joined[some], sizes[some], None, min_samples_leaf=40, max_depth=10, ccp_alpha=chance
+        )
+        regions = self._tree.apply(joined)
+        self._counts = np.bincount(regions)
+        self._firsts = np.cumsum(self._counts) - self._counts
+        sums = np.column_stack([np.bincount(regions, column) for column in residuals.T])
+        centred = residuals - sums[regions] / self._counts[regions, None]
+        self._residuals = centred[np.lexsort((centred[:, centred.var(axis=0).argmax()], regions))]
+
+    def __call__(
+        self, inputs: Inputs, rng: np.random.Generator | None, draws: int = 1
+    ) -> Array | float:
+        """(draws, N, targets), or 0."""
+        if rng is None or not self.size:
+            return 0.0
+        regions = self._tree.apply(inputs.joined().astype(np.float32))
+        picks = (rng.random((draws, len(regions))) * self._counts[regions]).astype(np.int64)
+        return np.asarray(self._residuals[self._firsts[regions] + picks])

@@ -1,0 +1,58 @@
+"""Termination and reward, learned from the state, the action and the next state."""
+
+import numpy as np
+
+from gym_ope.batches import Array
+from gym_ope.dynamics.candidates import widened
+from gym_ope.dynamics.endings import Ending
+from gym_ope.dynamics.rewards import Reward
+from gym_ope.dynamics.transitions import Inputs, Transitions
+
+_FEWEST_OF_A_KIND = 20
+_CLOSE_ENOUGH = 1e-3  # a share of the variance of the rewards that do not terminate
+
+
+class Payoff:
+    """The rules of the steps that the flagged rows teach."""
+
+    def __init__(self, transitions: Transitions, teachers: Array) -> None:
+        teachers = teachers | ~teachers.any()
+        self.ending = Ending(transitions, teachers)
+        self._running, self._final = _rewards(transitions, teachers)
+        reward = self._running.name
+        if self._final is not self._running:
+            reward += f", and at an ending {self._final.name}"
+        self.name = f"reward: {reward}; termination: {self.ending.fit.name}"
+
+    def __call__(
+        self, inputs: Inputs, after: Array, members: Array, rng: np.random.Generator | None
+    ) -> tuple[Array, Array]:
+        """Rewards and termination flags; with no `rng`, their means."""
+        wide = widened(inputs, after, 0.0)
+        chances = self.ending.fit(wide, members).clip(0, 1)
+        ended = chances if rng is None else rng.random(len(chances)) < chances
+        rewards = self._running(wide, members, rng)
+        if len(rows := np.flatnonzero(ended)):
+            wide.states[:, -1] = 1
+            final = self._final(wide.take(rows), members[rows], rng)
+            rewards[rows] += ended[rows] * (final - rewards[rows])
+        return rewards, ended
+
+
+def _rewards(transitions: Transitions, teachers: Array) -> tuple[Reward, Reward]:
+    """The rules for steps that go on, and for those that terminate.
+
+    A prize or a penalty often replaces the usual reward, and then has a rule of its own.
+    """
+    data, joint = transitions.log.data, Reward(transitions, teachers)
+    kinds = teachers & ~data.terminated, teachers & data.terminated
+    counts = [np.count_nonzero(kind) for kind in kinds]
+    if min(counts) < _FEWEST_OF_A_KIND:
+        return joint, joint
+    running, final = (data.rewards[kind] for kind in kinds)
+    stands_out = np.mean((final - running.mean()) ** 2) > 9 * running.var()
+    if not stands_out or joint.error <= _CLOSE_ENOUGH * running.var() + 1e-9 * final.var():
+        return joint, joint
+    apart = Reward(transitions, kinds[0]), Reward(transitions, kinds[1])
+    is_better = np.average([rule.error for rule in apart], weights=counts) < 0.9 * joint.error
+    return apart if is_better else (joint, joint)

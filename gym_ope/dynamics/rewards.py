@@ -1,0 +1,103 @@
+"""The reward of a step, with its noise."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+
+from gym_ope.batches import Array
+from gym_ope.dynamics import bases
+from gym_ope.dynamics.candidates import (
+    Candidate,
+    best,
+    examples_at,
+    sample_rows,
+    viewed,
+    views,
+)
+from gym_ope.dynamics.learners import constant
+from gym_ope.dynamics.motion import Learner
+from gym_ope.dynamics.noise import Noise, random_share
+from gym_ope.dynamics.ridge import Basis, ridge
+from gym_ope.dynamics.transitions import Examples, Inputs, Transitions
+from gym_ope.dynamics.trees import boosted, tree
+
+_USUAL_ROWS = 8000
+_ROWS_FOR_BOOSTING = 300
+_POOR_FIT = 0.1  # a share of the reward's variance
+_EXACT = 1e-9  # a share of the variance that no further family is tried for
+
+
+class Reward:
+    """The rule that the flagged rows teach. `error` is its held-out mean squared error."""
+
+    def __init__(self, transitions: Transitions, teachers: Array) -> None:
+        data, by_name = transitions.log.data, views(transitions)
+        rewards = data.rewards[teachers]
+        self._centre, self._scale = float(np.median(rewards)), float(rewards.std()) or 1.0
+        scaled = (data.rewards - self._centre) / self._scale
+        # A reward that keeps returning to its extreme is taken to be bounded there.
+        ends = np.array([rewards.min(), rewards.max()])
+        recurs = (rewards[:, None] == ends).mean(axis=0) > max(0.05, 1 / len(rewards))
+        padded = ends + np.ptp(ends) * np.array([-3, 3]) * ~recurs
+        self._limits = padded.clip(*(data.reward_range or (-np.inf, np.inf)))
+        sample = sample_rows(transitions, teachers, [data.terminated, abs(scaled) > 3], _USUAL_ROWS)
+        examples = examples_at(transitions, *sample, scaled)
+        fit = best(examples, _families(transitions, examples), _EXACT)
+        if len(examples.groups) >= _ROWS_FOR_BOOSTING and fit.residuals.var() > _POOR_FIT:
+            # Slow to fit, but it finds the few columns that matter in a noisy reward.
+            view, columns = list(by_name.items())[-1]
+            flagged = np.r_[columns, 2 * transitions.coordinates.width]
+            rival = best(examples, [Candidate(f"boosted trees on {view}", flagged, boosted)], 0.0)
+            fit = min(fit, rival, key=lambda each: each.loss)
+        columns = fit.columns if len(fit.columns) else by_name["the state"]
+        share = random_share(viewed(examples, columns), fit.residuals)
+        self._fit, self._noise = fit, Noise(examples.inputs, share * fit.residuals)
+        self.name, self.error = fit.name, fit.loss * self._scale**2
+
+    def __call__(self, wide: Inputs, members: Array, rng: np.random.Generator | None) -> Array:
+        """With `rng`, a step down or up that stays within the limits and keeps the mean."""
+        means: Array = (self._centre + self._scale * self._fit(wide, members)).clip(*self._limits)
+        if rng is None or not self._noise.size:
+            return means
+        size = self._scale * np.abs(np.ravel(self._noise(wide, rng)))
+        low, high = self._limits
+        down, up = np.minimum(size, means - low), np.minimum(size, high - means)
+        rises = rng.random(len(means)) * (down + up) < down
+        return np.asarray(means + np.where(rises, up, -down))
+
+
+def _families(transitions: Transitions, examples: Examples) -> Iterator[Candidate]:
+    coordinates = transitions.coordinates
+    flag = np.array([2 * coordinates.width])
+    yield Candidate("a constant", flag[:0], constant)
+    yield Candidate("set by action and termination", flag, _ridge(bases.linear))
+    by_name = {view: np.r_[columns, flag] for view, columns in views(transitions).items()}
+    curves: dict[str, Callable[[Examples], Basis]] = {"linear": bases.linear}
+    is_narrow = not coordinates.is_reduced and coordinates.width <= 32
+    if is_narrow:
+        curves["exponential"] = partial(bases.exponential, scales=coordinates.scale)
+    for name, basis in curves.items():
+        for view, columns in by_name.items():
+            yield Candidate(f"{name} in {view}", columns, _ridge(basis))
+    for degree in (2, 3):
+        for view, columns in by_name.items():
+            if bases.count_terms(viewed(examples, columns), degree) <= 130:
+                learner = _ridge(partial(bases.polynomial, degree=degree))
+                yield Candidate(f"degree {degree} in {view}", columns, learner)
+    bumps = partial(bases.radial, width=0.4)
+    for view, columns in list(by_name.items())[:2]:
+        if len(columns) <= 64:
+            yield Candidate(f"additive in {view}", columns, _ridge(bases.additive))
+        yield Candidate(f"radial in {view}", columns, _ridge(bumps))
+    view, columns = list(by_name.items())[-1]
+    if is_narrow and len(by_name) > 1:
+        curves = {"an additive": bases.additive, "a radial": bumps}
+        for name, basis in curves.items():
+            progress = _ridge(partial(bases.difference, make_basis=basis))
+            yield Candidate(f"the change in {name} potential", columns, progress)
+    yield Candidate(f"thresholds on {view}", columns, partial(tree, max_leaf_nodes=32))
+
+
+def _ridge(basis: Callable[[Examples], Basis]) -> Learner:
+    return partial(ridge, make_basis=basis)

@@ -1,0 +1,109 @@
+"""Ridge regression on fixed features, with every refit solved from one pass over the rows."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from scipy.linalg.lapack import dposv
+
+from gym_ope.batches import Array
+from gym_ope.compiled import compiled
+from gym_ope.dynamics.neighbours import Predictor, by_value
+from gym_ope.dynamics.transitions import Examples, Inputs
+from gym_ope.nuisance.folds import FOLDS
+
+_STRENGTHS = (1e3, 1e0, 1e-2, 1e-4, 1e-6, 1e-9, 1e-12)  # times the number of rows
+
+
+class Basis(NamedTuple):
+    """`features(inputs)` is (N, P), and `penalties` (P,) says how hard each one is shrunk."""
+
+    features: Callable[[Inputs], Array]
+    penalties: Array
+
+
+def ridge(
+    examples: Examples, make_basis: Callable[[Examples], Basis], precisions: Array | None = None
+) -> Predictor:
+    """One fit for all actions, and one for each action that is shrunk towards it.
+
+    Each target takes the two penalties that do best on held-out folds. `precisions` (N, targets)
+    weights the rows differently for each target.
+    """
+    basis, parts = make_basis(examples), [examples]
+    if precisions is not None:
+        pairs = zip(examples.targets.T, precisions.T, strict=True)
+        parts = [examples._replace(targets=y[:, None], weights=w) for y, w in pairs]
+    weights = np.concatenate([_fit(part, basis).swapaxes(2, 3) for part in parts], axis=2).copy()
+    return lambda inputs, members: _apply(basis.features(inputs), weights, members, inputs.cells)
+
+
+def _fit(examples: Examples, basis: Basis) -> Array:
+    grams, moments = _sums(examples, basis)
+    training = examples.training.astype(float)
+    training[training @ grams[:, :, 0, 0].sum(axis=1) == 0] = 1
+    grams, moments = np.tensordot(training, grams, 1), np.tensordot(training, moments, 1)
+    penalties = basis.penalties * len(examples.groups)
+    pooled = grams.sum(axis=1, keepdims=True), moments.sum(axis=1, keepdims=True)
+    weights = _tuned(*pooled, penalties, np.zeros_like(pooled[1]))
+    if examples.n_cells > 1:
+        towards = np.maximum(penalties, 1e-3 * len(examples.groups))
+        weights = _tuned(grams, moments, towards, weights)
+    return weights
+
+
+def _sums(examples: Examples, basis: Basis) -> tuple[Array, Array]:
+    """X'X and X'y for each group and cell."""
+    shape = (examples.training.shape[1], examples.n_cells, len(basis.penalties))
+    grams, moments = np.zeros((*shape, shape[2])), np.zeros((*shape, examples.targets.shape[1]))
+    for key, rows in by_value(examples.groups * examples.n_cells + examples.inputs.cells):
+        features, targets = basis.features(examples.inputs.take(rows)), examples.targets[rows]
+        if examples.weights is not None:
+            roots = np.sqrt(examples.weights[rows, None])
+            features, targets = features * roots, targets * roots
+        place = divmod(key, examples.n_cells)
+        grams[place], moments[place] = features.T @ features, features.T @ targets
+    return grams, moments
+
+
+def _tuned(grams: Array, moments: Array, penalties: Array, prior: Array) -> Array:
+    """(members, cells, P, targets) weights, shrunk towards `prior`.
+
+    The sums of member 0, less those of a fold's member, are the sums of that fold.
+    """
+    folds = slice(1, 1 + FOLDS)
+    held_grams, held_moments = grams[0] - grams[folds], moments[0] - moments[folds]
+    moments, losses = moments - grams @ prior, []
+    for strength in _STRENGTHS:
+        weights = prior[folds] + _solve(grams[folds], moments[folds], strength * penalties)
+        losses.append((weights * (held_grams @ weights - 2 * held_moments)).sum(axis=(0, 1, 2)))
+        if len(losses) > 3 and (np.argmin(losses, axis=0) < len(losses) - 2).all():
+            break
+    weights = np.empty_like(moments)
+    for best, targets in by_value(np.argmin(losses, axis=0)):
+        weights[..., targets] = _solve(grams, moments[..., targets], _STRENGTHS[best] * penalties)
+    return np.asarray(prior + weights)
+
+
+def _solve(grams: Array, moments: Array, penalties: Array) -> Array:
+    weights = np.empty_like(moments)
+    for place in np.ndindex(grams.shape[:2]):
+        matrix = grams[place].copy()
+        diagonal = matrix.reshape(-1)[:: len(matrix) + 1]
+        diagonal += penalties + 1e-12 * diagonal  # so that rounding cannot make it indefinite
+        weights[place] = dposv(matrix.T, moments[place], overwrite_a=True)[1]
+    return weights
+
+
+@partial(compiled, fastmath=True)
+def _apply(features: Array, weights: Array, members: Array, cells: Array) -> Array:
+    results = np.empty((len(features), weights.shape[2]))
+    for row in range(len(features)):
+        own = weights[members[row], cells[row]]
+        for target in range(len(own)):
+            total = 0.0
+            for column in range(features.shape[1]):
+                total += features[row, column] * own[target, column]
+            results[row, target] = total
+    return results

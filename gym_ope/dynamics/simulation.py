@@ -1,0 +1,155 @@
+"""Simulated episodes that advance together, so that policy and model are called in batches."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from gym_ope.batches import Array, Batch, concatenate, take
+from gym_ope.data import Dataset
+from gym_ope.dynamics.base import Dynamics, Outcome, Query
+from gym_ope.dynamics.fitting import models_of
+from gym_ope.nuisance.problem import Problem
+from gym_ope.policies import Context, decide
+from gym_ope.progress import track
+
+MOST_ROLLOUTS = 20_000
+_FEWEST_STARTS = 16
+_REPEATED = 32  # starts that run twice, to show whether rollouts are random
+_MOST_REPEATS = 40
+_MOST_VALUES = 2**26  # of stored observations
+_NEGLIGIBLE_DISCOUNT = 1e-12
+
+
+class Move(NamedTuple):
+    """One step of the rollouts that are still running, whose numbers are `rollouts`.
+
+    `memory` is what the policy returned with its actions. An array that a step function puts in
+    `notes`, at every step, becomes a column of the trajectories' `infos`.
+    """
+
+    query: Query
+    rollouts: Array
+    memory: Batch
+    notes: dict[str, Array]
+
+
+class Rollouts(NamedTuple):
+    """Simulated episodes, the logged episode that each started from, and their returns."""
+
+    trajectories: Dataset
+    starts: Array
+    returns: Array
+
+    def by_start(self) -> tuple[Array, Array]:
+        """The distinct starts, and the mean return from each."""
+        starts, codes, counts = np.unique(self.starts, return_inverse=True, return_counts=True)
+        return starts, np.bincount(codes, self.returns) / counts
+
+
+Step = Callable[[Move], Outcome]
+
+
+def act(problem: Problem, context: Context, rng: np.random.Generator) -> tuple[Array, Batch]:
+    """The target's actions and memory. With no masks given, the nearest logged state's are used."""
+    masks = problem.data.masks
+    if masks is not None and context.masks is None:
+        states = models_of(problem.log).logged_states
+        context = replace(context, masks=masks[states.first_rows[states(context.observations)[0]]])
+    distribution, memory = decide(problem.policy, context)
+    return distribution.sample(rng), memory
+
+
+def simulate(problem: Problem, step: Step, starts: Array, rng: np.random.Generator) -> Rollouts:
+    """Run the target to the horizon, once from the start of each logged episode in `starts`."""
+    data, first = problem.data, problem.data.offsets[starts]
+    context = Context(take(data.observations, first), data.steps[first], take(data.masks, first))
+    trajectories = _trajectories(problem, step, context, rng)
+    discounted = problem.log.discounts[trajectories.steps] * trajectories.rewards
+    return Rollouts(trajectories, starts, np.bincount(trajectories.episodes, discounted))
+
+
+def roll_out(problem: Problem, model: Dynamics, count: int | None = None) -> Rollouts:
+    """`count` rollouts. By default one for each start, or more where that reduces the noise.
+
+    Every policy meets the same random numbers, so that they cancel in a difference.
+    """
+    data, order = problem.data, problem.log.rng("starts").permutation(len(problem.data))
+
+    def run(starts: Array) -> Rollouts:
+        return simulate(problem, _sampling(problem, model), starts, problem.log.rng("actions"))
+
+    if count is not None:
+        return run(np.sort(np.resize(order, count)))
+    budget, storable = step_budget(model), _MOST_VALUES // model.coordinates.size
+    length = min(data.horizon, 10 * data.lengths.max())
+    most = max(min(4 * budget, storable) // length, _FEWEST_STARTS)
+    starts = np.sort(order[: min(most, MOST_ROLLOUTS)])
+    first = run(np.r_[starts, starts[:_REPEATED]])
+    once, again = np.split(first.returns, [len(starts)])
+    if np.mean((again - once[: len(again)]) ** 2) <= 2e-3 * once.var() + 1e-18 * once[0] ** 2:
+        return first
+    affordable = min(budget / first.trajectories.lengths.mean(), MOST_ROLLOUTS)
+    repeats = min(int(affordable / len(starts)), max(_MOST_REPEATS, 2000 // len(starts)))
+    return run(starts.repeat(repeats)) if repeats > 1 else first
+
+
+def explore(problem: Problem, model: Dynamics) -> tuple[Dataset, Array]:
+    """Rollouts of the target from random logged rows, and the steps of those rows."""
+    log, data = problem.log, problem.data
+    length = max(min(data.horizon, 10 * data.lengths.max()) // 2, 1)
+    count = min(max(step_budget(model) // 8 // length, _FEWEST_STARTS), MOST_ROLLOUTS // 4)
+    rows = log.rng("exploring starts").integers(data.n_steps, size=count)
+    step, context = _sampling(problem, model), problem.context.take(rows)
+    return _trajectories(problem, step, context, log.rng("exploring")), data.steps[rows]
+
+
+def step_budget(model: Dynamics) -> int:
+    """How many simulated steps are spent on reducing rollout noise."""
+    return min(100_000 if model.is_slow else 500_000, _MOST_VALUES // model.coordinates.size)
+
+
+def _sampling(problem: Problem, model: Dynamics) -> Step:
+    rng = problem.log.rng("rollouts")
+    return lambda move: model.sample(move.query, rng)
+
+
+def _trajectories(
+    problem: Problem, step: Step, context: Context, rng: np.random.Generator
+) -> Dataset:
+    running, records = np.arange(len(context)), []
+    n_steps = np.count_nonzero(problem.log.discounts > _NEGLIGIBLE_DISCOUNT)
+    for _ in track(range(n_steps), "Simulating"):
+        actions, memory = act(problem, context, rng)
+        move = Move(Query(context.observations, actions, context.steps), running, memory, {})
+        outcome = step(move)
+        records.append((running, context.observations, actions, *outcome, move.notes))
+        goes_on = ~outcome.terminated & (context.steps < problem.data.horizon - 1)
+        if not goes_on.any():
+            break
+        previous = actions if problem.policy.uses_memory else None
+        context = Context(outcome.observations, context.steps + 1, None, memory, previous)
+        if not goes_on.all():
+            context, running = context.take(goes_on), running[goes_on]
+    return _as_dataset(problem.data, concatenate(records))
+
+
+def _as_dataset(like: Dataset, columns: Batch) -> Dataset:
+    rollouts, observations, actions, successors, rewards, terminated, notes = take(
+        columns, np.argsort(columns[0], kind="stable")
+    )
+    return Dataset(
+        offsets=np.r_[0, np.cumsum(np.bincount(rollouts))],
+        observations=observations,
+        actions=actions,
+        rewards=rewards,
+        next_observations=successors,
+        terminated=terminated,
+        truncated=(np.diff(rollouts, append=-1) != 0) & ~terminated,
+        observation_space=like.observation_space,
+        action_space=like.action_space,
+        horizon=like.horizon,
+        infos=notes,
+        layout=like.layout,
+    )

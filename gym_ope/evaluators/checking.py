@@ -1,0 +1,274 @@
+"""Models propose, the log checks: each model's way up the ladder of weights."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from math import hypot, inf, sqrt
+from typing import NamedTuple
+
+import numpy as np
+
+from gym_ope.batches import is_finite_space
+from gym_ope.dynamics import Dynamics, Rollouts, fit_dynamics
+from gym_ope.dynamics.fitting import is_finite, models_of
+from gym_ope.dynamics.history import HistoryLog, history_model, with_history, without_history
+from gym_ope.dynamics.replay import replay
+from gym_ope.dynamics.residuals import correction
+from gym_ope.dynamics.simulation import roll_out
+from gym_ope.evaluators.simulated import outside_the_data, rollout_evidence
+from gym_ope.evaluators.table import table_evidence, table_residuals
+from gym_ope.evaluators.weighted import weighted_evidence
+from gym_ope.inference import Bound, Concern, Evidence, ladder
+from gym_ope.inference.conclusion import width_of
+from gym_ope.inference.constants import NOTICEABLE_MASS, SUSPICIOUS, TOO_FEW_EPISODES
+from gym_ope.inference.evidence import OUTSIDE, UNTRIED, mixture
+from gym_ope.nuisance.problem import Problem
+from gym_ope.nuisance.tabulation import is_tabular
+
+_MOST_REFITS = 3
+
+
+class Checked(NamedTuple):
+    """A model's evidence below the top rung, and its `tests` against each trace of the past.
+
+    `posed` is the problem as the model saw it, which may be with a history. A table has no
+    `rollouts`.
+    """
+
+    evidence: Evidence
+    tests: dict[tuple[str, int], float]
+    posed: Problem
+    rollouts: Rollouts | None = None
+
+    @property
+    def is_refuted(self) -> bool:
+        return any(check.finding for check in self.evidence.checks)
+
+    def strongest(self, kind: str) -> float:
+        return max(found for (own, _), found in self.tests.items() if own == kind)
+
+
+class Referee:
+    """The default model of a problem and the top rung, which every other model is held against.
+
+    Each field is fitted when it is first read. Assign one to use your own.
+    """
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+
+    @cached_property
+    def table(self) -> Evidence:
+        return table_evidence(self.problem)
+
+    @cached_property
+    def weighted(self) -> Evidence | None:
+        """Weighted DR, which holds whatever is wrong with a model. None where it has no power."""
+        problem = self.problem
+        if (ratios := problem.any_ratios) is None or ratios.false:
+            return None
+        bare = weighted_evidence(problem, None, normalised=True, ratios=ratios)
+        if problem.log.is_one_step:
+            outcomes = problem.log.outcomes
+            control, name = outcomes.control(problem), outcomes.name
+        elif bare.size >= TOO_FEW_EPISODES:
+            control, name = problem.held_out_values().control, problem.held_out_values().name
+        else:
+            return None
+        robust = weighted_evidence(problem, control, normalised=True, ratios=ratios)
+        # A regression that has run away adds noise, where it should remove it.
+        if bare.standard_error < robust.standard_error / 2:
+            return bare.noting(method="weighted PDIS")
+        return robust.noting(method=f"weighted DR, with Q from {name}")
+
+    @cached_property
+    def uses_table(self) -> bool:
+        """Numbers that recur are a table, unless the target leaves it and a regression is exact."""
+        problem = self.problem
+        if not is_tabular(problem) or is_finite_space(problem.data.observation_space):
+            return is_tabular(problem)
+        leaves = self.table.mass(OUTSIDE) > NOTICEABLE_MASS
+        return not (leaves and models_of(problem.log).ranked[0].replay.is_exact)
+
+    @cached_property
+    def model(self) -> Checked:
+        """The default model, given whatever traces of the past the tests ask for, while that helps."""
+        problem, traces = self.problem, dict[str, int]()
+        found = self._table() if self.uses_table else self._simulated(problem)
+        tried = set[str]()
+        while found.is_refuted and len(tried) < _MOST_REFITS:
+            untried = {trace: z for trace, z in found.tests.items() if trace[0] not in tried}
+            kind, lag = max(untried, key=untried.__getitem__)
+            if untried[kind, lag] < SUSPICIOUS:
+                break
+            tried.add(kind)
+            wanted = {**traces, kind: _reach(found, kind, lag)}
+            if (posed := with_history(problem, wanted)) is None:
+                continue
+            again = self._simulated(posed)
+            is_explained = again.strongest(kind) < found.strongest(kind) / 2 or not again.is_refuted
+            # It earns its place by explaining the trace, or by being far surer.
+            if width_of(again.evidence) < (2 if is_explained else 1 / 2) * width_of(found.evidence):
+                found, traces = again, wanted
+        return found
+
+    @property
+    def is_bandit(self) -> bool:
+        """With one step and ratios there are no dynamics to fit, and every rung is DR."""
+        is_weighable = self.problem.log.is_one_step and self.problem.target.has_density
+        return is_weighable and not self.uses_table and self.weighted is not None
+
+    @cached_property
+    def evidence(self) -> Evidence:
+        """The best that the log offers."""
+        if self.is_bandit:
+            assert self.weighted is not None
+            return self.weighted
+        return self.against_weights(self.model.evidence)
+
+    def against_weights(self, evidence: Evidence) -> Evidence:
+        """The top rung. No correction takes a value out of the possible range."""
+        ends = (*evidence.limits, evidence.diagnostics["model_value"])
+        evidence = replace(evidence, value=float(np.clip(evidence.value, min(ends), max(ends))))
+        if (ratios := self.problem.any_ratios) is not None and ratios.false:
+            return evidence.adding(*ratios.concerns)
+        if self.weighted is None:
+            return evidence
+        climbed = ladder.checked_against_weights(evidence, self.weighted)
+        share, method = climbed.diagnostics.get("weighted_share", 0), evidence.diagnostics["method"]
+        if share > 0.005:
+            weights = self.weighted.diagnostics["method"]
+            method = (
+                weights if share > 0.995 else f"{1 - share:.0%} {method}; {share:.0%} {weights}"
+            )
+        return climbed.noting(method=method)
+
+    def spanned_by(self, evidence: Evidence, share: float = 1.0) -> Evidence:
+        """Another model's evidence, whose interval also goes this `share` of the way to ours.
+
+        A poor model's correction is rough, so it is not let past our value, or away from it.
+        """
+        if share <= 0:
+            return evidence
+        ours = self.evidence
+        rival = replace(mixture(evidence, ours, share), limits=ours.limits)
+        masses = {
+            name: evidence.bounds.get(name, Bound(0, 0))._replace(
+                mass=max(evidence.mass(name), rival.mass(name))
+            )
+            for name in (OUTSIDE, UNTRIED)
+        }
+        concerns, checks = (ours.concerns, ours.checks) if share > 0.5 else ((), ())
+        ends = evidence.value, evidence.diagnostics.get("model_value", evidence.value)
+        nearest = float(np.clip(ours.value, min(ends), max(ends)))
+        evidence = replace(evidence, value=(1 - share) * evidence.value + share * nearest)
+        limits = min(ours.limits[0], evidence.value), max(ours.limits[1], evidence.value)
+        spanning = evidence.adding(*concerns, bounds=masses, rivals={"default model": rival})
+        return replace(
+            spanning,
+            checks=(*evidence.checks, *checks),
+            limits=limits,
+            size=min(evidence.size, rival.size),
+        )
+
+    def _table(self) -> Checked:
+        spread = _spread(self.problem, self.table.value, 0.0)
+        evidence = self.table.noting(model_value=self.table.value)
+        return _against_past(self.problem, evidence, table_residuals(self.problem), spread)
+
+    def _simulated(self, posed: Problem) -> Checked:
+        log = posed.log
+        if isinstance(log, HistoryLog):
+            model = log.shared(history_model)
+        else:
+            model = (
+                fit_dynamics(log)
+                if self._is_table_of_categories
+                else models_of(log).ranked[0].model
+            )
+        found = checked_rollouts(self.problem, posed, [model], roll_out(posed, model))
+        is_table = is_finite(self.problem.log) and (
+            posed is not self.problem or self._is_table_of_categories
+        )
+        notes = {"method": f"dynamics: {model.name}"} if is_table else models_of(log).summary()
+        if isinstance(log, HistoryLog):
+            notes["method"] += f"; the state includes {log.history.name}"
+        return found._replace(evidence=found.evidence.noting(**notes))
+
+    @property
+    def _is_table_of_categories(self) -> bool:
+        return is_finite(self.problem.log) and is_finite_space(self.problem.data.observation_space)
+
+
+def referee_of(problem: Problem) -> Referee:
+    return problem.shared(Referee)
+
+
+def checked_rollouts(
+    problem: Problem, posed: Problem, models: Sequence[Dynamics], rollouts: Rollouts
+) -> Checked:
+    """The mean return of `rollouts`, which `models` of the `posed` problem made, corrected."""
+    found = correction(posed, models, rollouts, problem.action_weights)
+    rollouts = rollouts._replace(trajectories=without_history(rollouts.trajectories, problem.data))
+    spread = _spread(problem, float(rollouts.returns.mean()), float(rollouts.returns.std()))
+    is_fitted = any(model.is_fitted for model in models)
+    evidence = rollout_evidence(problem, rollouts, found, spread, is_fitted=is_fitted)
+    if not is_fitted:
+        evidence = replace(evidence, limits=(-inf, inf)).adding(bounds={UNTRIED: Bound(0, 0)})
+    elif is_tabular(problem) and (referee := referee_of(problem)).uses_table:
+        evidence = evidence.adding(bounds=referee.table.bounds).noting(
+            rollout_distance=referee.table.mass(OUTSIDE)
+        )
+    else:
+        evidence = outside_the_data(problem, evidence, rollouts, models[0])
+    if isinstance(posed.log, HistoryLog):
+        text = (
+            "Observations hide something that matters, so the model was also given "
+            f"{posed.log.history.name}. The answer assumes that this is all that they hide; "
+            "log the hidden variables if you can."
+        )
+        evidence = evidence.adding(Concern("caution", text))
+    checked = _against_past(problem, evidence, found.residuals, spread)
+    return checked._replace(posed=posed, rollouts=rollouts)
+
+
+def shortfall(problem: Problem, models: Sequence[Dynamics]) -> float:
+    """How much worse than the default the worst of `models` replays the log, from 0 to 1.
+
+    Nothing that is fitted to a table's log does better than the table.
+    """
+    if referee_of(problem).uses_table and any(model.is_fitted for model in models):
+        return 1.0
+    default = replay(fit_dynamics(models[0].transitions.log))
+    excess = np.max(np.subtract([replay(model) for model in models], default))
+    return float(np.clip(excess / NOTICEABLE_MASS - 1, 0, 1))
+
+
+def _against_past(
+    problem: Problem, evidence: Evidence, residuals: ladder.Residuals, spread: float
+) -> Checked:
+    if not residuals.steps.any():
+        return Checked(evidence, {}, problem)
+    tests = ladder.history_tests(residuals)
+    statistic = ladder.strongest(list(tests.values()))
+    scores = ladder.past_bias(residuals, len(problem.data))
+    checked = ladder.checked_against_past(evidence, scores, statistic, spread)
+    share = min(statistic / sqrt(len(residuals.steps)), 1.0)
+    return Checked(
+        checked.noting(history_evidence=statistic, history_dependence=share), tests, problem
+    )
+
+
+def _spread(problem: Problem, value: float, deviation: float) -> float:
+    """The standard deviation of a return, with the target's and the behaviour's taken together."""
+    logged = problem.log.episode_returns
+    gap = (value - logged.mean()) / 2 if len(logged) else 0.0
+    return hypot(max(deviation, problem.log.returns.deviation), gap)
+
+
+def _reach(found: Checked, kind: str, lag: int) -> int:
+    """Past actions are kept as far back as any of them plainly matters."""
+    if kind != "actions":
+        return 0
+    plain = (k for (own, k), z in found.tests.items() if own == kind and ladder.doubt_of(z) > 0.5)
+    return max(lag, *plain, lag)

@@ -1,0 +1,131 @@
+"""The evidence in simulated episodes: their mean, its correction, and how far they leave the log."""
+
+from dataclasses import replace
+from math import inf
+
+import numpy as np
+
+from gym_ope.batches import Array, leaves, take
+from gym_ope.dynamics import Dynamics, Rollouts, act
+from gym_ope.dynamics.extrapolation import extrapolation
+from gym_ope.dynamics.fitting import models_of
+from gym_ope.dynamics.replay import replay
+from gym_ope.dynamics.residuals import Correction
+from gym_ope.inference import Bound, Concern, Evidence, ladder
+from gym_ope.inference.constants import NOTICEABLE_MASS, TOO_MUCH_MASS
+from gym_ope.inference.evidence import OUTSIDE, UNTRIED, Tail, typical_weight
+from gym_ope.inference.uncertainty import Pair, shift_across
+from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.problem import Problem
+from gym_ope.nuisance.ratios import lacking_mass
+
+_REDRAWN = Concern(
+    "caution",
+    "The target acts differently on the model's images than on logged ones. "
+    "Log the state behind the images if you can.",
+)
+
+
+def rollout_evidence(
+    problem: Problem, rollouts: Rollouts, correction: Correction, spread: float, *, is_fitted: bool
+) -> Evidence:
+    """The mean return plus its bias under the ratio of frequencies."""
+    log, count = problem.log, len(problem.data)
+    starts, means = rollouts.by_start()
+    value, influence = float(means.mean()), np.zeros(count)
+    influence[starts] = (means - value) * count / len(starts)
+    rounding = {"rounding": np.array([1e-9 * value])}
+    if len(starts) == 1 < count:
+        rounding["one rollout"] = np.array([inf])
+    sampled = Evidence(
+        value=value,
+        influence=influence,
+        size=count,
+        replicates=rounding,
+        limits=log.returns.possible,
+    )
+    evidence = ladder.with_bias(sampled, correction.bias, correction.influence, spread)
+    error = evidence.standard_error
+    by_error = (spread / error) ** 2 if spread and error else inf
+    relevance = np.minimum(np.abs(correction.ratios) / (typical_weight(correction.ratios) or 1), 1)
+    tails = {
+        "starts": unseen_starts(log, value, influence, len(starts), rollouts.returns, is_fitted),
+        "steps": unseen_steps(log, correction.ratios, relevance * correction.residuals.own),
+    }
+    return replace(
+        evidence,
+        size=min(count, max(by_error, 1 / (typical_weight(correction.ratios) or inf))),
+        size_grows=True,
+        tails=tails,
+        choices={"simulated": rollouts.returns},
+        diagnostics={"model_value": value, "rollouts": len(rollouts.starts)},
+    )
+
+
+def unseen_starts(
+    log: Log, value: float, influence: Array, count: int, returns: Array, is_fitted: bool = True
+) -> Tail:
+    """Where starts vary, one that the log lacks may give the least or the most of these `returns`.
+
+    Where episodes can end, or all have the same return, a fitted model may also have missed
+    that it gives any logged one.
+    """
+    data, first = log.data, leaves(take(log.data.observations, log.data.offsets[:-1]))
+    are_alike = count == 1 or log.returns.deviation == 0
+    varies = are_alike or any((leaf != leaf[0]).any() for leaf in first)
+    if count == 1 or (is_fitted and (are_alike or data.terminated.any())):
+        returns = np.r_[returns, log.returns.seen]
+    return Tail.of(varies / count, (value - returns.min(), returns.max() - value), influence)
+
+
+def unseen_steps(log: Log, ratios: Array, residuals: Array) -> Tail:
+    """A step that the target relies on may err as much as any has, and pay what is declared."""
+    (below, above), (low, high) = log.returns.unseen, log.returns.possible
+    stakes = min(below - residuals.min(), high - low), min(above + residuals.max(), high - low)
+    return Tail.of(typical_weight(ratios), stakes, ratios)
+
+
+def outside_the_data(
+    problem: Problem, evidence: Evidence, rollouts: Rollouts, model: Dynamics
+) -> Evidence:
+    """With bounds for the states and actions that a fitted model knows nothing of."""
+    log, simulated, error = problem.log, rollouts.trajectories, replay(model).error
+    found = extrapolation(log, models_of(log).support, simulated, error)
+    limits, bound = _limits(log, simulated.rewards), found.bound
+    # Rewards far beyond the log's may be a runaway model's, so neither side is then bounded by it.
+    if inf in map(abs, limits) and bound.mass > NOTICEABLE_MASS:
+        bound = Bound(inf, inf, bound.mass)
+    bounds = {OUTSIDE: bound, UNTRIED: Bound(0, 0, lacking_mass(problem))}
+    if model.is_drawn and (changed := _redrawn_actions(problem)):
+        mass = float(1 - ((1 - changed) ** simulated.lengths).mean())
+        bounds["images"] = Bound(*shift_across(limits, mass), mass)
+        evidence = evidence.adding(*[_REDRAWN] * (mass > NOTICEABLE_MASS))
+    evidence = replace(evidence, limits=limits).adding(bounds=bounds)
+    return evidence.noting(rollout_distance=found.distance)
+
+
+def _limits(log: Log, simulated: Array) -> Pair:
+    """A side on which the simulated rewards outdo the log's range has no known bound."""
+    (low, high), logged = log.returns.possible, log.data.rewards
+    if log.data.reward_range is not None:
+        return low, high
+    least, most = np.quantile(simulated, [NOTICEABLE_MASS / 2, 1 - NOTICEABLE_MASS / 2])
+    margin = TOO_MUCH_MASS * np.ptp(logged)
+    return (
+        -inf if least < logged.min() - margin else low,
+        inf if most > logged.max() + margin else high,
+    )
+
+
+def _redrawn_actions(problem: Problem) -> float:
+    """How much the target's actions change when it is shown images as the model draws them."""
+    transitions = models_of(problem.log).transitions
+    coordinates, rows = (
+        transitions.coordinates,
+        transitions.rows[:: len(transitions.rows) // 256 + 1],
+    )
+    real = problem.context.take(rows)
+    drawn = replace(real, observations=coordinates.decode(coordinates.encode(real.observations)))
+    actions = [act(problem, seen, problem.log.rng("drawn"))[0] for seen in (real, drawn)]
+    first, second = (transitions.inputs(rows, chosen).actions for chosen in actions)
+    return float(np.minimum(np.abs(first - second).max(axis=1), 1.0).mean())

@@ -1,0 +1,274 @@
+"""A model's bias, from its Bellman residuals under ever more trusting weights.
+
+    bias = E[sum_t gamma^t w_t delta_t]
+
+The weights are 0, the ratio of state-action frequencies, that of the past actions to first order,
+and the product of all ratios. Each rung assumes less than the one below, and is noisier.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from math import hypot, inf
+from typing import NamedTuple
+
+import numpy as np
+from scipy.linalg import cho_factor, cho_solve, solve_triangular
+from scipy.special import log_ndtr, ndtr, ndtri_exp
+
+from gym_ope.batches import Array
+from gym_ope.inference.conclusion import episodes_behind, interval_of, width_of
+from gym_ope.inference.constants import (
+    REMAINING_DOUBT,
+    SHARED_ERROR,
+    SURPRISING,
+    SUSPICIOUS,
+    TOO_FEW_EPISODES,
+)
+from gym_ope.inference.evidence import Check, Evidence, deviations, difference, mixture
+
+LAGS = 8
+_FOUND = (3 * SUSPICIOUS + SURPRISING) / 4  # a statistic that is reported, and acted on
+_BLOCK = 4096
+_MOST_TESTED = 200_000  # rows
+_PAST_MATTERS = (
+    "Outcomes depend on the episode's past or clock in a way that the model lacks, so the value "
+    "was corrected as if the effects of past actions add up. Log the hidden variables if you can."
+)
+_CONTRADICTED = (
+    "Importance weights contradict the fitted model, so the answer leans on them. "
+    "The observations may hide something that matters; log it if you can."
+)
+
+
+class Balance:
+    """Ridge regression on (N, K) `features`, the first a constant, with these row `weights`."""
+
+    def __init__(self, features: Array, weights: Array) -> None:
+        self._features, self._weights = features, weights[:, None]
+        blocks = [slice(first, first + _BLOCK) for first in range(0, len(weights), _BLOCK)]
+        gram = sum(self._gram(rows) for rows in blocks) + np.diag(
+            np.r_[1e-9, np.ones(features.shape[1] - 1)]
+        )
+        self._factor = cho_factor(gram, lower=True)
+        whitening = solve_triangular(self._factor[0], np.eye(len(gram)), lower=True).T
+        squares = [np.square(features[rows] @ whitening).sum(axis=1) for rows in blocks]
+        self.leverage: Array = weights * np.concatenate(squares)
+
+    def fitted(self, targets: Array) -> Array:
+        return self._solved(self._features.T @ (self._weights * targets))
+
+    def ratios(self, totals: Array) -> Array:
+        """The w nearest the row weights for which `features.T @ w` is `totals`."""
+        return np.asarray(self._weights * self._solved(totals))
+
+    def _gram(self, rows: slice) -> Array:
+        rooted = self._features[rows] * np.sqrt(self._weights[rows])
+        return np.asarray(rooted.T @ rooted)
+
+    def _solved(self, moments: Array) -> Array:
+        return np.asarray(self._features @ cho_solve(self._factor, moments))
+
+
+class Residuals(NamedTuple):
+    """Bellman residuals on the rows of some whole episodes, with what the tests need.
+
+    Attributes:
+        own: Each row's residual at its own step.
+        pooled: The same at an average step. The weighted regression `fitted` finds nothing in it.
+        weights: Each row's weight, given its state and action.
+        shifts: Its action's ratio less 1, or its linear part: the change from behaviour to target.
+        fitted: The part of each column that the state and action predict.
+    """
+
+    episodes: Array
+    steps: Array
+    discounts: Array
+    own: Array
+    pooled: Array
+    weights: Array
+    shifts: Array
+    fitted: Callable[[Array], Array]
+
+    def so_far(self, series: Array) -> Array:
+        return so_far(series, self.steps)
+
+    def lagged(self, series: Array, lag: int) -> Array:
+        return np.asarray(np.roll(series, lag) * (self.steps >= lag))
+
+
+def so_far(series: Array, steps: Array) -> Array:
+    """The sum over each row's earlier steps."""
+    earlier = np.cumsum(series) - series
+    return np.asarray(earlier - earlier[np.arange(len(series)) - steps])
+
+
+def by_episode(terms: Array, episodes: Array, count: int) -> Array:
+    """Each of `count` episodes' sum, scaled so that those with rows stand for the rest."""
+    used = 1 + np.count_nonzero(np.diff(episodes))
+    return np.asarray(np.bincount(episodes, terms, count) * (count / used))
+
+
+def with_bias(model: Evidence, bias: float, influence: Array, spread: float) -> Evidence:
+    """The first step up. The value takes as much of the bias as stands out from its noise.
+
+    That is James and Stein's share, unless the noise drowns the `spread` of returns or comes from a
+    few episodes. The
+    interval has all of the noise: a model is no surer than the log can confirm.
+    """
+    noise = float(np.linalg.norm(deviations(influence)))
+    statistic = abs(bias) / noise if noise else inf
+    witnesses = min(episodes_behind(influence) / TOO_FEW_EPISODES, 1.0)
+    stands_out = (1 - 1 / max(statistic, 1) ** 2) * witnesses**4
+    share = max(stands_out * _worth(noise, spread), doubt_of(statistic) ** 2)
+    corrected = replace(
+        model, value=model.value + share * bias, influence=model.influence + influence
+    )
+    return corrected.adding(
+        doubts={"correction": np.array([max((1 - share) / 2, SHARED_ERROR) * bias])}
+    )
+
+
+def past_bias(residuals: Residuals, count: int) -> Array:
+    """(2, count): each episode's part in the bias that past actions reveal, to two orders.
+
+    These are the first terms of `prod_{u < t} (1 + shift_u)`: single actions, and then pairs.
+    """
+    singles = residuals.so_far(residuals.shifts)
+    pairs = residuals.so_far(residuals.shifts * singles)
+    factors = residuals.discounts * np.array([1 + singles, pairs])
+    terms = factors * residuals.own - residuals.fitted(factors.T).T * residuals.pooled
+    return np.array(
+        [by_episode(residuals.weights * row, residuals.episodes, count) for row in terms]
+    )
+
+
+def history_tests(residuals: Residuals) -> dict[tuple[str, int], float]:
+    """How well each trace of the past predicts the residuals, as normal deviates.
+
+    Given the state and action, a right model's residual has mean 0 whatever came before. So its
+    product with any trace is a martingale, and `sum / sqrt(sum of squares)` is about normal.
+    """
+    weighted, found = residuals.weights * residuals.own, dict[tuple[str, int], float]()
+    traces = list(_traces(residuals))
+    size = max(_MOST_TESTED * len(traces) // len(weighted), 1)
+    for first in range(0, len(traces), size):
+        names, makers = zip(*traces[first : first + size], strict=True)
+        columns = np.array([make() for make in makers]).T
+        products = (columns - residuals.fitted(columns)) * weighted[:, None]
+        # What is left of a trace that the state holds whole is rounding.
+        floor = 1e-6 * np.sqrt(weighted**2 @ columns**2) + 1e-300
+        norms = np.maximum(np.sqrt(np.einsum("nk,nk->k", products, products)), floor)
+        found |= dict(zip(names, np.abs(products.sum(axis=0) / norms).tolist(), strict=True))
+    return found
+
+
+def _traces(residuals: Residuals) -> Iterator[tuple[tuple[str, int], Callable[[], Array]]]:
+    steps, own, shifts = residuals.steps, residuals.own, residuals.shifts
+    clock = np.pi * steps / max(steps.max(), 1)
+    for wave in (1, 2, 3):
+        yield ("step", wave), lambda wave=wave: np.cos(wave * clock)  # type: ignore[misc]
+    yield ("step", 0), lambda: np.log1p(steps)
+    for lag in range(1, min(LAGS, steps.max()) + 1):
+        yield ("actions", lag), lambda lag=lag: residuals.lagged(shifts, lag)  # type: ignore[misc]
+    yield ("totals", 0), lambda: residuals.so_far(shifts)
+    yield ("totals", 1), lambda: residuals.so_far(shifts) * clock**4
+    yield ("last step", 0), lambda: residuals.lagged(own, 1)
+    yield ("totals", 2), lambda: residuals.so_far(shifts * residuals.so_far(shifts))
+    yield ("averages", 1), lambda: sum(residuals.lagged(shifts, k) * 0.8**k for k in range(1, LAGS))  # type: ignore[return-value]
+    yield ("averages", 0), lambda: residuals.so_far(own) / np.sqrt(np.maximum(steps, 1))
+
+
+def strongest(statistics: list[float]) -> float:
+    """The deviate that is as surprising alone as the greatest of these is among them."""
+    log_chance = log_ndtr(-max(statistics, default=0.0)) + np.log(max(len(statistics), 1))
+    return float(-ndtri_exp(min(log_chance, np.log(0.5))))
+
+
+def doubt_of(statistic: float) -> float:
+    return float(np.clip((statistic - SUSPICIOUS) / (SURPRISING - SUSPICIOUS), 0, 1))
+
+
+def checked_against_past(model: Evidence, scores: Array, tests: float, spread: float) -> Evidence:
+    """Climb the two rungs of `past_bias`, as far as their `scores` or the `tests` ask.
+
+    `spread` is the standard deviation of a return. Doubt remains where a test has little power,
+    and about the second order wherever the first was needed.
+    """
+    gap, noise = _mean_and_error(scores[0])
+    if noise == inf:
+        return replace(model, checks=(*model.checks, Check("the past", 0.0, 0.0)))
+    statistic = max(tests, abs(gap) / noise if noise else 0.0)
+    matters = hypot(gap, noise) > max(model.standard_error, 1e-6 * abs(model.value))
+    scale = max(spread, model.standard_error)
+    power = float(ndtr(scale / 2 / noise - SUSPICIOUS)) if matters and noise else 1.0
+    # A test with no power leaves room for a bias as large as its noise, up to the spread.
+    room = (scale / hypot(scale, gap, noise)) ** 2 if scale else 0.0
+    remaining = REMAINING_DOUBT + (1 - power) ** 2 * room
+    share = doubt_of(statistic) ** 2 * _worth(noise, scale)
+    climbed = _climbed(
+        model, _moved(model, scores[0]), "the past", share, _opening(statistic, remaining)
+    )
+    if share:
+        gap, noise = _mean_and_error(scores[1])
+        higher, pairs = _moved(climbed, share * scores[1]), abs(gap) / noise if noise else 0.0
+        share = doubt_of(pairs) ** 2 * _worth(noise, scale)
+        climbed = _climbed(
+            climbed, higher, "pairs of actions", share, _opening(pairs, SHARED_ERROR)
+        )
+    if total := hypot(climbed.standard_error, climbed.doubt):
+        # What is in doubt counts against the episodes that the log is worth.
+        size = max(model.size * model.standard_error**2, spread**2) / total**2
+        climbed = replace(climbed, size=min(model.size, size))
+    finding = _PAST_MATTERS if matters and statistic > _FOUND else None
+    return replace(climbed, checks=(*model.checks, Check("the past", statistic, power, finding)))
+
+
+def checked_against_weights(model: Evidence, weighted: Evidence) -> Evidence:
+    """Climb to the top rung as far as it disagrees, or is the narrower."""
+    gap = difference(weighted, model)
+    low, high = interval_of(replace(gap, limits=(-inf, inf)))
+    margin = gap.value - low if gap.value > 0 else high - gap.value
+    statistic = SUSPICIOUS * abs(gap.value) / margin if margin > 1e-9 * abs(model.value) else 0.0
+    ours, theirs = width_of(model), width_of(weighted)
+    if theirs == inf:
+        return model
+    free = min(2 * (1 - theirs / ours), 1.0) ** 2 if theirs < ours else 0.0
+    share = max(doubt_of(statistic) ** 2, free)
+    climbed = _climbed(model, weighted, "weights", share, doubt_of(statistic))
+    finding = _CONTRADICTED if statistic > _FOUND and free < 0.5 else None
+    checks = (*(model.checks if share <= 0.5 else ()), Check("weights", statistic, 1.0, finding))
+    diagnostics = {**weighted.diagnostics, **model.diagnostics, "weighted_share": share}
+    return replace(climbed, checks=checks, choices=model.choices, diagnostics=diagnostics)
+
+
+def _mean_and_error(scores: Array) -> tuple[float, float]:
+    return float(scores.mean()), float(np.linalg.norm(deviations(scores)))
+
+
+def _moved(evidence: Evidence, scores: Array) -> Evidence:
+    """With the mean of `scores` added. They may be those of a sample of the episodes."""
+    moved = replace(evidence, value=evidence.value + float(scores.mean()))
+    if len(scores) == len(evidence.influence):
+        return replace(moved, influence=evidence.influence + scores - scores.mean())
+    return moved.adding(replicates={("sample", len(evidence.replicates)): deviations(scores)})
+
+
+def _worth(noise: float, spread: float) -> float:
+    """How much of a rung to take: none of one whose noise drowns any likely bias."""
+    return 1 / (1 + min(noise / spread, 1e9) ** 4) if spread else float(noise == 0)
+
+
+def _opening(statistic: float, least: float = 0.0) -> float:
+    """The interval opens towards a higher rung one standard error before the value moves."""
+    return max(doubt_of(statistic + 1) ** 2, least)
+
+
+def _climbed(
+    lower: Evidence, higher: Evidence, name: str, share: float, opening: float
+) -> Evidence:
+    """The value takes a `share` of the gap, and the variance an `opening` share of its square."""
+    if (unmoved := opening - share**2) <= 0:
+        return mixture(lower, higher, share)
+    gap = difference(replace(higher, choices={}, rivals={}), replace(lower, rivals={}))
+    errors = np.concatenate([deviations(gap.influence), *gap.replicates.values(), [gap.value]])
+    return mixture(lower, higher, share).adding(doubts={name: np.sqrt(unmoved) * errors})

@@ -1,1 +1,0 @@
-"""What is learned from a log: values, potentials, ratios, dynamics and behaviour."""

@@ -1,0 +1,103 @@
+"""A log's distinct transitions with their counts: all that a table needs, however long the log."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from gym_ope.batches import Array, Batch, concatenate, count_rows, take
+from gym_ope.data import Dataset
+from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.problem import Problem
+from gym_ope.nuisance.states import States, number_rows
+from gym_ope.nuisance.stream import Stream
+from gym_ope.nuisance.tabular import Repeats, TabularValues
+from gym_ope.nuisance.tabulation import is_tabular
+
+_MOST_TRANSITIONS = 1_000_000
+
+
+@dataclass(frozen=True)
+class Digest:
+    """`keys` tell transitions apart. `sums` (3, R) are their visits, episode starts and rewards."""
+
+    keys: dict[str, Batch]
+    sums: Array
+
+    @classmethod
+    def of_rows(cls, log: Log) -> "Digest":
+        """One entry for each row, so that equal ones are still to be `merged`."""
+        data = log.data
+        following = np.where(data.terminated, np.arange(data.n_steps), log.successors)
+        keys = {
+            "observations": data.observations,
+            "actions": data.actions,
+            "next_observations": take(log.points, following),
+            "terminated": data.terminated,
+            "closing": data.steps == data.horizon - 1,
+            "masks": data.masks,
+        }
+        return cls(keys, np.array([np.ones(data.n_steps), data.steps == 0, data.rewards]))
+
+    def __len__(self) -> int:
+        return count_rows(self.keys)
+
+    @cached_property
+    def distinct(self) -> States:
+        return number_rows(self.keys)
+
+    def merged(self) -> "Digest":
+        examples, codes = self.distinct
+        return Digest(
+            take(self.keys, examples), np.array([np.bincount(codes, s) for s in self.sums])
+        )
+
+    def followed_by(self, other: "Digest") -> "Digest":
+        return Digest(concatenate([self.keys, other.keys]), np.hstack([self.sums, other.sums]))
+
+    def places(self, log: Log) -> Array:
+        """Which of these merged entries each row of `log` is."""
+        rows = Digest.of_rows(log)
+        examples, codes = rows.distinct
+        both = number_rows(concatenate([self.keys, take(rows.keys, examples)]))
+        return np.asarray(both.examples[both.codes[len(self) :]][codes])
+
+
+def digest_of(stream: Stream) -> Digest | None:
+    """None where the transitions are too many, or only some pieces have action masks."""
+    digest = None
+    for _, piece in stream.each(_digest, "Counting transitions"):
+        if (piece.keys["masks"] is None) != (stream.sample.data.masks is None):
+            return None
+        digest = piece if digest is None else digest.followed_by(piece).merged()
+        if len(digest) > _MOST_TRANSITIONS:
+            return None
+    return digest
+
+
+def digest_values(digest: Digest, sample: Problem) -> TabularValues | None:
+    """The table of the whole log, with one row for each entry; None if it is too large."""
+    columns = dict(digest.keys)
+    closing, (visits, starts, rewards) = columns.pop("closing"), digest.sums
+    data: Dataset = replace(
+        sample.data,
+        **columns,
+        offsets=np.arange(len(digest) + 1),
+        episode_ids=np.arange(len(digest)),
+        rewards=rewards / visits,
+        truncated=~columns["terminated"],
+        log_propensities=None,
+        behaviour_probabilities=None,
+        reference_log_propensities=None,
+        infos={},
+    )
+    log, (usual, last) = Log(data, sample.gamma), sample.log.pools
+    log.seed, log.returns = sample.log.seed, sample.log.returns
+    log.pools = ~closing | usual.all(), closing | last.all()
+    log.states = number_rows(log.points)
+    problem, repeats = Problem(log, sample.policy), Repeats(visits, starts)
+    return TabularValues(problem, log.everything, repeats) if is_tabular(problem) else None
+
+
+def _digest(log: Log) -> Digest:
+    return Digest.of_rows(log).merged()

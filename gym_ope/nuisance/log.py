@@ -1,0 +1,211 @@
+"""A log as the models see it, with everything that can be shared between target policies."""
+
+from collections.abc import Callable, Hashable
+from functools import cached_property
+from numbers import Real
+from typing import Any, TypeVar
+
+import numpy as np
+
+from gym_ope.batches import Array, Batch, concatenate, take
+from gym_ope.data import Dataset
+from gym_ope.errors import LogError
+from gym_ope.inference.returns import ReturnRange, return_range
+from gym_ope.nuisance import support
+from gym_ope.nuisance.behaviour import fit_behaviour, mean_actions
+from gym_ope.nuisance.features import ActionBasis, encode_observations
+from gym_ope.nuisance.folds import FOLDS, Split, random_folds
+from gym_ope.nuisance.outcomes import OutcomeModel
+from gym_ope.nuisance.ratios import censoring_by_step
+from gym_ope.nuisance.shaping import default_features
+from gym_ope.nuisance.states import number_states
+from gym_ope.nuisance.tabulation import tabulate
+
+Result = TypeVar("Result")
+_FEWEST_CLOSING_ROWS = 4
+_LONGEST_HORIZON = 10_000_000  # unless an episode really is longer
+
+
+class Fits:
+    """Fitted parts are fields, each fitted when it is first read. Assign one to use your own."""
+
+    @cached_property
+    def _shared(self) -> dict[Hashable, Any]:
+        return {}
+
+    def shared(self, make: Callable[..., Result], *arguments: Hashable) -> Result:
+        """`make(self, *arguments)`, computed once, for a part that is no field."""
+        key = (make, *arguments)
+        if key not in self._shared:
+            self._shared[key] = make(self, *arguments)
+        result: Result = self._shared[key]
+        return result
+
+    def close(self) -> None:
+        """Free the fitted parts now. They refer back to this, so nothing else soon would."""
+        for name in list(vars(self)):
+            if isinstance(getattr(type(self), name, None), cached_property):
+                delattr(self, name)
+
+
+class Log(Fits):
+    """A `Dataset`, a discount, a seed, and how many workers may resample it.
+
+    A point is a place where a policy decides: the N logged rows, and then the final observation
+    of each episode that did not terminate.
+    """
+
+    states = cached_property(number_states)
+    table = cached_property(tabulate)
+    encoder = cached_property(encode_observations)
+    action_basis = cached_property(ActionBasis)
+    state_features = cached_property(default_features)
+    outcomes = cached_property(OutcomeModel)
+    mean_actions = cached_property(mean_actions)
+    behaviour = cached_property(fit_behaviour)
+    censoring = cached_property(censoring_by_step)
+    never_logged = cached_property(support.never_logged)
+    disagreement = cached_property(support.disagreement)
+
+    def __init__(
+        self, data: Dataset, gamma: float = 1.0, seed: int | None = 0, n_jobs: int | None = 1
+    ) -> None:
+        if not isinstance(data, Dataset):
+            raise LogError(
+                f"Expected a Dataset, but got {type(data).__name__}. Use `gym_ope.load`, "
+                "`gym_ope.collect`, a recorder's `dataset` or `Dataset.from_dataframe`."
+            )
+        if not isinstance(gamma, Real) or not 0 <= float(gamma) <= 1:
+            raise ValueError(f"gamma={gamma!r} is outside [0, 1]. Give 1 for no discounting.")
+        if data.horizon > _LONGEST_HORIZON and data.horizon > 2 * data.lengths.max():
+            raise LogError(
+                f"The log's horizon is {data.horizon:,} steps, and the limit is "
+                f"{_LONGEST_HORIZON:,}. Declare the env's real time limit, or no horizon."
+            )
+        self.data: Dataset = data
+        self.gamma: float = float(gamma)
+        self.seed: int = int(np.random.SeedSequence(seed).generate_state(1)[0])
+        self.n_jobs: int | None = n_jobs
+
+    def afresh(self) -> "Log":
+        """The same log with nothing fitted, which is light enough to send to a worker."""
+        log = Log(self.data, self.gamma)
+        log.seed, log.returns = self.seed, self.returns
+        return log
+
+    def rng(self, purpose: str) -> np.random.Generator:
+        """A fresh generator, so that no result depends on what was computed before it."""
+        return np.random.default_rng([self.seed, *purpose.encode()])
+
+    def folds(self, count: int = FOLDS, repeat: int = 0) -> Split:
+        """Cross-fitting: each episode is scored by a model trained on the other folds."""
+        return random_folds(len(self.data), count, self.rng("folds" + "+" * repeat))
+
+    @cached_property
+    def everything(self) -> Split:
+        return Split(np.ones((len(self.data), 1), bool), np.zeros(len(self.data), np.int64))
+
+    @cached_property
+    def discounts(self) -> Array:
+        return np.asarray(self.gamma ** np.arange(self.data.horizon))
+
+    @cached_property
+    def last_rows(self) -> Array:
+        return np.asarray(self.data.offsets[1:] - 1)
+
+    @cached_property
+    def episode_returns(self) -> Array:
+        """The return of each finished episode."""
+        return self.data.returns(self.gamma)
+
+    @cached_property
+    def is_one_step(self) -> bool:
+        return self.data.n_steps == len(self.data) and bool(self.data.finished.all())
+
+    @cached_property
+    def returns(self) -> ReturnRange:
+        return self._return_range(self.data.reward_range)
+
+    @cached_property
+    def logged_returns(self) -> ReturnRange:
+        """The returns that the logged rewards allow, whatever range was declared."""
+        return self._return_range(None)
+
+    def _return_range(self, declared: tuple[float, float] | None) -> ReturnRange:
+        data = self.data
+        return return_range(
+            data.rewards,
+            self.last_rows[data.finished],
+            self.episode_returns,
+            self.discounts,
+            declared,
+            always_terminates=len(self.open_ends) == 0,
+        )
+
+    @cached_property
+    def open_ends(self) -> Array:
+        """The last rows of the episodes that did not terminate."""
+        return np.asarray(self.last_rows[~self.data.terminated[self.last_rows]])
+
+    @cached_property
+    def points(self) -> Batch:
+        """The observation at every point."""
+        data = self.data
+        return concatenate([data.observations, take(data.next_observations, self.open_ends)])
+
+    @cached_property
+    def successors(self) -> Array:
+        """The point that each row leads to; -1 where it terminates."""
+        successors = np.arange(1, self.data.n_steps + 1)
+        successors[self.last_rows] = -1
+        successors[self.open_ends] = self.data.n_steps + np.arange(len(self.open_ends))
+        return successors
+
+    @cached_property
+    def unfinished(self) -> Array:
+        return np.flatnonzero(~self.data.finished)
+
+    @cached_property
+    def cut_points(self) -> Array:
+        """The point at which each unfinished episode was cut off."""
+        return np.asarray(self.successors[self.last_rows[self.unfinished]])
+
+    def rows_at(self, step: int) -> Array:
+        """The rows at one step of their episodes."""
+        starts, running = self._starts_by_length
+        return np.asarray(starts[: running[step] if step < len(running) else 0] + step)
+
+    @cached_property
+    def pools(self) -> tuple[Array, Array]:
+        """Which rows teach a model about the steps before the horizon's last, and about that one.
+
+        All rows teach both, unless that last step plainly follows rules of its own: episodes
+        terminate there by the clock, or it pays a final reward.
+        """
+        data = self.data
+        every = np.ones(data.n_steps, bool)
+        closing = data.steps == data.horizon - 1
+        if closing.all() or closing.sum() < _FEWEST_CLOSING_ROWS:
+            return every, every
+        late = ~closing & (data.steps >= 0.75 * data.horizon - 2)
+        if _differ(data.rewards[closing], data.rewards[late]):
+            return ~closing, closing
+        hazard = (data.terminated[late].sum() + 0.5) / (late.sum() + 1)
+        by_clock = data.terminated[closing].all() and hazard ** closing.sum() < 0.01
+        return (~closing if by_clock else every), every
+
+    @cached_property
+    def _starts_by_length(self) -> tuple[Array, Array]:
+        lengths = self.data.lengths
+        running = len(lengths) - np.cumsum(np.bincount(lengths))
+        return self.data.offsets[np.argsort(-lengths, kind="stable")], running
+
+
+def _differ(last: Array, earlier: Array) -> bool:
+    """Whether rewards differ in mean or size by more than chance and slow drift explain."""
+
+    def stands_out(few: Array, many: Array) -> bool:
+        spread = max(float(many.std()), 1e-9 * float(np.abs(few).max()))
+        return bool(abs(few.mean() - many.mean()) > spread * max(4 / np.sqrt(len(few)), 1.0))
+
+    return stands_out(last, earlier) or stands_out(np.abs(last), np.abs(earlier))

@@ -1,0 +1,125 @@
+"""One question: what is this policy worth, on this log?"""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from gym_ope.batches import Array, concatenate, take
+from gym_ope.data import Dataset
+from gym_ope.nuisance import support
+from gym_ope.nuisance.fitted_q import state_inputs
+from gym_ope.nuisance.fitting import fit_values, full_values
+from gym_ope.nuisance.folds import FOLDS
+from gym_ope.nuisance.log import Fits, Log
+from gym_ope.nuisance.ratios import action_weights, any_ratios, step_ratios, step_weights
+from gym_ope.nuisance.safety import pessimistic_scores
+from gym_ope.nuisance.tabulation import policy_table
+from gym_ope.nuisance.values import Values
+from gym_ope.policies import Context, Distribution, Policy, as_policy, decide, replay
+from gym_ope.policies.batching import Replay
+from gym_ope.policies.distributions import join
+
+
+class Problem(Fits):
+    """A log and a target policy, with what has been fitted for the pair."""
+
+    ratios = cached_property(step_ratios)
+    any_ratios = cached_property(any_ratios)
+    weights = cached_property(step_weights)
+    action_weights = cached_property(action_weights)
+    choices = cached_property(support.choices)
+    values = cached_property(full_values)
+    state_inputs = cached_property(state_inputs)
+    untried_probability = cached_property(support.untried_probability)
+    untried_mass = cached_property(support.untried_mass)
+    pessimistic_scores = cached_property(pessimistic_scores)
+
+    def __init__(self, log: Log, policy: Any) -> None:
+        self.log: Log = log
+        self.data: Dataset = log.data
+        self.gamma: float = log.gamma
+        self.policy: Policy = as_policy(policy, log.data.action_space)
+        self.policy.check_observation_space(log.data.observation_space)
+
+    def restricted(self, episodes: Array) -> "Problem":
+        """The same question, asked of some of the episodes."""
+        return Problem(Log(self.data[episodes], self.gamma, self.log.seed), self.policy)
+
+    def held_out_values(self, n_folds: int = FOLDS) -> Values:
+        """The default Q-function, cross-fitted. `cross_fitted` holds it for each `n_folds`."""
+        if n_folds not in self.cross_fitted:
+            self.cross_fitted[n_folds] = fit_values(self, self.log.folds(n_folds))
+        return self.cross_fitted[n_folds]
+
+    def policy_table(self, step: int) -> Array:
+        if step not in self._policy_tables:
+            self._policy_tables[step] = policy_table(self, step)
+        return self._policy_tables[step]
+
+    @cached_property
+    def cross_fitted(self) -> dict[int, Values]:
+        return {}
+
+    @cached_property
+    def _policy_tables(self) -> dict[int, Array]:
+        return {}
+
+    @property
+    def target(self) -> Distribution:
+        """The target's action distribution at every logged row."""
+        return self._replay.distribution
+
+    @cached_property
+    def context(self) -> Context:
+        """What the target sees at every point of the log."""
+        logged, final = self._replay.context, self._final_context
+        return Context(
+            self.log.points,
+            np.r_[logged.steps, final.steps],
+            concatenate([logged.masks, final.masks]),
+            concatenate([logged.memory, final.memory]),
+            concatenate([logged.previous_actions, final.previous_actions]),
+        )
+
+    @cached_property
+    def target_at_points(self) -> Distribution:
+        final = self._final_context
+        if len(final) == 0:
+            return self.target
+        parts = [self.target, decide(self.policy, final).distribution]
+        return join(parts, [self.data.n_steps, len(final)])
+
+    @cached_property
+    def _replay(self) -> Replay:
+        data = self.data
+        return replay(
+            self.policy,
+            data.observations,
+            data.actions,
+            data.offsets,
+            data.masks,
+            steps=data.steps,
+            episode_ids=data.episode_ids,
+        )
+
+    @cached_property
+    def _final_context(self) -> Context:
+        data, rows = self.data, self.log.open_ends
+        return Context(
+            take(data.next_observations, rows),
+            np.minimum(data.steps[rows] + 1, data.horizon - 1),
+            self._final_masks(),
+            take(self._replay.next_memory, rows),
+            data.actions[rows] if self.policy.uses_memory else None,
+        )
+
+    def _final_masks(self) -> Array | None:
+        """No mask is logged after a last step: take the state's own, or else the one before."""
+        data, rows = self.data, self.log.open_ends
+        if data.masks is None:
+            return None
+        if (states := self.log.states) is not None:
+            first = states.examples[states.codes[data.n_steps :]]
+            rows = np.where(first < data.n_steps, first, rows)
+        return np.asarray(data.masks[rows])

@@ -1,0 +1,75 @@
+"""Number the states and actions of a log in which they recur."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+
+from gym_ope.batches import Array, Batch, Space, distinct_rows, is_finite_space, leaves, take
+from gym_ope.policies.distributions.discrete import choices
+
+if TYPE_CHECKING:
+    from gym_ope.nuisance.log import Log
+
+_WIDEST_STATE = 256
+_SAMPLE = 4000
+_MOST_ACTIONS = 1024
+
+
+class States(NamedTuple):
+    """The first point in each distinct state, and each point's state."""
+
+    examples: Array
+    codes: Array
+
+
+def number_states(log: Log) -> States | None:
+    """The log's states, or None where too many of them occur only once for a table to learn."""
+    space, n_points = log.data.observation_space, log.data.n_steps + len(log.open_ends)
+    if sum(leaf[0].size for leaf in leaves(log.data.observations)) > _WIDEST_STATE:
+        return None
+    if not is_finite_space(space):
+        sample = log.rng("states").permutation(log.data.n_steps)[:_SAMPLE]
+        if _lone_share(number_rows(take(log.data.observations, sample)).codes) > 0.5:
+            return None
+    states = number_rows(log.points)
+    if isinstance(space, spaces.Discrete):
+        return states
+    allowed = 0.2 if is_finite_space(space) else 0.01
+    few = len(states.examples) < n_points
+    return states if few and _lone_share(states.codes) <= allowed else None
+
+
+def number_rows(batch: Batch) -> States:
+    bits = tuple(
+        np.add(leaf, 0.0, dtype=np.float64).view(np.int64) if leaf.dtype.kind == "f" else leaf
+        for leaf in leaves(batch)
+    )
+    examples, codes = distinct_rows(bits)
+    examples[codes[::-1]] = np.arange(len(codes))[::-1]
+    return States(examples, codes)
+
+
+def count_actions(space: Space) -> int | None:
+    """How many actions there are; None for a Box, and where there are too many to list."""
+    if not is_finite_space(space):
+        return None
+    count = math.prod(choices(space)[0])
+    return count if count <= _MOST_ACTIONS or isinstance(space, spaces.Discrete) else None
+
+
+def number_actions(actions: Array, space: Space) -> Array:
+    """Each action's place, from 0, in the list of all actions. Leading axes are kept."""
+    if isinstance(space, spaces.Discrete):
+        return np.asarray(np.subtract(actions, space.start, dtype=np.int64))
+    sizes, starts = choices(space)
+    leading = actions.shape[: actions.ndim - len(space.shape or ())]
+    digits = actions.reshape(*leading, len(sizes)).astype(np.int64) - starts
+    return np.asarray(np.ravel_multi_index(tuple(np.moveaxis(digits, -1, 0)), sizes))
+
+
+def _lone_share(codes: Array) -> float:
+    return np.count_nonzero(np.bincount(codes) == 1) / len(codes)

@@ -1,0 +1,152 @@
+"""A stored log that is too large for memory: what is true of all of it, and a sample of it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from joblib import Parallel, delayed
+
+from gym_ope.batches import Array
+from gym_ope.data import Dataset, load
+from gym_ope.data.dataset import PathName
+from gym_ope.data.pieces import Piece, plan_pieces
+from gym_ope.errors import LogError
+from gym_ope.inference.returns import ReturnRange, extremes, return_range
+from gym_ope.inference.weights import count_lengths, log_censoring
+from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.support import never_logged
+from gym_ope.progress import track
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Whole:
+    """What each piece must know of the whole log. It is small enough to send to workers."""
+
+    gamma: float
+    seed: int
+    n_episodes: int
+    returns: ReturnRange
+    never_logged: Array | None
+    log_censoring: Array  # for each step of the longest episode
+    has_propensities: bool
+
+    def log(self, data: Dataset) -> Log:
+        log = Log(data, self.gamma, self.seed)
+        log.returns = self.returns
+        return log
+
+
+class Stream:
+    """Reads every piece once, to learn `whole` and to draw `sample`.
+
+    Each piece gives the sample the same random share of its episodes, so that the sample is
+    about as large as a piece, or has `sample_steps` steps. No result depends on `n_jobs`.
+    """
+
+    def __init__(
+        self,
+        pieces: list[Piece],
+        gamma: float = 1.0,
+        seed: int | None = 0,
+        n_jobs: int | None = None,
+        sample_steps: int | None = None,
+    ) -> None:
+        self._pieces, self._n_jobs = pieces, n_jobs
+        seed = int(np.random.default_rng().integers(2**32)) if seed is None else seed
+        n_steps = sum(piece.n_steps for piece in pieces)
+        share = sample_steps / n_steps if sample_steps else 1 / len(pieces)
+        surveys = list(self._run(partial(_survey, gamma, seed, share), "Reading"))
+        sample = Dataset.concatenate([each.sample for each in surveys if each.sample is not None])
+        self._bounds = np.cumsum([0, *(each.by_length[0].sum() for each in surveys)])
+        self.whole = _whole(surveys, Log(sample, gamma, seed), seed)
+        self.sample: Log = self.whole.log(sample)
+
+    def each(
+        self, function: Callable[[Log], Result], description: str
+    ) -> Iterator[tuple[slice, Result]]:
+        """The episodes of each piece in turn, with what `function` gives for it in a worker."""
+        results = self._run(partial(_on_log, function, self.whole), description)
+        return zip(map(slice, self._bounds, self._bounds[1:]), results, strict=True)
+
+    def _run(self, function: Callable[[Piece], Result], description: str) -> Iterator[Result]:
+        workers = Parallel(self._n_jobs, return_as="generator", max_nbytes=None, batch_size=1)
+        results = workers(delayed(function)(piece) for piece in self._pieces)
+        for _, result in zip(track(self._pieces, description), results, strict=True):
+            yield result
+
+
+def open_log(
+    data: Dataset | PathName, gamma: float, seed: int | None, n_jobs: int | None
+) -> Log | Stream:
+    """A path is loaded if it makes one piece, and streamed otherwise."""
+    if not isinstance(data, str | PathLike):
+        return Log(data, gamma, seed, n_jobs)
+    if not Path(data).exists():
+        raise LogError(f"Expected a Dataset or a log's path, but {data} does not exist. Check it.")
+    pieces = plan_pieces(data)
+    if len(pieces) > 1:
+        return Stream(pieces, gamma, seed, n_jobs)
+    return Log(load(data), gamma, seed, n_jobs)
+
+
+class _Survey(NamedTuple):
+    sample: Dataset | None
+    by_length: Array
+    running_rewards: Array
+    last_rewards: Array
+    returns: Array
+    always_terminates: bool
+    never_logged: Array | None
+    has_propensities: bool
+
+
+def _survey(gamma: float, seed: int, share: float, piece: Piece) -> _Survey:
+    piece.verify()
+    log = Log(data := piece.read(), gamma, seed)
+    rng, last = log.rng(f"sample {piece.number}"), log.last_rows[data.finished]
+    count = max(int(share * len(data) + rng.random()), int(piece.number == 0))
+    return _Survey(
+        replace(data, infos={})[rng.permutation(len(data)) < count] if count else None,
+        count_lengths(data.lengths, log.unfinished),
+        extremes(np.delete(data.rewards, last)),
+        extremes(data.rewards[last]),
+        log.episode_returns,
+        len(log.open_ends) == 0,
+        never_logged(log),
+        data.log_propensities is not None and not np.isnan(data.log_propensities.sum()),
+    )
+
+
+def _whole(surveys: list[_Survey], sample: Log, seed: int) -> Whole:
+    _, lengths, running, last, returns, terminates, absences, known = zip(*surveys, strict=True)
+    by_length = np.zeros((2, max(each.shape[1] for each in lengths)), np.int64)
+    for each in lengths:
+        by_length[:, : each.shape[1]] += each
+    rewards = np.concatenate([*last, *running])
+    last_rows, declared = np.arange(sum(map(len, last))), sample.data.reward_range
+    bounds = return_range(
+        rewards, last_rows, np.concatenate(returns), sample.discounts, declared, all(terminates)
+    )
+    n_episodes, censoring = int(by_length[0].sum()), log_censoring(by_length)
+    return Whole(sample.gamma, seed, n_episodes, bounds, _in_all(absences), censoring, all(known))
+
+
+def _in_all(absences: tuple[Any, ...]) -> Array | None:
+    if any(absent is None for absent in absences):
+        return None
+    everywhere: Array = np.all(absences, axis=0)
+    return everywhere if everywhere.any() else None
+
+
+def _on_log(function: Callable[[Log], Result], whole: Whole, piece: Piece) -> Result:
+    log = whole.log(piece.read())
+    log.never_logged = whole.never_logged
+    with closing(log):
+        return function(log)

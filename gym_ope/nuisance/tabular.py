@@ -1,0 +1,205 @@
+"""Exact values of the empirical MDP, by backward induction over the distinct transitions."""
+
+from __future__ import annotations
+
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from gym_ope.batches import Array, Batch, concatenate, count_rows, take
+from gym_ope.nuisance.folds import Split
+from gym_ope.nuisance.pooling import Pooling
+from gym_ope.nuisance.states import number_rows
+from gym_ope.nuisance.tabulation import Tabulation, policy_draws
+from gym_ope.nuisance.values import Occupancy, Values, empty_control
+
+if TYPE_CHECKING:
+    from gym_ope.nuisance.problem import Problem
+
+_ROUNDING = 2e-15
+
+
+class Repeats(NamedTuple):
+    """How many logged rows each row of a digest stands for, and how many of them start episodes."""
+
+    rows: Array
+    starts: Array
+
+
+class _Pool:
+    """Counts (R, F) of the transitions that teach one kind of step, and what follows from them."""
+
+    def __init__(
+        self, table: Tabulation, counts: Array, rewards: Array, member: Array, policy: Array
+    ) -> None:
+        by_pair, n_models = _summing(table.pairs, policy.size), counts.shape[1]
+        self.member, counts = member, counts * member[:, None]
+        visits = by_pair @ counts
+        self.inverse = np.divide(1, visits, np.zeros_like(visits), where=visits > 0)
+        self.rewards = by_pair @ (rewards * member[:, None]) * self.inverse
+        self.pooling = Pooling(visits.reshape(*policy.shape, -1), policy)
+        # Every model's transition probabilities, from (pair, model) to (next state, model).
+        seen, models = np.nonzero(counts)
+        origins = table.pairs[seen] * n_models + models
+        self.moves = sparse.csr_array(
+            (
+                counts[seen, models] * self.inverse.ravel()[origins],
+                (origins, table.next_states[seen] * n_models + models),
+            ),
+            (visits.size, (len(policy) + 1) * n_models),
+        )
+
+    def action_values(self, next_values: Array) -> Array:
+        """(S, A, F), from the discounted values (S + 1, F) of the next step."""
+        q = self.rewards.ravel() + self.moves @ next_values.ravel()
+        return self.pooling.fill(q.reshape(self.pooling.unseen.shape))
+
+    def arrivals(self, taken: Array) -> Array:
+        """The mass (S, F) in each state, a step after each pair was taken with this mass."""
+        return np.asarray(self._reversed @ taken.ravel()).reshape(-1, taken.shape[2])[:-1]
+
+    @cached_property
+    def _reversed(self) -> sparse.csc_array:
+        return self.moves.T
+
+
+class Flow(NamedTuple):
+    """Where the target goes in each model.
+
+    `lost` (F,) is the chance of meeting an unseen pair. `shifts` (2, 2, F) is how far the value
+    would move down and up if each such pair were worth the extremes of the fitted values, and if
+    it were worth the extremes of the possible ones.
+    """
+
+    occupancy: Occupancy
+    lost: Array
+    shifts: Array
+    policy_variance: Array
+
+
+class TabularValues(Values):
+    name = "a table of the logged transitions"
+
+    def __init__(self, problem: Problem, split: Split, repeats: Repeats | None = None) -> None:
+        table, data = problem.log.table, problem.data
+        assert table is not None
+        self.problem, self.split, self.table = problem, split, table
+        self._models = split.scorer[data.episodes]
+        repeats = repeats or Repeats(np.ones(data.n_steps), np.ones(len(data)))
+        self.repeats, shape = repeats, (len(data), len(table.pairs))
+        counts, rewards = (
+            sparse.csr_array((values, table.row_codes, data.offsets), shape).T @ split.training
+            for values in (repeats.rows, repeats.rows * data.rewards)
+        )
+        usual, closing = (
+            partial(_Pool, table, counts, rewards, member, self._policy(0))
+            for member in table.pools
+        )
+        self._pools = [usual()] * 2 if np.array_equal(*table.pools) else [usual(), closing()]
+        # (S + 1, F) for each step from the horizon backwards. The last holds for all earlier steps.
+        self._values = [np.zeros((len(table.examples) + 1, counts.shape[1]))]
+        self.control = empty_control(problem.log)
+        self._solve()
+
+    def state_values(self, observations: Batch, step: int) -> Array:
+        known = take(self.problem.log.points, self.table.examples)
+        first, codes = number_rows(concatenate([known, observations]))
+        n_states, values = count_rows(known), self._at(step)[:-1, 0]
+        values = np.r_[values, self._pool(step).pooling.rarity[0] @ values]
+        return np.asarray(values[np.minimum(first[codes[n_states:]], n_states)])
+
+    @property
+    def occupancy(self) -> Occupancy:
+        return self.flow.occupancy
+
+    @cached_property
+    def flow(self) -> Flow:
+        table, problem = self.table, self.problem
+        training, returns = self.split.training * self.repeats.starts[:, None], problem.log.returns
+        starts = _summing(table.states[problem.data.offsets[:-1]], len(table.examples))
+        mass, n_models = starts @ training / np.maximum(training.sum(axis=0), 1), training.shape[1]
+        lost, shifts = np.zeros(n_models), np.zeros((2, 2, n_models))
+        shape = (len(table.examples), table.n_actions, n_models)
+        sensitivity, by_pair = np.zeros(shape), np.zeros((2, 3, *shape))
+        onward = np.zeros((len(table.pairs), n_models))
+        for step, discount in enumerate(problem.log.discounts):
+            pool, policy = self._pool(step), self._policy(step)[:, :, None]
+            if step == 0 or step > problem.data.horizon - len(self._values):
+                q, v = self._action_values(step), self._at(step)[:-1, None]
+                next_v = problem.gamma * self._at(step + 1)[table.next_states]
+                next_v *= pool.member[:, None]
+            taken = mass[:, None] * policy
+            if (astray := taken * pool.pooling.unseen).any():
+                share, worth = astray.sum(axis=(0, 1)), (astray * q).sum(axis=(0, 1))
+                lost += share * (discount > 0.01)
+                limits = np.array([[q.min(), q.max()], [returns.low[step], returns.high[step]]])
+                gaps = [[-1], [1]] * (limits[:, :, None] * share - worth)
+                shifts += discount * np.maximum(gaps, 0)
+            if problem.policy.samples_only:
+                sensitivity += discount * mass[:, None] * np.sqrt(policy) * (q - v)
+            ratio = discount * taken * pool.inverse.reshape(shape)
+            by_pair[self._pools.index(pool)] += ratio, ratio * q, ratio * v
+            onward += ratio.reshape(-1, n_models).take(table.pairs, axis=0) * next_v
+            mass = pool.arrivals(taken)
+            if discount * mass.sum() < 1e-12:
+                break
+        variance = (sensitivity**2).sum(axis=(0, 1)) / policy_draws(problem)
+        return Flow(self._by_row(by_pair, onward, training.sum(axis=0)), lost, shifts, variance)
+
+    def _by_row(self, by_pair: Array, onward: Array, n_episodes: Array) -> Occupancy:
+        """Each row takes the sums of the pools that it teaches, in the model that scores it."""
+        table = self.table
+        usual, closing = (
+            sums.reshape(3, -1, len(n_episodes))[:, table.pairs] * pool.member[:, None]
+            for sums, pool in zip(by_pair, self._pools, strict=True)
+        )
+        cells = table.row_codes * len(n_episodes) + self._models
+        return Occupancy(*((part * n_episodes).take(cells) for part in (*usual + closing, onward)))
+
+    def _solve(self) -> None:
+        """Backwards from the horizon, until a step changes nothing and so no earlier one would."""
+        log, horizon = self.problem.log, self.problem.data.horizon
+        for step in reversed(range(horizon)):
+            action_values, values = self._action_values(step), np.zeros_like(self._values[0])
+            values[:-1] = np.einsum("sa,saf->sf", self._policy(step), action_values)
+            self._values.append(values)
+            self._fill_control(log.rows_at(step), action_values, values)
+            if step % 16 == 15 and self._is_fixed_point(step):
+                self._fill_control(np.flatnonzero(log.data.steps < step), action_values, values)
+                break
+        if len(cut := log.unfinished):
+            left = np.minimum(horizon - log.data.lengths[cut], len(self._values) - 1)
+            states, models = self.table.states[log.cut_points], self.split.scorer[cut]
+            self.control.cut[cut] = np.array(self._values)[left, states, models]
+
+    def _is_fixed_point(self, step: int) -> bool:
+        if self.problem.policy.uses_step or step == self.problem.data.horizon - 1:
+            return False
+        later, now = self._values[-2:]
+        return bool(np.abs(now - later).max() <= _ROUNDING * np.abs(now).max())
+
+    def _fill_control(self, rows: Array, action_values: Array, values: Array) -> None:
+        pairs, models = self.table.row_pairs[rows], self._models[rows]
+        self.control.q[rows] = action_values.reshape(-1, values.shape[1])[pairs, models]
+        self.control.v[rows] = values[pairs // self.table.n_actions, models]
+
+    def _at(self, step: int) -> Array:
+        """(S + 1, F)."""
+        return self._values[min(self.problem.data.horizon - step, len(self._values) - 1)]
+
+    def _pool(self, step: int) -> _Pool:
+        return self._pools[step == self.problem.data.horizon - 1]
+
+    def _policy(self, step: int) -> Array:
+        return self.problem.policy_table(step if self.problem.policy.uses_step else 0)
+
+    def _action_values(self, step: int) -> Array:
+        return self._pool(step).action_values(self.problem.gamma * self._at(step + 1))
+
+
+def _summing(groups: Array, n_groups: int) -> sparse.csr_array:
+    """The matrix that adds up rows by group."""
+    columns = np.arange(len(groups))
+    return sparse.csr_array((np.ones(len(groups)), (groups, columns)), (n_groups, len(groups)))

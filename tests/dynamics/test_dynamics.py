@@ -1,0 +1,287 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from sklearn.linear_model import LinearRegression
+from sklearn.svm import SVR
+
+from gym_ope import as_policy
+from gym_ope.batches import leaves, stack
+from gym_ope.dynamics import Coordinates, Query, fit_dynamics, simulate
+from gym_ope.dynamics.fitting import models_of
+from gym_ope.dynamics.local import kriging
+from gym_ope.dynamics.transitions import MOST_ROWS, Examples, Inputs
+from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.problem import Problem
+from tests.dynamics.dynamics_logs import TWO, play, spring, spring_log, starts
+
+RNG = np.random.default_rng
+
+
+def ask(states, action=1, step=0):
+    return Query(states, np.full(len(states), action), np.full(len(states), step))
+
+
+def test_a_polynomial_law_is_recovered_exactly():
+    model, states = fit_dynamics(Log(spring_log())), starts(50, seed=9)
+    assert model.name == "a polynomial of degree 3"
+    for guess, truth in zip(model.predict(ask(states)), spring(states, 1), strict=True):
+        np.testing.assert_allclose(guess, truth, atol=1e-5)
+    assert model.spread(ask(states)).states.max() < 1e-12
+
+
+def test_a_wavy_law_goes_to_a_local_family_that_adds_no_noise():
+    def wavy(states, actions, rng=None):
+        x, y = states.T
+        after = np.column_stack([np.sin(7 * y) + 0.1 * actions, 0.9 * y + 0.05 * np.cos(9 * x)])
+        return after, x, False
+
+    model, states = fit_dynamics(Log(play(wavy, starts(300), 8))), 0.5 * starts(50, seed=3)
+    assert model.name == "local kriging"
+    assert np.abs(model.sample(ask(states), RNG(0))[0] - wavy(states, 1)[0]).mean() < 5e-3
+
+
+def test_kriging_equals_the_textbook_formula():
+    points, targets, query = RNG(0).normal(size=(15, 1)), RNG(1).normal(size=(15, 2)), [[0.3]]
+
+    def inputs(states):
+        return Inputs(np.array(states), np.zeros((len(states), 0)), np.zeros(len(states), int))
+
+    examples = Examples(inputs(points), targets, np.zeros(15, int), np.ones((1, 1), bool), 1)
+    offsets = (points - query) / np.abs(points - query).max()
+
+    def kernel(a, b):
+        r = np.abs(a - b.T) / 3
+        return (1 + r + r**2 / 3) * np.exp(-r) + a @ b.T + 100
+
+    weights = np.linalg.solve(kernel(offsets, offsets) + 0.01 * np.eye(15), targets)
+    guess = kriging(examples, np.eye(1), 0.01)(inputs(query), np.zeros(1, int))
+    np.testing.assert_allclose(guess, kernel(np.zeros((1, 1)), offsets) @ weights, atol=1e-6)
+
+
+def test_noise_is_carried_where_it_occurs_and_only_there():
+    def uneven(states, actions, rng):
+        noise = np.c_[0.2 * actions * rng.normal(size=len(states)), 0 * actions]
+        return 0.5 * states + noise, states[:, 0] + rng.normal(0, 0.5, len(states)), False
+
+    model, states = fit_dynamics(Log(play(uneven, starts(300), 10))), 0.2 * starts(200, seed=5)
+    loud, quiet = (model.spread(ask(states, action)) for action in (1, 0))
+    sizes = loud.states.mean(axis=0) * model.coordinates.scale
+    assert sizes == pytest.approx([0.2, 0.0], abs=0.025)
+    assert quiet.states.mean() < 0.02 * loud.states[:, 0].mean()
+    assert quiet.rewards.mean() == pytest.approx(0.5, rel=0.12)
+
+
+def test_a_reward_that_is_pure_noise_keeps_its_mean_and_spread():
+    data = spring_log(100)
+    model = fit_dynamics(Log(replace(data, rewards=RNG(0).normal(3, 2, data.n_steps))))
+    rewards = model.sample(ask(data.observations), RNG(1)).rewards
+    assert (rewards.mean(), rewards.std()) == pytest.approx((3, 2), abs=0.2)
+
+
+def test_a_threshold_and_its_bonus_are_learned():
+    def walk(states, actions, rng):
+        after = states + 0.1 * actions[:, None] + 0.03
+        return after, np.where(after[:, 0] > 1.5, 10.0, -1.0), after[:, 0] > 1.5
+
+    model = fit_dynamics(Log(play(walk, starts(100), 60)))
+    _, rewards, chances = model.predict(ask(np.array([[1.3, 1.0], [1.42, 1.0]])))
+    assert (rewards, chances) == (pytest.approx([-1, 10], abs=1e-4), pytest.approx([0, 1]))
+
+
+def test_a_random_ending_keeps_its_chance():
+    def mortal(states, actions, rng):
+        return *spring(states, actions)[:2], rng.random(len(states)) < 0.1
+
+    model = fit_dynamics(Log(play(mortal, starts(800), 30)))
+    assert model.predict(ask(starts(100))).terminated.mean() == pytest.approx(0.1, abs=0.015)
+
+
+def test_a_reward_on_a_logarithmic_state_extrapolates():
+    data = play(lambda s, a, _: (0.9 * s + 0.1 * a[:, None], 10 ** s[:, 0], False), starts(40), 9)
+    reward = fit_dynamics(Log(data)).predict(ask(np.array([[1.2, 0.0]]))).rewards
+    assert reward == pytest.approx([10**1.2], rel=1e-3)
+
+
+@pytest.mark.parametrize("model", ["auto", "nearest"])
+def test_a_final_reward_is_paid_only_at_the_last_step(model):
+    data = spring_log()
+    fitted = fit_dynamics(Log(replace(data, rewards=50.0 * (data.steps == 19))), model)
+    paid = [fitted.predict(ask(starts(5), step=step)).rewards for step in (18, 19)]
+    np.testing.assert_allclose(paid, [[0] * 5, [50] * 5], atol=1e-9)
+
+
+def test_nearest_matches_a_plain_search_and_is_held_out_by_episode():
+    log = Log(spring_log())
+    data, model, states = log.data, fit_dynamics(log, "nearest"), starts(20, seed=4)
+    for state, after in zip(states, model.predict(ask(states)).observations, strict=True):
+        gaps = np.linalg.norm((data.observations - state) / model.coordinates.scale, axis=1)
+        row = np.where(data.actions == 1, gaps, np.inf).argmin()
+        assert (after == data.next_observations[row]).all()
+    assert model.residuals.states.shape == (data.n_steps, 2)
+    assert np.abs(model.residuals.states).sum(axis=1).min() > 0
+
+
+def test_a_table_samples_logged_outcomes_and_pools_unseen_pairs():
+    def slip(states, actions, rng):
+        return (rng.random(len(states)) < 0.3).astype(int), 5.0 + states, False
+
+    data = play(slip, np.zeros(500, int), 4, lambda s, _: 0 * s, space=spaces.Discrete(3))
+    model = fit_dynamics(Log(data))
+    drawn = model.sample(ask(np.zeros(20_000, int), 0), RNG(0)).observations
+    logged = data.next_observations[data.observations == 0]
+    assert drawn.mean() == pytest.approx(logged.mean(), abs=0.015)
+    rewards = model.predict(ask(np.arange(3), 1)).rewards
+    assert rewards == pytest.approx([5, 6, data.rewards.mean()])
+
+
+def test_regressors_are_cloned_and_fitted_for_each_action():
+    def turn(states, actions, rng=None):
+        return states * np.where(actions, 0.9, -0.5).reshape(-1, 1), states[:, 0], False
+
+    log, own, states = Log(play(turn, starts(40), 5)), LinearRegression(), starts(9, seed=2)
+    for regressor, tolerance in [(own, 1e-9), (SVR(kernel="linear", epsilon=0.01), 0.02)]:
+        guess = fit_dynamics(log, regressor).predict(ask(states, 0)).observations
+        np.testing.assert_allclose(guess, -0.5 * states, atol=tolerance)
+    assert not hasattr(own, "coef_")
+    assert fit_dynamics(log, own) is fit_dynamics(log, own)
+
+
+def one_row(state, action):
+    x, v = state
+    (after,), (reward,), _ = spring(np.array([[x, v]]), action)
+    return after.tolist(), reward, False
+
+
+def in_place(states, actions):
+    states[:], rewards, _ = spring(states, actions)
+    return states, rewards
+
+
+def one_row_that_broadcasts(state, action):
+    reward = -((state.ravel()[0] - 0.5) ** 2)
+    return spring(np.atleast_2d(state), action)[0].reshape(state.shape), reward
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        spring,
+        one_row,
+        in_place,
+        one_row_that_broadcasts,
+        lambda s, a: spring(s, a)[0],
+        lambda s, a: list(spring(s, a)),
+        lambda s, a, step: (*spring(s, a + 0 * step), False, {}),
+    ],
+)
+def test_the_ways_of_writing_a_function_agree(function):
+    states = starts(2, seed=7)
+    outcome = fit_dynamics(Log(spring_log(10)), function).predict(ask(states))
+    for guess, truth in zip(outcome, spring(starts(2, seed=7), 1), strict=True):
+        np.testing.assert_allclose(guess, truth, atol=1e-5)
+    assert (states == starts(2, seed=7)).all()
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        ("cubic", "Give one of"),
+        (LinearRegression, r"LinearRegression\(\)"),
+        (lambda s, a: (np.zeros(3), 0.0), "takes .observations, actions."),
+        (lambda s, a: (s * np.nan, 0.0), "NaN"),
+    ],
+)
+def test_a_bad_model_is_explained(model, message):
+    with pytest.raises(ValueError, match=message):
+        fit_dynamics(Log(spring_log(5)), model).predict(ask(starts(3)))
+
+
+def test_an_unstable_fit_stays_finite_and_an_angle_stays_on_its_circle():
+    def show(states):
+        return np.c_[np.cos(states[:, 0]), np.sin(states[:, 0]), states[:, 1]]
+
+    data = play(lambda s, a, _: (s * [1, 3] + [0.4, 0], s[:, 0], False), starts(30), 4, show=show)
+    model, states = fit_dynamics(Log(data), "linear"), data.observations[:10]
+    for _ in range(1000):
+        states = model.predict(ask(states)).observations
+    assert np.abs(states).max() < 10 * np.abs(data.next_observations).max()
+    np.testing.assert_allclose(np.hypot(*states.T[:2]), 1)
+
+
+@settings(max_examples=15, deadline=None, derandomize=True)
+@given(seed=st.integers(0, 1000), size=st.floats(1e-6, 1e6))
+def test_coordinates_lose_nothing(seed, size):
+    parts = (spaces.Box(0, 9, (2, 2), np.uint8), spaces.MultiDiscrete([2, 3], start=[5, -1]))
+    space = spaces.Dict(b=spaces.Tuple(parts), a=spaces.Box(-size, size, (2,)), seed=seed)
+
+    def show(states):
+        return stack([space.sample() for _ in states], space)
+
+    data = play(spring, starts(20), 1, show=show, space=space)
+    coordinates = Coordinates(Log(data))
+    again = coordinates.decode(coordinates.encode(data.observations), RNG(0))
+    for copy, original in zip(leaves(again), leaves(data.observations), strict=True):
+        assert copy.dtype == original.dtype
+        np.testing.assert_allclose(copy, original, rtol=1e-6)
+
+
+def test_a_large_log_is_fitted_on_a_sample():
+    model = fit_dynamics(Log(spring_log(1500)))
+    assert len(model.motion.changes.rows) == MOST_ROWS
+
+
+@pytest.mark.parametrize("width", [3, 24])
+def test_a_network_is_tried_only_for_wide_observations_and_can_win(width):
+    mixing = RNG(1).normal(size=(width, width)) / 2
+
+    def bend(states, actions, rng):
+        return 0.8 * states + 0.4 * np.sin(states @ mixing + actions[:, None]), 0 * actions, False
+
+    ranked = models_of(Log(play(bend, starts(200, width), 40))).ranked
+    places = [place for place, entry in enumerate(ranked) if "neural" in entry.model.name]
+    assert places == ([0] if width == 24 else [])
+
+
+def test_lockstep_rollouts_match_a_plain_loop_with_memory_and_early_endings():
+    def ending(states, actions):
+        after, rewards, _ = spring(states, actions)
+        return after, rewards, after[:, 0] > 0.4
+
+    def policy(state, step, history):
+        return 1 - history[-1].action if step % 3 == 2 else int(state[1] > 0)
+
+    data = spring_log(12)
+    problem = Problem(Log(data, 0.9), as_policy(policy, TWO))
+    model = fit_dynamics(problem.log, ending)
+    rollouts = simulate(
+        problem, lambda move: model.sample(move.query, RNG(0)), np.arange(12), RNG(0)
+    )
+    assert len(set(rollouts.trajectories.lengths)) > 2
+    for state, episode, value in zip(
+        starts(12), rollouts.trajectories, rollouts.returns, strict=True
+    ):
+        total, action, actions = 0.0, None, []
+        for step in range(20):
+            action = 1 - action if step % 3 == 2 else int(state[1] > 0)
+            (state,), (reward,), (done,) = ending(state[None], action)
+            total, actions = total + 0.9**step * reward, [*actions, action]
+            if done:
+                break
+        assert (episode.actions.tolist(), value) == (actions, pytest.approx(total))
+
+
+def test_noise_stops_at_a_wall_and_keeps_its_mean():
+    def stock(states, actions, rng):
+        after = np.maximum(states + actions[:, None] - rng.exponential(0.7, states.shape), 0)
+        return after, -after[:, 0], False
+
+    data = play(stock, 3 + 3 * starts(100, 1), 20)
+    model = fit_dynamics(Log(data), "linear")
+    query = Query(np.full((40_000, 1), 0.5), np.zeros(40_000, int), np.zeros(40_000, int))
+    drawn = model.sample(query, np.random.default_rng(0)).observations
+    assert drawn.min() == pytest.approx(0, abs=1e-12)
+    assert drawn.mean() == pytest.approx(model.predict(query).observations.mean(), abs=0.015)
