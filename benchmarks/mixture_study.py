@@ -135,13 +135,14 @@ def methods(domain: Domain) -> dict[str, Evaluator]:
 
 
 def replicate(domain: Domain, evaluators: dict[str, Evaluator], seed: int) -> list[tuple]:
-    """Each method's value, interval and CPU seconds on one log. They share what is fitted."""
+    """Each method's own value, corrected value, interval and CPU seconds, from shared fits."""
     data = gym_ope.collect(domain.env, domain.behaviour, domain.n_episodes, seed=seed)
     problem, rows = Problem(Log(domain.damage(data), domain.gamma, seed), domain.target), []
     for evaluator in evaluators.values():
         started = time.process_time()
         estimate = solve(evaluator, problem)
-        rows.append((estimate.value, *estimate.interval, time.process_time() - started))
+        own = estimate.diagnostics.get("model_value", estimate.value)
+        rows.append((own, estimate.value, *estimate.interval, time.process_time() - started))
     return rows
 
 
@@ -164,14 +165,19 @@ def study(name: str, domain: Domain, evaluators: dict[str, Evaluator], seeds: ra
     )
     results = np.array([replicate(domain, evaluators, seed) for seed in seeds])
     print(f"\n{name}: {truth!r}, {len(seeds)} logs of {domain.n_episodes} episodes\n")
-    print("| Method | RMSE | Bias | Covered | Median width | CPU seconds |\n" + "|---" * 6 + "|")
+    print(
+        "| Method | RMSE | Bias | Corrected | Covered | Median width | Seconds |\n"
+        + "|---" * 7
+        + "|"
+    )
     errors, size = {}, abs(truth)
-    for method, (values, lows, highs, seconds) in zip(
+    for method, (values, corrected, lows, highs, seconds) in zip(
         evaluators, results.transpose(1, 2, 0), strict=True
     ):
         errors[method] = own = (values - truth) / size
         print(
             f"| {method} | {root_mean_square(own)} | {own.mean():.2%} "
+            f"| {root_mean_square((corrected - truth) / size)} "
             f"| {np.count_nonzero((lows <= truth) & (truth <= highs))}/{len(seeds)} "
             f"| {np.median(highs - lows) / size:.1%} | {seconds.mean():.2f} |"
         )

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import pandas as pd
 import typer
 
-from gym_ope.benchmark.baselines import NEURAL_FQE, WEIGHTED, ZeroFilledFQE
+from gym_ope.benchmark.baselines import WEIGHTED, NeuralFQE, ZeroFilledFQE
 from gym_ope.benchmark.suite import built_in, run_trials, summarise
 from gym_ope.benchmark.tables import report, update_page
 from gym_ope.benchmark.tasks import CONTINUOUS, ENOUGH, RANKING, SCARCE, task_names
@@ -39,7 +39,9 @@ def main(
         seeds = range(_FIRST_SEED, _FIRST_SEED + count)
         trials.append(run_trials(name, task, evaluators, seeds, jobs))
         if task.group == CONTINUOUS and neural_logs:
-            trials.append(run_trials(name, task, NEURAL_FQE, seeds[:neural_logs], jobs))
+            trials.append(
+                run_trials(name, task, {"neural FQE": NeuralFQE()}, seeds[:neural_logs], jobs)
+            )
     text = report(summarise(pd.concat(trials)))
     typer.echo(text)
     if page is not None:

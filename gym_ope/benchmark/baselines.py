@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from gym_ope.evaluators import DR, FQE, IS, MAGIC, PDIS, SCOPE, Evaluator
+from gym_ope.evaluators import DR, IS, MAGIC, PDIS, SCOPE, Evaluator
 from gym_ope.inference import Estimate, Uncertainty
+from gym_ope.nuisance.fitting import fit_values
 from gym_ope.nuisance.problem import Problem
 
 WEIGHTED: dict[str, Evaluator[Any]] = {
@@ -19,7 +20,6 @@ WEIGHTED: dict[str, Evaluator[Any]] = {
     "weighted SCOPE": SCOPE(weighted=True),
     "MAGIC": MAGIC(),
 }
-NEURAL_FQE = {"neural FQE": FQE(regressor="neural")}
 
 
 @dataclass(frozen=True)
@@ -37,4 +37,14 @@ class ZeroFilledFQE(Evaluator[Estimate]):
             q = np.bincount(pairs, targets, policy.size) / visits
             values = (policy * q.reshape(policy.shape)).sum(axis=1)
         value = float(values[table.states[data.offsets[:-1]]].mean())
+        return Estimate(value=value, uncertainties=(Uncertainty(value, inf),))
+
+
+@dataclass(frozen=True)
+class NeuralFQE(Evaluator[Estimate]):
+    """Neural FQE as it is usually written: `v_0`, with no correction and no interval."""
+
+    def estimate(self, problem: Problem) -> Estimate:
+        values = fit_values(problem, problem.log.everything, "neural")
+        value = float(values.control.v[problem.data.offsets[:-1]].mean())
         return Estimate(value=value, uncertainties=(Uncertainty(value, inf),))

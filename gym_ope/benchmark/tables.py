@@ -38,7 +38,7 @@ def report(results: pd.DataFrame) -> str:
     header = ["Task", "Target", "Value", "Logs", "MSE", "Coverage", "Width", "Seconds"]
     ranked = results[results["group"] == RANKING].groupby(["task", "evaluator"], sort=False)
     ranks = ranked[["spearman", "regret", "coverage"]].mean().reset_index().to_numpy()
-    coverage = results[results["evaluator"] != "zero-filled FQE"].groupby("evaluator", sort=False)
+    coverage = results[~results["evaluator"].str.endswith("FQE")].groupby("evaluator", sort=False)
     spread = coverage["coverage"].agg(["size", "mean", "min"]).itertuples()
     tables = {
         "Against the targets": markdown(["Measure", "Target", "Found"], _goals(auto, others)),

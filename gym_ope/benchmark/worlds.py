@@ -139,7 +139,7 @@ def _among(count: int, zeros: int = 0) -> Callable[[Rng, int], Array]:
 
 
 def _size(rng: Rng, least: int, most: int) -> int:
-    return round(np.exp(rng.uniform(np.log(least), np.log(most))))
+    return round(float(np.exp(rng.uniform(np.log(least), np.log(most)))))
 
 
 def _signed(rng: Rng, least: float, most: float) -> float:
@@ -152,7 +152,7 @@ def _episodic(rng: Rng, start: Any, step: Step, **settings: Any) -> World:
     targets = [
         _leaning(rng.uniform(*span), rng.uniform(-0.2, 0.2)) for span in ((0.7, 0.9), (0.25, 0.65))
     ]
-    sizes = {"horizon": _size(rng, 8, 30), "n_episodes": _size(rng, 120, 400)}
+    sizes: dict[str, Any] = {"horizon": _size(rng, 8, 30), "n_episodes": _size(rng, 120, 400)}
     return World(
         start, step, behaviour=behaviour, targets=(targets[0], targets[1]), **sizes | settings
     )
@@ -167,10 +167,8 @@ def _drift(rng: Rng) -> Callable[[Array, Array, Rng], Array]:
 def _one_step(
     rng: Rng, reward: Callable[[Array, Array, Rng], Any], width: int, **settings: Any
 ) -> World:
-    policies = {
-        "behaviour": _leaning(0.5),
-        "targets": tuple(_choosing(lambda x, a=a: np.full(len(x), a)) for a in (1.0, 0.0)),
-    }  # type: ignore[misc]
+    targets = _choosing(lambda x: np.ones(len(x))), _choosing(lambda x: np.zeros(len(x)))
+    policies = {"behaviour": _leaning(0.5), "targets": targets}
     chosen: dict[str, Any] = {"n_episodes": _size(rng, 300, 3000), **policies, **settings}
     return World(_normal(width), lambda x, a, t, rng: (x, reward(x, a, rng), True), 1, **chosen)
 
@@ -200,9 +198,10 @@ def _bandit(rng: Rng) -> World:
     space = Discrete(_size(rng, 4, 20))
     tastes, hunches = rng.normal(0, 0.6, (2, 4, int(space.n)))
     behaviour = _choosing(lambda x: 0.8 * softmax(x @ hunches, axis=1) + 0.2 / space.n, space)
-    targets = [
-        _choosing(lambda x, k=k: softmax(k * x @ (tastes + hunches), axis=1), space) for k in (5, 1)
-    ]  # type: ignore[misc]
+    targets = (
+        _choosing(lambda x: softmax(5 * x @ (tastes + hunches), axis=1), space),
+        _choosing(lambda x: softmax(x @ (tastes + hunches), axis=1), space),
+    )
 
     def click(x: Array, a: Array, rng: Rng) -> Any:
         return rng.random(len(x)) < expit(np.einsum("nd,dn->n", x, tastes[:, a]) - 1.5)
@@ -357,7 +356,7 @@ def _hidden_trait(rng: Rng) -> World:
     count, frail, risk = _size(rng, 2, 6), rng.uniform(0.3, 0.6), rng.uniform(0.1, 0.35)
 
     def start(rng: Rng, n: int) -> Array:
-        return np.c_[rng.integers(count, size=n), rng.random(n) < frail]
+        return np.column_stack([rng.integers(count, size=n), rng.random(n) < frail])
 
     def step(x: Array, a: Array, t: int, rng: Rng) -> Any:
         after = np.c_[rng.integers(count, size=len(x)), x[:, 1]]
@@ -373,7 +372,7 @@ def _observation_noise(rng: Rng) -> World:
 
     def start(rng: Rng, n: int) -> Array:
         level = rng.normal(0, 0.3, n)
-        return np.c_[rng.normal(level, blur), level]
+        return np.column_stack([rng.normal(level, blur), level])
 
     def step(x: Array, a: Array, t: int, rng: Rng) -> Any:
         level = drift(x[:, 1], 2 * a - 1, rng)

@@ -49,7 +49,7 @@ class Dynamics(ABC):
     is_fitted: bool = True
     # True where a prediction costs enough that fewer rollouts should be run.
     is_slow: bool = False
-    # True where observations are redrawn from a few components, and so are not quite like real ones.
+    # True where observations are redrawn from a few components, and so differ from real ones.
     is_drawn: bool = False
 
     def __init__(self, transitions: Transitions) -> None:

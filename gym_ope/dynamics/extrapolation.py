@@ -15,6 +15,7 @@ from gym_ope.nuisance.features import some_rows
 from gym_ope.nuisance.log import Log
 
 _PROBES = 2000
+_MOST_ROWS = 200_000
 _MOST_STEPS = 40_000
 
 
@@ -30,6 +31,8 @@ class SupportDistance:
 
     def __init__(self, transitions: Transitions) -> None:
         self.transitions, rows = transitions, transitions.rows
+        if transitions.coordinates.width <= TREE_DIMENSIONS:
+            rows = transitions.some(np.ones(transitions.log.data.n_steps, bool), _MOST_ROWS)
         examples = transitions.examples(rows, transitions.before(rows), rows)
         probes = examples.take(some_rows(len(rows), _PROBES, transitions.log.rng("probes")))
         self._neighbours = Neighbours(examples)

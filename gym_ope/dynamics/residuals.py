@@ -28,8 +28,8 @@ from gym_ope.nuisance.log import Log
 from gym_ope.nuisance.problem import Problem
 from gym_ope.nuisance.ratios import ActionWeights
 
-_MOST_ROWS, _MOST_VALUES = 400_000, 2**27  # of the log, and of its observations
-_SIMULATED_ROWS = 16_000
+MOST_ROWS, _MOST_VALUES = 400_000, 2**27  # of the log, and of its observations
+_SIMULATED_ROWS = 12_000
 _ROWS_A_FEATURE, _MOST_FEATURES = 40, 64
 _DRAWS = 200_000  # in all, for the model's expectations
 _TIME_SCALES = 4
@@ -51,10 +51,11 @@ class Features:
     def __init__(self, log: Log) -> None:
         self._log, self._base = log, log.base if isinstance(log, HistoryLog) else log
         data, transitions = log.data, models_of(log).transitions
-        most = min(_MOST_ROWS, _MOST_VALUES // transitions.coordinates.size)
+        most = min(MOST_ROWS, _MOST_VALUES // transitions.coordinates.size)
         order = log.rng("checked").permutation(len(data))
         chosen = order[np.cumsum(data.lengths[order]) - data.lengths[order] < most]
         self.rows: Array = np.flatnonzero(np.isin(data.episodes, chosen) & (data.steps < most))
+        self.n_linear: int = self._base.encoder.sample.shape[1]
         size = min(len(self.rows) // _ROWS_A_FEATURE, _MOST_FEATURES)
         self._basis = RadialBasis(self._base.encoder.sample, size, log.rng("balance"))
         if log is not self._base:
@@ -65,11 +66,9 @@ class Features:
         return self._parts(observations)[0]
 
     def inside(self, observations: Batch) -> Array:
-        """Whether each lies within the logged range of every coordinate."""
-        support = models_of(self._base).support
-        return np.asarray(
-            support.overshoots(observations if self._log is self._base else observations[0]) == 0
-        )
+        """1 within the logged range of every coordinate, falling to 0 a deviation past it."""
+        seen = self._plain(observations)
+        return np.asarray(1 - np.minimum(models_of(self._base).support.overshoots(seen), 1))
 
     def pairs(self, data: Dataset, rows: Array) -> Array:
         states, linear = self._parts(take(data.observations, rows))
@@ -92,18 +91,20 @@ class Features:
 
     def _parts(self, observations: Batch) -> tuple[Array, Array]:
         """All the features, and the linear ones. The history counts only as a sum of effects."""
+        encoded = self._base.encoder(self._plain(observations)).astype(np.float32)
         if self._log is self._base:
-            encoded = self._base.encoder(observations)
             return self._basis(encoded), encoded / 2
-        encoded = self._base.encoder(observations[0])
         history = (observations[1] - self._history[0]) / self._history[1]
         return np.hstack([self._basis(encoded), history]), np.hstack([encoded / 2, history])
+
+    def _plain(self, observations: Batch) -> Batch:
+        return observations if self._log is self._base else observations[0]
 
 
 def correction(
     problem: Problem, models: Sequence[Dynamics], rollouts: Rollouts, weights: ActionWeights
 ) -> Correction:
-    """The bias of `rollouts`. Where `models` took turns, `infos["expert"]` says whose each row is."""
+    """The bias of `rollouts`. Where `models` took turns, `infos["expert"]` names each row's."""
     log, data, features = problem.log, problem.data, problem.log.shared(Features)
     rows, simulated = features.rows, rollouts.trajectories
     experts = simulated.infos.get("expert", np.zeros(simulated.n_steps, np.int64))
@@ -122,16 +123,21 @@ def correction(
 
     balance = Balance(features.logged_pairs, weights.ratios[rows])
     ratios, left = balance.ratios(totals), errors - balance.fitted(errors)
-    terms = np.einsum("nc,nc->n", ratios, left) / np.maximum(1 - balance.leverage, 0.1)
+    terms = np.einsum("nc,nc->n", ratios, left) / np.maximum(1 - balance.leverage(), 0.1)
     influence = np.bincount(data.episodes[rows], terms, len(data)) * len(data)
-    loadings = _loadings(log, data.steps[rows])
+    # The tests of the past weigh the present action only as far as that doubles their variance.
+    loadings, tempered = _loadings(log, data.steps[rows]), weights.ratios[rows]
+    if (unevenness := tempered.std()) > 1:
+        tempered = 1 + (tempered - 1) / unevenness
+        balance = Balance(features.logged_pairs, tempered)
+        left = errors - balance.fitted(errors)
     residuals = Residuals(
         episodes=data.episodes[rows],
         steps=data.steps[rows],
         discounts=log.discounts[data.steps[rows]],
         own=np.einsum("nc,nc->n", loadings, left),
         pooled=left @ loadings.mean(axis=0),
-        weights=weights.ratios[rows],
+        weights=tempered,
         shifts=weights.shifts[rows],
         fitted=balance.fitted,
     )
@@ -152,7 +158,7 @@ def _misses(log: Log, model: Dynamics) -> Array:
     is_random = not all(map(np.array_equal, once, again))
     budget = _DRAWS // (5 if model.is_slow else 1)
     draws, parts = int(np.clip(budget // len(features.rows), 2, 32)) if is_random else 1, []
-    for part in chunks(len(features.rows), max(model.coordinates.size, 1024)):
+    for part in chunks(len(features.rows), max(model.coordinates.size, 512)):
         rows = features.rows[part]
         query = model.held_out(rows)
         expected = sum(outcome(*model.sample(query, rng)) for _ in range(draws)) / draws
@@ -208,7 +214,7 @@ def _value_coefficients(problem: Problem, model: Dynamics, simulated: Dataset) -
     (gram, other_gram), (moment, other_moment) = (np.add(x[:2], x[2:]) for x in (grams, moments))
     # The constant and the linear features are hardly shrunk.
     scale = np.ones(states.shape[1])
-    scale[0], scale[1 : 1 + log.shared(Features)._base.encoder.sample.shape[1]] = 1e2, 5
+    scale[0], scale[1 : 1 + features.n_linear] = 1e2, 5
     scale = scale.repeat(clock.shape[1])
     sizes, axes = np.linalg.eigh(gram * scale * scale[:, None])
     axes = axes * scale[:, None]

@@ -16,16 +16,17 @@ from gym_ope.dynamics.replay import replay
 from gym_ope.dynamics.residuals import correction
 from gym_ope.dynamics.simulation import roll_out
 from gym_ope.evaluators.simulated import outside_the_data, rollout_evidence
-from gym_ope.evaluators.table import table_evidence, table_residuals
+from gym_ope.evaluators.table import clustered_surprises, table_evidence, table_residuals
 from gym_ope.evaluators.weighted import weighted_evidence
 from gym_ope.inference import Bound, Concern, Evidence, ladder
-from gym_ope.inference.conclusion import width_of
+from gym_ope.inference.conclusion import interval_of, width_of
 from gym_ope.inference.constants import NOTICEABLE_MASS, SUSPICIOUS, TOO_FEW_EPISODES
 from gym_ope.inference.evidence import OUTSIDE, UNTRIED, mixture
 from gym_ope.nuisance.problem import Problem
 from gym_ope.nuisance.tabulation import is_tabular
 
 _MOST_REFITS = 3
+_TRAIT = "a hidden trait"  # which no trace of the past gives a model
 
 
 class Checked(NamedTuple):
@@ -92,11 +93,11 @@ class Referee:
 
     @cached_property
     def model(self) -> Checked:
-        """The default model, given whatever traces of the past the tests ask for, while that helps."""
+        """The default model, given the traces of the past that the tests ask for, if they help."""
         problem, traces = self.problem, dict[str, int]()
         found = self._table() if self.uses_table else self._simulated(problem)
-        tried = set[str]()
-        while found.is_refuted and len(tried) < _MOST_REFITS:
+        tried = {_TRAIT}
+        while found.is_refuted and len(tried) <= _MOST_REFITS:
             untried = {trace: z for trace, z in found.tests.items() if trace[0] not in tried}
             kind, lag = max(untried, key=untried.__getitem__)
             if untried[kind, lag] < SUSPICIOUS:
@@ -143,32 +144,36 @@ class Referee:
             )
         return climbed.noting(method=method)
 
-    def spanned_by(self, evidence: Evidence, share: float = 1.0) -> Evidence:
+    def spanned_by(
+        self, evidence: Evidence, share: float = 1.0, *, is_corrected: bool = True
+    ) -> Evidence:
         """Another model's evidence, whose interval also goes this `share` of the way to ours.
 
-        A poor model's correction is rough, so it is not let past our value, or away from it.
+        A poor model's correction is rough, so it is not let past our value, or away from it, and
+        goes at least as far as our interval.
         """
         if share <= 0:
             return evidence
         ours = self.evidence
         rival = replace(mixture(evidence, ours, share), limits=ours.limits)
-        masses = {
-            name: evidence.bounds.get(name, Bound(0, 0))._replace(
-                mass=max(evidence.mass(name), rival.mass(name))
-            )
-            for name in (OUTSIDE, UNTRIED)
-        }
+        # Where the model's own rollouts go matters only as far as the model is relied on.
+        bounds = {name: bound.times(1 - share) for name, bound in evidence.bounds.items()}
+        for name in (OUTSIDE, UNTRIED):
+            bounds[name] = bounds.get(name, Bound(0, 0))._replace(mass=rival.mass(name))
         concerns, checks = (ours.concerns, ours.checks) if share > 0.5 else ((), ())
-        ends = evidence.value, evidence.diagnostics.get("model_value", evidence.value)
-        nearest = float(np.clip(ours.value, min(ends), max(ends)))
-        evidence = replace(evidence, value=(1 - share) * evidence.value + share * nearest)
+        if is_corrected:
+            low, high = sorted((evidence.value, evidence.diagnostics["model_value"]))
+            nearest = float(np.clip(np.clip(ours.value, low, high), *interval_of(ours)))
+            evidence = replace(evidence, value=(1 - share) * evidence.value + share * nearest)
         limits = min(ours.limits[0], evidence.value), max(ours.limits[1], evidence.value)
-        spanning = evidence.adding(*concerns, bounds=masses, rivals={"default model": rival})
+        evidence = replace(evidence, rivals={}) if share > 0.5 else evidence
+        spanning = evidence.adding(*concerns, bounds=bounds, rivals={"default model": rival})
         return replace(
             spanning,
             checks=(*evidence.checks, *checks),
             limits=limits,
-            size=min(evidence.size, rival.size),
+            size=rival.size,
+            grows_until=rival.grows_until,
         )
 
     def _table(self) -> Checked:
@@ -250,6 +255,8 @@ def _against_past(
     if not residuals.steps.any():
         return Checked(evidence, {}, problem)
     tests = ladder.history_tests(residuals)
+    if is_tabular(problem):
+        tests[_TRAIT, 0] = clustered_surprises(problem)
     statistic = ladder.strongest(list(tests.values()))
     scores = ladder.past_bias(residuals, len(problem.data))
     checked = ladder.checked_against_past(evidence, scores, statistic, spread)

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from gym_ope.inference import Bound, Concern, Estimate, Evidence
 from gym_ope.inference.conclusion import conclude, untried_actions_matter
 from gym_ope.inference.constants import TOO_MUCH_MASS
-from gym_ope.inference.evidence import OUTSIDE, UNTRIED
+from gym_ope.inference.evidence import LOGGED, OUTSIDE, UNTRIED
 from gym_ope.inference.uncertainty import Pair, shift_across
 from gym_ope.nuisance.problem import Problem
 from gym_ope.nuisance.support import may_hide_a_goal
@@ -47,7 +47,9 @@ def checked(problem: Problem, evidence: Evidence) -> Evidence:
     is_assumed = problem.data.reward_range is None and high - low < inf
     if is_assumed and evidence.mass(OUTSIDE) > TOO_MUCH_MASS:
         concerns.append(_WITHIN_LOGGED)
-    return evidence.adding(*filter(None, concerns), choices={"logged": problem.choices})
+    prints, meets_untried = problem.choices
+    evidence = evidence.adding(*filter(None, concerns), choices={LOGGED: prints})
+    return replace(evidence, meets_untried=meets_untried)
 
 
 def checked_as_stated(problem: Problem, estimate: Result, limits: Pair) -> Result:

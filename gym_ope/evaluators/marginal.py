@@ -67,4 +67,7 @@ def _marginal_estimate(problem: Problem, terms: Array, *, from_start_values: boo
     value = float(scores.mean())
     own = Evidence(value=value, influence=scores - value, size=len(scores))
     referee = referee_of(problem)
-    return concluded(problem, replace(referee.spanned_by(own), limits=referee.evidence.limits))
+    return concluded(
+        problem,
+        replace(referee.spanned_by(own, is_corrected=False), limits=referee.evidence.limits),
+    )

@@ -114,9 +114,9 @@ def chosen_model_evidence(
         low, high = interval_of(referee.evidence)
         if not low <= own.diagnostics["model_value"] <= high:
             text = (
-                f"A model chosen by held-out error gives {referee.evidence.value:.4g}, so the interval "
-                "also spans that one's. Leave the choice of model to the default, or check yours "
-                "against the log."
+                f"A model chosen by held-out error gives {referee.evidence.value:.4g}, so the "
+                "interval also spans that one's. Leave the choice of model to the default, or "
+                "check yours against the log."
             )
             evidence = evidence.adding(Concern("caution", text))
     return evidence

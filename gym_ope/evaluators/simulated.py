@@ -1,4 +1,4 @@
-"""The evidence in simulated episodes: their mean, its correction, and how far they leave the log."""
+"""The evidence in simulated episodes: their mean, its correction, and how far they stray."""
 
 from dataclasses import replace
 from math import inf
@@ -10,7 +10,7 @@ from gym_ope.dynamics import Dynamics, Rollouts, act
 from gym_ope.dynamics.extrapolation import extrapolation
 from gym_ope.dynamics.fitting import models_of
 from gym_ope.dynamics.replay import replay
-from gym_ope.dynamics.residuals import Correction
+from gym_ope.dynamics.residuals import MOST_ROWS, Correction
 from gym_ope.inference import Bound, Concern, Evidence, ladder
 from gym_ope.inference.constants import NOTICEABLE_MASS, TOO_MUCH_MASS
 from gym_ope.inference.evidence import OUTSIDE, UNTRIED, Tail, typical_weight
@@ -55,7 +55,7 @@ def rollout_evidence(
     return replace(
         evidence,
         size=min(count, max(by_error, 1 / (typical_weight(correction.ratios) or inf))),
-        size_grows=True,
+        grows_until=MOST_ROWS / problem.data.lengths.mean(),
         tails=tails,
         choices={"simulated": rollouts.returns},
         diagnostics={"model_value": value, "rollouts": len(rollouts.starts)},

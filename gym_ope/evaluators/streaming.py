@@ -68,7 +68,7 @@ def _solve_stream(evaluator: Evaluator[Result], stream: Stream, sample: Problem)
 
 
 def _give_whole_log(stream: Stream, sample: Problem) -> None:
-    """The table and the top rung become the whole log's. The tests of the past stay the sample's."""
+    """The table and the top rung become the whole log's. Tests of the past stay the sample's."""
     referee = referee_of(sample)
     referee.table = _tabular(stream, sample)
     if referee.weighted is not None and not sample.policy.samples_only:

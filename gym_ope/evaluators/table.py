@@ -12,7 +12,7 @@ from gym_ope.evaluators.simulated import unseen_starts, unseen_steps
 from gym_ope.inference import Bound, Evidence
 from gym_ope.inference.constants import SHARED_ERROR
 from gym_ope.inference.evidence import OUTSIDE, UNTRIED, Tail
-from gym_ope.inference.ladder import Residuals
+from gym_ope.inference.ladder import Residuals, so_far
 from gym_ope.inference.uncertainty import shift_towards
 from gym_ope.nuisance.fitting import table_values
 from gym_ope.nuisance.problem import Problem
@@ -71,7 +71,7 @@ def summarise_table(values: TabularValues, scores: Array, sample: Problem) -> Ev
         "starts": unseen_starts(log, value, influence, count, np.array([value])),
         "steps": unseen_steps(log, ratios / count, bellman_residuals(log, own.control)),
         "next states": Tail(*_unseen_outcomes(values, pairs, fitted), pairs.ratio),
-        "unseen pairs": Tail(*_unseen_pairs(values, pairs, fitted, value), np.zeros(0)),
+        OUTSIDE: Tail(*_unseen_pairs(values, pairs, fitted, value), np.zeros(0)),
     }
     # Unseen pairs are like seen ones while they are few. Once they are most, they may be any.
     below, above = lost**2 * flow.shifts[1, :, 0] if lost else (0.0, 0.0)
@@ -92,7 +92,7 @@ def summarise_table(values: TabularValues, scores: Array, sample: Problem) -> Ev
 
 
 def table_residuals(problem: Problem) -> Residuals:
-    """Those of the pairs that the target reaches. A pair's mean is what its state and action predict."""
+    """Those of the pairs that the target reaches. The regression is each pair's mean."""
     values, log, data = table_values(problem), problem.log, problem.data
     occupancy = values.occupancy
     cells, reached = 2 * values.table.row_pairs + log.pools[0], occupancy.ratio > 0
@@ -112,6 +112,21 @@ def table_residuals(problem: Problem) -> Residuals:
     return Residuals(
         data.episodes, data.steps, discounts, own * reached, pooled, weights, shifts, fitted
     )
+
+
+def clustered_surprises(problem: Problem) -> float:
+    """How plainly unusual next states cluster in episodes, as they do under a hidden trait."""
+    values, steps = table_values(problem), problem.data.steps
+    pairs, outcomes = values.table.row_pairs, values.table.row_codes
+    visits = np.maximum(np.bincount(pairs), 1)
+
+    def centred(series: Array) -> Array:
+        return np.asarray(series - (np.bincount(pairs, series) / visits)[pairs])
+
+    usualness = centred(np.sqrt(np.bincount(outcomes)[outcomes] / visits[pairs]))
+    usualness *= (values.occupancy.ratio > 0) & problem.log.pools[0] & (np.abs(usualness) > 1e-9)
+    products = usualness * centred(so_far(usualness, steps) / np.sqrt(np.maximum(steps, 1)))
+    return max(float(products.sum()) / max(float(np.linalg.norm(products)), 1e-300), 0.0)
 
 
 def _visit_variance(problem: Problem) -> float:

@@ -144,9 +144,11 @@ def _too_few(evidence: Evidence) -> Concern:
     its share of effective episodes to halve. A size that is unsupported predicts nothing."""
     size, count = evidence.size, len(evidence.influence)
     remedy = "Log with a policy nearer the target."
-    if size >= min(TOO_FEW_EPISODES, count) - 1e-6 or (evidence.size_grows and size > 0):
-        share = size / count
-        more = ceil(ENOUGH_EPISODES * (2 - share) / share - count - 1e-6)
+    share = size / count
+    needed = ENOUGH_EPISODES * (2 - share) / share if share else inf
+    is_telling = size >= min(TOO_FEW_EPISODES, count) - 1e-6
+    if needed < (evidence.grows_until or (inf if is_telling else 0)):
+        more = ceil(needed - count - 1e-6)
         wanted = "1 more episode" if more == 1 else f"{more:,} more episodes"
         remedy = f"Log about {wanted}, or use a behaviour policy nearer the target."
     subject = "The one episode is" if count == 1 else f"The {count:,} episodes are"

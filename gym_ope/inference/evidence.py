@@ -14,6 +14,7 @@ from gym_ope.inference.uncertainty import Pair
 Verdict: TypeAlias = Literal["reliable", "caution", "unsupported"]
 Part = TypeVar("Part")
 OUTSIDE, UNTRIED = "outside the data", "untried actions"
+LOGGED = "logged"
 _RULE_OF_THREE = -log(0.05)  # the expected count at which an event is absent from 1 sample in 20
 _MOST_EXPOSURES = 20_000
 
@@ -64,8 +65,8 @@ class Tail(NamedTuple):
 class Check(NamedTuple):
     """A test that could have refuted a model.
 
-    `statistic` is a normal deviate. `power` is the chance that the test would catch a bias of half a
-    standard deviation of the return. `finding` says what it found, if that moved the answer.
+    `statistic` is a normal deviate. `power` is the chance that the test would catch a bias of half
+    a standard deviation of the return. `finding` says what it found, if that moved the answer.
     """
 
     name: str
@@ -85,15 +86,16 @@ class Evidence:
         tails, bounds: What the log has missed by chance, and what it cannot show at all.
         rivals: Other evidence that is as plausible, which the interval also spans.
         size: About how many of the target's own episodes the log is worth.
-        size_grows: Whether even a small `size` is known to grow in proportion to the log.
+        grows_until: The number of episodes up to which `size` is known to grow in proportion.
         limits: The range of possible values.
         choices: Fingerprints of the target's actions, equal where two policies act alike.
+        meets_untried: Which of the logged `choices` include an action that the behaviour lacks.
     """
 
     value: float
     influence: Array
     size: float
-    size_grows: bool = False
+    grows_until: float | None = None
     replicates: Mapping[Any, Array] = field(default_factory=dict)
     doubts: Mapping[Any, Array] = field(default_factory=dict)
     tails: Mapping[Any, Tail] = field(default_factory=dict)
@@ -103,6 +105,7 @@ class Evidence:
     concerns: tuple[Concern, ...] = ()
     limits: Pair = (-inf, inf)
     choices: Mapping[str, Array] = field(default_factory=dict)
+    meets_untried: Array | None = None
     diagnostics: Mapping[str, Any] = field(default_factory=dict)
 
     @cached_property
@@ -169,13 +172,14 @@ def difference(first: Evidence, second: Evidence) -> Evidence:
     tails, bounds = {}, {}
     for name in dict.fromkeys([*first.tails, *second.tails]):
         one, other = (each.tails.get(name, Tail(0, 0, np.zeros(0))) for each in (first, second))
-        whole = Tail(one.below + other.above, one.above + other.below, one.exposure)
-        tails[name] = whole.times(_unshared(one.exposure, other.exposure))
+        share = _unshared(one.exposure, other.exposure)
+        one = one.times(min(share, _share_apart(first, second, name, apart)))
+        other = other.times(min(share, _share_apart(second, first, name, apart)))
+        tails[name] = Tail(one.below + other.above, one.above + other.below, one.exposure)
     for name in dict.fromkeys([*first.bounds, *second.bounds]):
-        # Episodes in which the policies act alike throughout meet the same unknown.
-        ours, theirs = (
-            bound.times(min(apart / bound.mass, 1.0) if bound.mass else 1.0)
-            for bound in (each.bounds.get(name, Bound(0, 0)) for each in (first, second))
+        ours = first.bounds.get(name, Bound(0, 0)).times(_share_apart(first, second, name, apart))
+        theirs = second.bounds.get(name, Bound(0, 0)).times(
+            _share_apart(second, first, name, apart)
         )
         mass = max(ours.mass, theirs.mass)
         bounds[name] = Bound(ours.below + theirs.above, ours.above + theirs.below, mass)
@@ -224,7 +228,8 @@ def _rival(evidence: Evidence, name: Any) -> Evidence:
     if name not in evidence.rivals:
         return replace(evidence, rivals={})
     rival = evidence.rivals[name]
-    return replace(rival, choices={**evidence.choices, **rival.choices})
+    choices = {**evidence.choices, **rival.choices}
+    return replace(rival, choices=choices, meets_untried=evidence.meets_untried)
 
 
 def _merged(
@@ -255,6 +260,20 @@ def _chance_of_differing(first: Evidence, second: Evidence) -> float:
     pairs = [(own, second.choices[k]) for k, own in first.choices.items() if k in second.choices]
     shares = (np.mean(one != other) if len(one) == len(other) else 1.0 for one, other in pairs)
     return float(max(shares, default=1.0))
+
+
+def _share_apart(own: Evidence, other: Evidence, bound: str, apart: float) -> float:
+    """The share of a bound's episodes in which the policies may differ; they meet the rest alike.
+
+    Those with an untried action are known one by one. Of the others, only their number is.
+    """
+    if not (mass := own.mass(bound)):
+        return 1.0
+    counted = mass
+    if own.meets_untried is not None and own.meets_untried.any() and LOGGED in other.choices:
+        are_alike = (own.choices[LOGGED] == other.choices[LOGGED])[own.meets_untried]
+        counted -= min(own.mass(UNTRIED), mass) * are_alike.mean() * (bound in (OUTSIDE, UNTRIED))
+    return min(counted, apart) / mass
 
 
 def _unshared(one: Array, other: Array) -> float:

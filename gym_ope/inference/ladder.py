@@ -8,6 +8,7 @@ and the product of all ratios. Each rung assumes less than the one below, and is
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import islice
 from math import hypot, inf
 from typing import NamedTuple
 
@@ -24,15 +25,20 @@ from gym_ope.inference.constants import (
     SUSPICIOUS,
     TOO_FEW_EPISODES,
 )
-from gym_ope.inference.evidence import Check, Evidence, deviations, difference, mixture
+from gym_ope.inference.evidence import Check, Concern, Evidence, deviations, difference, mixture
 
 LAGS = 8
 _FOUND = (3 * SUSPICIOUS + SURPRISING) / 4  # a statistic that is reported, and acted on
 _BLOCK = 4096
-_MOST_TESTED = 200_000  # rows
+_VALUES_AT_ONCE = 2**21
 _PAST_MATTERS = (
     "Outcomes depend on the episode's past or clock in a way that the model lacks, so the value "
     "was corrected as if the effects of past actions add up. Log the hidden variables if you can."
+)
+_BEYOND_REPAIR = Concern(
+    "unsupported",
+    "The log can neither vouch for the model nor correct it: the target differs too much from the "
+    "behaviour, for too long. Log with a policy nearer the target.",
 )
 _CONTRADICTED = (
     "Importance weights contradict the fitted model, so the answer leans on them. "
@@ -45,14 +51,16 @@ class Balance:
 
     def __init__(self, features: Array, weights: Array) -> None:
         self._features, self._weights = features, weights[:, None]
-        blocks = [slice(first, first + _BLOCK) for first in range(0, len(weights), _BLOCK)]
-        gram = sum(self._gram(rows) for rows in blocks) + np.diag(
-            np.r_[1e-9, np.ones(features.shape[1] - 1)]
-        )
-        self._factor = cho_factor(gram, lower=True)
-        whitening = solve_triangular(self._factor[0], np.eye(len(gram)), lower=True).T
-        squares = [np.square(features[rows] @ whitening).sum(axis=1) for rows in blocks]
-        self.leverage: Array = weights * np.concatenate(squares)
+        self._blocks = [slice(first, first + _BLOCK) for first in range(0, len(weights), _BLOCK)]
+        penalties = np.diag(np.r_[1e-9, np.ones(features.shape[1] - 1)])
+        self._factor = cho_factor(sum(map(self._gram, self._blocks), penalties), lower=True)
+
+    def leverage(self) -> Array:
+        """How much of each row's fitted value is its own target."""
+        lower = self._factor[0]
+        whitening = solve_triangular(lower, np.eye(len(lower)), lower=True).T
+        squares = [np.square(self._features[rows] @ whitening).sum(axis=1) for rows in self._blocks]
+        return np.asarray(self._weights[:, 0] * np.concatenate(squares))
 
     def fitted(self, targets: Array) -> Array:
         return self._solved(self._features.T @ (self._weights * targets))
@@ -149,11 +157,9 @@ def history_tests(residuals: Residuals) -> dict[tuple[str, int], float]:
     product with any trace is a martingale, and `sum / sqrt(sum of squares)` is about normal.
     """
     weighted, found = residuals.weights * residuals.own, dict[tuple[str, int], float]()
-    traces = list(_traces(residuals))
-    size = max(_MOST_TESTED * len(traces) // len(weighted), 1)
-    for first in range(0, len(traces), size):
-        names, makers = zip(*traces[first : first + size], strict=True)
-        columns = np.array([make() for make in makers]).T
+    traces, size = _traces(residuals), max(_VALUES_AT_ONCE // len(weighted), 1)
+    while some := dict(islice(traces, size)):
+        names, columns = list(some), np.array(list(some.values())).T
         products = (columns - residuals.fitted(columns)) * weighted[:, None]
         # What is left of a trace that the state holds whole is rounding.
         floor = 1e-6 * np.sqrt(weighted**2 @ columns**2) + 1e-300
@@ -162,20 +168,23 @@ def history_tests(residuals: Residuals) -> dict[tuple[str, int], float]:
     return found
 
 
-def _traces(residuals: Residuals) -> Iterator[tuple[tuple[str, int], Callable[[], Array]]]:
+def _traces(residuals: Residuals) -> Iterator[tuple[tuple[str, int], Array]]:
+    """Each is named for the columns that would give it to a model, and numbered."""
     steps, own, shifts = residuals.steps, residuals.own, residuals.shifts
-    clock = np.pi * steps / max(steps.max(), 1)
+    clock, total = np.pi * steps / max(steps.max(), 1), residuals.so_far(shifts)
+    recent = np.zeros(len(steps))
+    yield ("step", 0), np.log1p(steps)
     for wave in (1, 2, 3):
-        yield ("step", wave), lambda wave=wave: np.cos(wave * clock)  # type: ignore[misc]
-    yield ("step", 0), lambda: np.log1p(steps)
+        yield ("step", wave), np.cos(wave * clock)
     for lag in range(1, min(LAGS, steps.max()) + 1):
-        yield ("actions", lag), lambda lag=lag: residuals.lagged(shifts, lag)  # type: ignore[misc]
-    yield ("totals", 0), lambda: residuals.so_far(shifts)
-    yield ("totals", 1), lambda: residuals.so_far(shifts) * clock**4
-    yield ("last step", 0), lambda: residuals.lagged(own, 1)
-    yield ("totals", 2), lambda: residuals.so_far(shifts * residuals.so_far(shifts))
-    yield ("averages", 1), lambda: sum(residuals.lagged(shifts, k) * 0.8**k for k in range(1, LAGS))  # type: ignore[return-value]
-    yield ("averages", 0), lambda: residuals.so_far(own) / np.sqrt(np.maximum(steps, 1))
+        yield ("actions", lag), (lagged := residuals.lagged(shifts, lag))
+        recent += 0.8**lag * lagged
+    yield ("totals", 0), total
+    yield ("totals", 1), total * clock**4
+    yield ("totals", 2), residuals.so_far(shifts * total)
+    yield ("last step", 0), residuals.lagged(own, 1)
+    yield ("averages", 0), residuals.so_far(own) / np.sqrt(np.maximum(steps, 1))
+    yield ("averages", 1), recent
 
 
 def strongest(statistics: list[float]) -> float:
@@ -205,20 +214,18 @@ def checked_against_past(model: Evidence, scores: Array, tests: float, spread: f
     room = (scale / hypot(scale, gap, noise)) ** 2 if scale else 0.0
     remaining = REMAINING_DOUBT + (1 - power) ** 2 * room
     share = doubt_of(statistic) ** 2 * _worth(noise, scale)
-    climbed = _climbed(
-        model, _moved(model, scores[0]), "the past", share, _opening(statistic, remaining)
-    )
+    climbed = _climbed(model, _moved(model, scores[0]), "the past", statistic, share, remaining)
     if share:
         gap, noise = _mean_and_error(scores[1])
-        higher, pairs = _moved(climbed, share * scores[1]), abs(gap) / noise if noise else 0.0
-        share = doubt_of(pairs) ** 2 * _worth(noise, scale)
-        climbed = _climbed(
-            climbed, higher, "pairs of actions", share, _opening(pairs, SHARED_ERROR)
-        )
-    if total := hypot(climbed.standard_error, climbed.doubt):
-        # What is in doubt counts against the episodes that the log is worth.
-        size = max(model.size * model.standard_error**2, spread**2) / total**2
-        climbed = replace(climbed, size=min(model.size, size))
+        higher = _moved(replace(climbed, rivals={}), share * scores[1])
+        pairs = abs(gap) / noise if noise else 0.0
+        taken = doubt_of(pairs) ** 2 * _worth(noise, scale)
+        climbed = _climbed(climbed, higher, "pairs of actions", pairs, taken, SHARED_ERROR)
+    errors = (
+        hypot(each.standard_error, each.doubt) for each in (climbed, *climbed.rivals.values())
+    )
+    if max(errors) > SUSPICIOUS * scale > 0:
+        climbed = climbed.adding(_BEYOND_REPAIR)
     finding = _PAST_MATTERS if matters and statistic > _FOUND else None
     return replace(climbed, checks=(*model.checks, Check("the past", statistic, power, finding)))
 
@@ -234,7 +241,7 @@ def checked_against_weights(model: Evidence, weighted: Evidence) -> Evidence:
         return model
     free = min(2 * (1 - theirs / ours), 1.0) ** 2 if theirs < ours else 0.0
     share = max(doubt_of(statistic) ** 2, free)
-    climbed = _climbed(model, weighted, "weights", share, doubt_of(statistic))
+    climbed = _climbed(model, weighted, "weights", statistic, share)
     finding = _CONTRADICTED if statistic > _FOUND and free < 0.5 else None
     checks = (*(model.checks if share <= 0.5 else ()), Check("weights", statistic, 1.0, finding))
     diagnostics = {**weighted.diagnostics, **model.diagnostics, "weighted_share": share}
@@ -258,17 +265,18 @@ def _worth(noise: float, spread: float) -> float:
     return 1 / (1 + min(noise / spread, 1e9) ** 4) if spread else float(noise == 0)
 
 
-def _opening(statistic: float, least: float = 0.0) -> float:
-    """The interval opens towards a higher rung one standard error before the value moves."""
-    return max(doubt_of(statistic + 1) ** 2, least)
-
-
 def _climbed(
-    lower: Evidence, higher: Evidence, name: str, share: float, opening: float
+    lower: Evidence, higher: Evidence, name: str, statistic: float, share: float, doubt: float = 0.0
 ) -> Evidence:
-    """The value takes a `share` of the gap, and the variance an `opening` share of its square."""
-    if (unmoved := opening - share**2) <= 0:
-        return mixture(lower, higher, share)
-    gap = difference(replace(higher, choices={}, rivals={}), replace(lower, rivals={}))
-    errors = np.concatenate([deviations(gap.influence), *gap.replicates.values(), [gap.value]])
-    return mixture(lower, higher, share).adding(doubts={name: np.sqrt(unmoved) * errors})
+    """The value goes a `share` of the way up, and the variance keeps `doubt` of the gap's square.
+
+    The interval reaches towards the higher rung one standard error before the value moves.
+    """
+    climbed = mixture(lower, higher, share)
+    if doubt > share**2:
+        gap = difference(replace(higher, choices={}, rivals={}), replace(lower, rivals={}))
+        errors = np.concatenate([deviations(gap.influence), *gap.replicates.values(), [gap.value]])
+        climbed = climbed.adding(doubts={name: np.sqrt(doubt - share**2) * errors})
+    if (reach := doubt_of(statistic + 1)) > share:
+        climbed = climbed.adding(rivals={name: mixture(replace(lower, rivals={}), higher, reach)})
+    return climbed

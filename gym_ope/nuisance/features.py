@@ -125,13 +125,18 @@ class RadialBasis:
         self._low, self._high = sample.min(axis=0) - 1, sample.max(axis=0) + 1
 
     def __call__(self, inputs: Array) -> Array:
-        inputs = np.clip(inputs, self._low, self._high)
-        logits = self._sharpness * (2 * inputs @ self._centres.T - (self._centres**2).sum(axis=1))
-        bumps = np.exp(np.maximum(logits - logits.max(axis=1, keepdims=True), -20))
+        """In the precision of the `inputs`."""
+        inputs = np.clip(inputs, self._low, self._high, dtype=inputs.dtype)
+        slopes, levels = 2 * self._centres.T, (self._centres**2).sum(axis=1)
+        bumps = inputs @ (self._sharpness * slopes).astype(inputs.dtype)
+        bumps -= (self._sharpness * levels).astype(inputs.dtype)
+        bumps -= bumps.max(axis=1, keepdims=True)
+        np.exp(np.maximum(bumps, -20, out=bumps), out=bumps)
         bumps /= bumps.sum(axis=1, keepdims=True)
         waves = [0.2 * wave(1.5 * inputs) for wave in (np.sin, np.cos) if self._waves]
         products = 0.1 * inputs[:, self._products[0]] * inputs[:, self._products[1]]
-        return np.column_stack([np.ones(len(inputs)), 0.2 * inputs, *waves, products, bumps])
+        ones = np.ones((len(inputs), 1), inputs.dtype)
+        return np.hstack([ones, 0.2 * inputs, *waves, products, bumps])
 
 
 class ActionBasis:

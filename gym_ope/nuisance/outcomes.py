@@ -34,7 +34,7 @@ class _Fit(NamedTuple):
 
 
 class OutcomeModel:
-    """Non-negative least squares on held-out rewards weighs a constant, ridges and boosted trees."""
+    """Non-negative least squares on held-out rewards weighs ridges and boosted trees."""
 
     def __init__(self, log: Log) -> None:
         self._log, self._mean = log, float(log.data.rewards.mean())

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 
-from gym_ope.batches import Array, is_finite_space
+from gym_ope.batches import Array, is_finite_space, take
 from gym_ope.inference import Concern
 from gym_ope.inference.constants import SURPRISING, TOO_MUCH_MASS
 from gym_ope.nuisance.features import DRAWS
@@ -44,24 +44,30 @@ def untried_probability(problem: Problem) -> Array | None:
     if absent is None and not has_zeros and not certain:
         return None
     actions, weights = problem.target.support(problem.log.rng("untried"), DRAWS)
-    ruled_out = np.zeros(weights.shape, bool)
-    if certain:
-        assert logged is not None
-        differs = (actions != data.actions[:, None]).reshape(*weights.shape, -1).any(axis=2)
+    chances = np.minimum((weights * _ruled_out(problem.log, actions)).sum(axis=1), 1.0)
+    return chances if chances.max() > 1e-9 else None
+
+
+def _ruled_out(log: Log, actions: Array) -> Array:
+    """(N, K): whether the behaviour would not take each of K finite actions at the first N rows."""
+    data, absent, rows = log.data, log.never_logged, slice(len(actions))
+    table, logged = take((data.behaviour_probabilities, data.log_propensities), rows)
+    ruled_out = np.zeros(actions.shape[:2], bool)
+    if logged is not None:
+        differs = (actions != data.actions[rows, None]).reshape(*ruled_out.shape, -1).any(axis=2)
         ruled_out |= differs & (logged > _CERTAIN)[:, None]
-    if absent is not None or has_zeros:
+    if absent is not None or table is not None:
         numbers = number_actions(actions, data.action_space)
         if table is not None:
             ruled_out |= np.take_along_axis(table, numbers, axis=1) == 0
         if absent is not None:
-            unknown = np.ones(data.n_steps, bool) if table is None else np.isnan(table[:, 0])
+            unknown = np.ones(len(actions), bool) if table is None else np.isnan(table[:, 0])
             ruled_out |= absent[numbers] & unknown[:, None]
-    chances = np.minimum((weights * ruled_out).sum(axis=1), 1.0)
-    return chances if chances.max() > 1e-9 else None
+    return ruled_out
 
 
 def standardised_actions(problem: Problem) -> tuple[Array, Array]:
-    """The logged Box actions and the target's mean ones, in deviations from the behaviour's mean."""
+    """The logged Box actions and the target's mean ones, in deviations from the behaviour's."""
     data, usual = problem.data, problem.log.mean_actions
     actions, chances = problem.target.support(problem.log.rng("mean actions"), DRAWS)
     wanted = np.einsum("nk,nkd->nd", chances, actions.reshape(*chances.shape, -1))
@@ -82,19 +88,28 @@ def _beyond_exploration(problem: Problem) -> Array | None:
     return chances if chances.any() else None
 
 
-def choices(problem: Problem) -> Array:
-    """A fingerprint of the target's actions in each of some logged episodes, for some draws.
+class Choices(NamedTuple):
+    """For some draws in some logged episodes: a fingerprint of the target's actions, and whether
+    any is one that the behaviour never takes."""
 
-    All policies draw with the same random numbers, so they match as often as they act alike.
-    """
-    offsets, rng = problem.data.offsets, np.random.default_rng(0)
-    offsets = offsets[: np.searchsorted(offsets, _CHOICES) + 1]
-    target, prints = problem.target.take(slice(offsets[-1])), []
+    prints: Array
+    meets_untried: Array
+
+
+def choices(problem: Problem) -> Choices:
+    """All policies draw with the same random numbers, so they match as often as they act alike."""
+    data, rng = problem.data, np.random.default_rng(0)
+    offsets = data.offsets[: np.searchsorted(data.offsets, _CHOICES) + 1]
+    target, draws = problem.target.take(slice(offsets[-1])), []
     for _ in range(int(np.clip(_CHOICES // offsets[-1], 1, DRAWS))):
-        actions = target.sample(rng).reshape(offsets[-1], -1)
-        salted = (actions * rng.random(actions.shape)).sum(axis=1)
-        prints.append(np.add.reduceat(salted, offsets[:-1]))
-    return np.concatenate(prints)
+        actions, untried = target.sample(rng), np.zeros(offsets[-1])
+        if problem.untried_probability is not None and is_finite_space(data.action_space):
+            untried = _ruled_out(problem.log, actions[:, None])[:, 0]
+        flat = actions.reshape(offsets[-1], -1)
+        salted = (flat * rng.random(flat.shape)).sum(axis=1)
+        draws.append(np.add.reduceat([salted, untried], offsets[:-1], axis=1))
+    prints, counts = np.hstack(draws)
+    return Choices(prints, counts > 0)
 
 
 def untried_mass(problem: Problem) -> float:

@@ -15,6 +15,7 @@ from gym_ope.errors import PolicyError
 from gym_ope.evaluators import return_distribution
 from gym_ope.inference import Evidence
 from gym_ope.inference.comparison import Comparison, Run
+from gym_ope.inference.evidence import LOGGED
 from gym_ope.nuisance.problem import Problem
 from gym_ope.policies.randomness import seeded_globals
 from gym_ope.reporting import style
@@ -72,7 +73,7 @@ def evidence_pictures(comparison: Comparison, run: Run) -> list[Picture]:
 def _check_unchanged(name: Any, problem: Problem, before: Evidence | None) -> None:
     if before is None or problem.policy.samples_only:
         return
-    if not np.array_equal(before.choices["logged"], problem.choices):
+    if not np.array_equal(before.choices[LOGGED], problem.choices.prints):
         raise PolicyError(
             f"{name} has changed since it was compared, so its plots would not match its "
             "estimate. Compare again, and write the report before training further."
