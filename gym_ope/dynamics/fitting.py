@@ -58,7 +58,7 @@ class Models:
         if isinstance(model, LearnedDynamics):
             method += f"; {model.rules.usual.name}"
         errors = {entry.model.name: entry.replay.error for entry in self.ranked}
-        return {"method": method, "held_out_error": replayed.error, "held_out_errors": errors}
+        return {"method": method, "held_out_errors": errors}
 
     def fit(self, model: Any) -> Dynamics:
         # A model may be unhashable. It is kept, so that no other can take its id.

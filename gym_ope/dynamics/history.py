@@ -19,6 +19,7 @@ _MEMORIES = (0.5, 0.85)  # the share of a moving average that each step keeps
 _WORDS = {
     "step": "the step",
     "actions": "the last {} actions",
+    "first": "the first action",
     "totals": "running totals of the actions",
     "last step": "the step before",
     "averages": "moving averages of the observations and actions",
@@ -37,6 +38,7 @@ class History:
         states, actions = logged.states.shape[1], len(self._usual)
         widths = {
             "step": 1,
+            "first": actions,
             "totals": 1 + actions,
             "last step": 1 + states + actions,
             "averages": len(_MEMORIES) * (states + actions),
@@ -55,6 +57,7 @@ class History:
         updates: dict[str, Callable[[Array], Array]] = {
             "step": lambda old: old + 1,
             "actions": lambda old: np.hstack([actions - self._usual, old])[:, : old.shape[1]],
+            "first": lambda old: old + (actions - self._usual) * (query.steps == 0)[:, None],
             "totals": lambda old: old + np.hstack([ones, actions]),
             "last step": lambda _: np.hstack([ones, encode(successors) - states, actions]),
             "averages": lambda old: keep * old + np.tile(latest, len(_MEMORIES)),

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from math import hypot, inf, sqrt
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,7 +16,12 @@ from gym_ope.dynamics.replay import replay
 from gym_ope.dynamics.residuals import correction
 from gym_ope.dynamics.simulation import roll_out
 from gym_ope.evaluators.simulated import outside_the_data, rollout_evidence
-from gym_ope.evaluators.table import clustered_surprises, table_evidence, table_residuals
+from gym_ope.evaluators.table import (
+    MOST_TESTED,
+    clustered_surprises,
+    table_evidence,
+    table_residuals,
+)
 from gym_ope.evaluators.weighted import weighted_evidence
 from gym_ope.inference import Bound, Concern, Evidence, ladder
 from gym_ope.inference.conclusion import interval_of, width_of
@@ -179,30 +184,29 @@ class Referee:
     def _table(self) -> Checked:
         spread = _spread(self.problem, self.table.value, 0.0)
         evidence = self.table.noting(model_value=self.table.value)
-        return _against_past(self.problem, evidence, table_residuals(self.problem), spread)
+        residuals = tested = table_residuals(self.problem)
+        if self.problem.data.n_steps > MOST_TESTED:
+            tested = table_residuals(self.problem, MOST_TESTED)
+        return _against_past(self.problem, evidence, residuals, tested, spread)
 
     def _simulated(self, posed: Problem) -> Checked:
-        log = posed.log
+        log, data = posed.log, self.problem.data
+        is_table = is_finite(self.problem.log)
         if isinstance(log, HistoryLog):
             model = log.shared(history_model)
+        elif is_table := is_table and is_finite_space(data.observation_space):
+            model = fit_dynamics(log)
         else:
-            model = (
-                fit_dynamics(log)
-                if self._is_table_of_categories
-                else models_of(log).ranked[0].model
-            )
+            model = models_of(log).ranked[0].model
         found = checked_rollouts(self.problem, posed, [model], roll_out(posed, model))
-        is_table = is_finite(self.problem.log) and (
-            posed is not self.problem or self._is_table_of_categories
-        )
-        notes = {"method": f"dynamics: {model.name}"} if is_table else models_of(log).summary()
+        notes: dict[str, Any] = {
+            "method": f"dynamics: {model.name}",
+            "held_out_error": replay(model).error,
+        }
+        notes |= {} if is_table else models_of(log).summary()
         if isinstance(log, HistoryLog):
             notes["method"] += f"; the state includes {log.history.name}"
         return found._replace(evidence=found.evidence.noting(**notes))
-
-    @property
-    def _is_table_of_categories(self) -> bool:
-        return is_finite(self.problem.log) and is_finite_space(self.problem.data.observation_space)
 
 
 def referee_of(problem: Problem) -> Referee:
@@ -233,7 +237,7 @@ def checked_rollouts(
             "log the hidden variables if you can."
         )
         evidence = evidence.adding(Concern("caution", text))
-    checked = _against_past(problem, evidence, found.residuals, spread)
+    checked = _against_past(problem, evidence, found.residuals, found.residuals, spread)
     return checked._replace(posed=posed, rollouts=rollouts)
 
 
@@ -250,17 +254,21 @@ def shortfall(problem: Problem, models: Sequence[Dynamics]) -> float:
 
 
 def _against_past(
-    problem: Problem, evidence: Evidence, residuals: ladder.Residuals, spread: float
+    problem: Problem,
+    evidence: Evidence,
+    residuals: ladder.Residuals,
+    tested: ladder.Residuals,
+    spread: float,
 ) -> Checked:
     if not residuals.steps.any():
         return Checked(evidence, {}, problem)
-    tests = ladder.history_tests(residuals)
+    tests = ladder.history_tests(tested)
     if is_tabular(problem):
         tests[_TRAIT, 0] = clustered_surprises(problem)
     statistic = ladder.strongest(list(tests.values()))
     scores = ladder.past_bias(residuals, len(problem.data))
     checked = ladder.checked_against_past(evidence, scores, statistic, spread)
-    share = min(statistic / sqrt(len(residuals.steps)), 1.0)
+    share = min(statistic / sqrt(len(tested.steps)), 1.0)
     return Checked(
         checked.noting(history_evidence=statistic, history_dependence=share), tests, problem
     )
@@ -278,4 +286,4 @@ def _reach(found: Checked, kind: str, lag: int) -> int:
     if kind != "actions":
         return 0
     plain = (k for (own, k), z in found.tests.items() if own == kind and ladder.doubt_of(z) > 0.5)
-    return max(lag, *plain, lag)
+    return max([lag, *plain])

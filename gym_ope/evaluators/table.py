@@ -19,6 +19,8 @@ from gym_ope.nuisance.problem import Problem
 from gym_ope.nuisance.tabular import TabularValues
 from gym_ope.nuisance.values import Occupancy, bellman_residuals
 
+MOST_TESTED = 200_000  # rows
+
 
 class _Pairs(NamedTuple):
     """The seen pairs, and the means of `Occupancy.ratio` and `.q` over their visits."""
@@ -86,45 +88,45 @@ def summarise_table(values: TabularValues, scores: Array, sample: Problem) -> Ev
         replicates=replicates,
         tails=tails,
         bounds=bounds,
+        guess=float(flow.guessed[0] / flow.lost[0]) if lost else None,
         limits=log.returns.possible,
         diagnostics={"method": values.name},
     )
 
 
-def table_residuals(problem: Problem) -> Residuals:
-    """Those of the pairs that the target reaches. The regression is each pair's mean."""
-    values, log, data = table_values(problem), problem.log, problem.data
-    occupancy = values.occupancy
-    cells, reached = 2 * values.table.row_pairs + log.pools[0], occupancy.ratio > 0
-    visits, discounts = np.maximum(np.bincount(cells), 1), log.discounts[data.steps]
+def table_residuals(problem: Problem, most: int | None = None) -> Residuals:
+    """Those of the first rows, where the target reaches them. The regression is a pair's mean."""
+    values, log, data, rows = table_values(problem), problem.log, problem.data, slice(most)
+    ratios, steps = values.occupancy.ratio[rows], data.steps[rows]
+    cells = 2 * values.table.row_pairs[rows] + log.pools[0][rows]
+    visits, discounts = np.maximum(np.bincount(cells), 1), log.discounts[steps]
 
     def fitted(columns: Array) -> Array:
         means = [np.bincount(cells, column) / visits for column in columns.T]
         return np.asarray(np.take(means, cells, axis=1).T)
 
-    own = bellman_residuals(log, values.control)
-    # Rounding follows the clock too.
-    reached &= np.abs(own) > 1e-9 * np.abs(values.control.q).max()
-    pooled = occupancy.residuals(data.rewards) / np.where(reached, occupancy.ratio, inf)
+    own = bellman_residuals(log, values.control)[rows]
+    pooled = values.occupancy.residuals(data.rewards)[rows] / np.where(ratios > 0, ratios, inf)
+    for residuals in (own, pooled):  # Rounding follows the clock too.
+        residuals *= np.abs(residuals) > 1e-9 * np.abs(values.control.q).max()
     # The ratio of frequencies holds the pair's mean discount, and each row brings its own.
-    weights = occupancy.ratio / np.maximum(fitted(discounts[:, None])[:, 0], 1e-100)
-    shifts = problem.action_weights.shifts
-    return Residuals(
-        data.episodes, data.steps, discounts, own * reached, pooled, weights, shifts, fitted
-    )
+    weights = ratios / np.maximum(fitted(discounts[:, None])[:, 0], 1e-100)
+    shifts = problem.action_weights.shifts[rows]
+    return Residuals(data.episodes[rows], steps, discounts, own, pooled, weights, shifts, fitted)
 
 
 def clustered_surprises(problem: Problem) -> float:
     """How plainly unusual next states cluster in episodes, as they do under a hidden trait."""
-    values, steps = table_values(problem), problem.data.steps
-    pairs, outcomes = values.table.row_pairs, values.table.row_codes
+    values, rows = table_values(problem), slice(MOST_TESTED)
+    pairs, outcomes = values.table.row_pairs[rows], values.table.row_codes[rows]
+    steps, reached = problem.data.steps[rows], values.occupancy.ratio[rows] > 0
     visits = np.maximum(np.bincount(pairs), 1)
 
     def centred(series: Array) -> Array:
         return np.asarray(series - (np.bincount(pairs, series) / visits)[pairs])
 
     usualness = centred(np.sqrt(np.bincount(outcomes)[outcomes] / visits[pairs]))
-    usualness *= (values.occupancy.ratio > 0) & problem.log.pools[0] & (np.abs(usualness) > 1e-9)
+    usualness *= reached & problem.log.pools[0][rows] & (np.abs(usualness) > 1e-9)
     products = usualness * centred(so_far(usualness, steps) / np.sqrt(np.maximum(steps, 1)))
     return max(float(products.sum()) / max(float(np.linalg.norm(products)), 1e-300), 0.0)
 

@@ -84,6 +84,7 @@ class Evidence:
         replicates: Further sampling errors, as vectors whose squares add up to a variance.
         doubts: The same, for what models and weights disagree on. It is not sampling error.
         tails, bounds: What the log has missed by chance, and what it cannot show at all.
+        guess: The worth given to an episode that the log cannot show, if policies' guesses differ.
         rivals: Other evidence that is as plausible, which the interval also spans.
         size: About how many of the target's own episodes the log is worth.
         grows_until: The number of episodes up to which `size` is known to grow in proportion.
@@ -100,6 +101,7 @@ class Evidence:
     doubts: Mapping[Any, Array] = field(default_factory=dict)
     tails: Mapping[Any, Tail] = field(default_factory=dict)
     bounds: Mapping[Any, Bound] = field(default_factory=dict)
+    guess: float | None = None
     rivals: Mapping[Any, "Evidence"] = field(default_factory=dict)
     checks: tuple[Check, ...] = ()
     concerns: tuple[Concern, ...] = ()
@@ -183,6 +185,12 @@ def difference(first: Evidence, second: Evidence) -> Evidence:
         )
         mass = max(ours.mass, theirs.mass)
         bounds[name] = Bound(ours.below + theirs.above, ours.above + theirs.below, mass)
+    if first.guess is not None and second.guess is not None:
+        # An unknown that both meet alike cancels, but not their different guesses at it.
+        names = [name for name in (OUTSIDE, UNTRIED) if name in bounds]
+        shared = [min(first.mass(name), second.mass(name)) - bounds[name].mass for name in names]
+        excess = max([0.0, *shared]) * (first.guess - second.guess)
+        bounds["guesses"] = Bound(max(excess, 0.0), max(-excess, 0.0))
     return Evidence(
         **_combined(first, second, (1.0, -1.0), difference),
         size=min(first.size, second.size),

@@ -27,10 +27,10 @@ from gym_ope.inference.constants import (
 )
 from gym_ope.inference.evidence import Check, Concern, Evidence, deviations, difference, mixture
 
-LAGS = 8
+LAGS = 24
 _FOUND = (3 * SUSPICIOUS + SURPRISING) / 4  # a statistic that is reported, and acted on
 _BLOCK = 4096
-_VALUES_AT_ONCE = 2**21
+_VALUES_AT_ONCE = 2**19
 _PAST_MATTERS = (
     "Outcomes depend on the episode's past or clock in a way that the model lacks, so the value "
     "was corrected as if the effects of past actions add up. Log the hidden variables if you can."
@@ -179,6 +179,7 @@ def _traces(residuals: Residuals) -> Iterator[tuple[tuple[str, int], Array]]:
     for lag in range(1, min(LAGS, steps.max()) + 1):
         yield ("actions", lag), (lagged := residuals.lagged(shifts, lag))
         recent += 0.8**lag * lagged
+    yield ("first", 0), residuals.so_far(shifts * (steps == 0))
     yield ("totals", 0), total
     yield ("totals", 1), total * clock**4
     yield ("totals", 2), residuals.so_far(shifts * total)

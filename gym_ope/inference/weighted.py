@@ -81,6 +81,7 @@ class Scorer:
             size=float(weights.effective_size[: last + 1].min()),
             tails={"episodes": Tail.of(one_more[-1], stakes, exposure)},
             bounds={OUTSIDE: Bound(*shift, mass)},
+            guess=value,
             limits=returns.possible,
             diagnostics=weight_diagnostics(weights, last),
         )

@@ -68,13 +68,15 @@ class _Pool:
 class Flow(NamedTuple):
     """Where the target goes in each model.
 
-    `lost` (F,) is the chance of meeting an unseen pair. `shifts` (2, 2, F) is how far the value
+    `lost` (F,) is the chance of meeting an unseen pair, and `guessed` what those add to the value.
+    `shifts` (2, 2, F) is how far the value
     would move down and up if each such pair were worth the extremes of the fitted values, and if
     it were worth the extremes of the possible ones.
     """
 
     occupancy: Occupancy
     lost: Array
+    guessed: Array
     shifts: Array
     policy_variance: Array
 
@@ -120,7 +122,7 @@ class TabularValues(Values):
         training, returns = self.split.training * self.repeats.starts[:, None], problem.log.returns
         starts = _summing(table.states[problem.data.offsets[:-1]], len(table.examples))
         mass, n_models = starts @ training / np.maximum(training.sum(axis=0), 1), training.shape[1]
-        lost, shifts = np.zeros(n_models), np.zeros((2, 2, n_models))
+        (lost, guessed), shifts = np.zeros((2, n_models)), np.zeros((2, 2, n_models))
         shape = (len(table.examples), table.n_actions, n_models)
         sensitivity, by_pair = np.zeros(shape), np.zeros((2, 3, *shape))
         onward = np.zeros((len(table.pairs), n_models))
@@ -134,6 +136,7 @@ class TabularValues(Values):
             if (astray := taken * pool.pooling.unseen).any():
                 share, worth = astray.sum(axis=(0, 1)), (astray * q).sum(axis=(0, 1))
                 lost += share * (discount > 0.01)
+                guessed += discount * worth
                 limits = np.array([[q.min(), q.max()], [returns.low[step], returns.high[step]]])
                 gaps = [[-1], [1]] * (limits[:, :, None] * share - worth)
                 shifts += discount * np.maximum(gaps, 0)
@@ -146,7 +149,9 @@ class TabularValues(Values):
             if discount * mass.sum() < 1e-12:
                 break
         variance = (sensitivity**2).sum(axis=(0, 1)) / policy_draws(problem)
-        return Flow(self._by_row(by_pair, onward, training.sum(axis=0)), lost, shifts, variance)
+        return Flow(
+            self._by_row(by_pair, onward, training.sum(axis=0)), lost, guessed, shifts, variance
+        )
 
     def _by_row(self, by_pair: Array, onward: Array, n_episodes: Array) -> Occupancy:
         """Each row takes the sums of the pools that it teaches, in the model that scores it."""

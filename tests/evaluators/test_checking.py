@@ -196,7 +196,8 @@ def test_twins_differ_by_exactly_nothing(evaluator):
     assert found.probability_best == {"one": 0.5, "twin": 0.5} or found.best is None
 
 
-def test_a_clear_gain_is_reported_where_both_values_are_vague():
+@each([Auto(), FQE()])
+def test_a_clear_gain_is_reported_where_both_values_are_vague(evaluator):
     """Both policies take an untried action in state 0, and differ only in state 1."""
     rng = np.random.default_rng(0)
     states = (rng.random(4000) < 0.1).astype(int)
@@ -206,7 +207,7 @@ def test_a_clear_gain_is_reported_where_both_values_are_vague():
         for s, a in zip(states, actions, strict=True)
     ]
     policies = {"new": [[0.7, 0.3], [0, 1]], "old": [[0.7, 0.3], [1, 0]]}
-    found = gym_ope.compare(log_of(episodes, reward_range=(0, 1)), policies)
+    found = gym_ope.compare(log_of(episodes, reward_range=(0, 1)), policies, evaluator=evaluator)
     assert (found["new"].verdict, found.best) == ("unsupported", None)
     gap = found.difference("new", "old")
     assert 0 < gap.interval[0] < states.mean() / 2 < gap.interval[1] < 0.07

@@ -34,7 +34,10 @@ EXACT = [
 
 
 def assert_same(streamed, loaded):
-    if any(each.diagnostics.get("weighted_share") for each in (streamed, loaded)):
+    if any(
+        each.diagnostics.get("weighted_share") or "weights" in each.evidence.rivals
+        for each in (streamed, loaded)
+    ):
         # DR's Q is fitted within each piece.
         assert streamed.diagnostics["model_value"] == pytest.approx(
             loaded.diagnostics["model_value"]
@@ -112,8 +115,10 @@ def test_a_sample_changes_no_value_that_is_a_sum(tmp_path):
     for evaluator in (PDIS(), Auto()):
         streamed = solve_log(evaluator, stream, TARGET)
         loaded = evaluator.evaluate(data, TARGET, gamma=GAMMA)
-        assert streamed.value == pytest.approx(loaded.value, rel=1e-9)
-        assert np.diff(streamed.interval) == pytest.approx(np.diff(loaded.interval), rel=0.01)
+        # The tests of the past, which may move Auto's value, see only the sample.
+        sums = [each.diagnostics.get("model_value", each.value) for each in (streamed, loaded)]
+        assert sums[0] == pytest.approx(sums[1], rel=1e-9)
+        assert streamed.standard_error == pytest.approx(loaded.standard_error, rel=0.01)
     truth = float(gym_ope.true_value("DenseGrid-v0", TARGET, gamma=GAMMA))
     for evaluator in (DR(), MRDR(), SCOPE(weighted=True)):
         streamed = solve_log(evaluator, stream, TARGET)
