@@ -30,7 +30,7 @@ plugins:
             filters:
               - "!^_"
               # Members that serve the library's other parts.
-              - "!^(HEADINGS|cells|run|pessimistic_scores|log_weights|missing)$"
+              - "!^(HEADINGS|cells|run|pessimistic_scores|log_weights|missing|floor|is_concluded|as_evidence|without_evidence)$"
               - "!^(to_latent|to_action|log_slope|bends|followed_by|mixed|is_lookup|agent_actions)$"
               - "!^(chooser|handicaps|scores_every_episode|update_child_locals)$"
             show_bases: false
@@ -49,6 +49,7 @@ nav:
       - agents.md
       - policies.md
       - results.md
+      - intervals.md
       - comparing.md
       - checkpoints.md
       - reports.md

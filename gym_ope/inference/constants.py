@@ -1,4 +1,4 @@
-"""Every hand-set number that decides an interval or a verdict. docs/results.md explains them."""
+"""The thresholds behind intervals and verdicts. docs/intervals.md explains them."""
 
 # Effective episodes: below the first a log is unsupported, and below the second it gets a caution.
 TOO_FEW_EPISODES, ENOUGH_EPISODES = 5, 30

@@ -30,7 +30,7 @@ from gym_ope.inference.evidence import Check, Concern, Evidence, deviations, dif
 LAGS = 24
 _FOUND = (3 * SUSPICIOUS + SURPRISING) / 4  # a statistic that is reported, and acted on
 _BLOCK = 4096
-_VALUES_AT_ONCE = 2**19
+_VALUES_AT_ONCE = 2**21
 _PAST_MATTERS = (
     "Outcomes depend on the episode's past or clock in a way that the model lacks, so the value "
     "was corrected as if the effects of past actions add up. Log the hidden variables if you can."

@@ -38,7 +38,7 @@ def test_one_long_episode_pads_no_other(evaluator):
     rng = np.random.default_rng(0)
     long = [(step % 3, step % 2, 1.0, 0.5) for step in range(10_000)]
     data = log_of([*random_episodes(rng, UNIFORM, 20_000, 3), long])
-    evaluator.evaluate(data[:20], UNIFORM)
+    evaluator.evaluate(data, UNIFORM, gamma=0.9)  # so that no import counts
     tracemalloc.start()
     evaluator.evaluate(data, UNIFORM, gamma=0.9)
     highest = tracemalloc.get_traced_memory()[1]
