@@ -220,9 +220,8 @@ def checked_rollouts(
     found = correction(posed, models, rollouts, problem.action_weights)
     rollouts = rollouts._replace(trajectories=without_history(rollouts.trajectories, problem.data))
     spread = _spread(problem, float(rollouts.returns.mean()), float(rollouts.returns.std()))
-    is_fitted = any(model.is_fitted for model in models)
-    evidence = rollout_evidence(problem, rollouts, found, spread, is_fitted=is_fitted)
-    if not is_fitted:
+    evidence = rollout_evidence(problem, rollouts, found, spread, models)
+    if not any(model.is_fitted for model in models):
         evidence = replace(evidence, limits=(-inf, inf)).adding(bounds={UNTRIED: Bound(0, 0)})
     elif is_tabular(problem) and (referee := referee_of(problem)).uses_table:
         evidence = evidence.adding(bounds=referee.table.bounds).noting(

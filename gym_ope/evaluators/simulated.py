@@ -1,5 +1,6 @@
 """The evidence in simulated episodes: their mean, its correction, and how far they stray."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from math import inf
 
@@ -27,10 +28,16 @@ _REDRAWN = Concern(
 
 
 def rollout_evidence(
-    problem: Problem, rollouts: Rollouts, correction: Correction, spread: float, *, is_fitted: bool
+    problem: Problem,
+    rollouts: Rollouts,
+    correction: Correction,
+    spread: float,
+    models: Sequence[Dynamics],
 ) -> Evidence:
     """The mean return plus its bias under the ratio of frequencies."""
     log, count = problem.log, len(problem.data)
+    is_fitted = any(model.is_fitted for model in models)
+    exactness = max(1 - max(max(replay(model)) for model in models) / NOTICEABLE_MASS, 0)
     starts, means = rollouts.by_start()
     value, influence = float(means.mean()), np.zeros(count)
     influence[starts] = (means - value) * count / len(starts)
@@ -50,7 +57,9 @@ def rollout_evidence(
     relevance = np.minimum(np.abs(correction.ratios) / (typical_weight(correction.ratios) or 1), 1)
     tails = {
         "starts": unseen_starts(log, value, influence, len(starts), rollouts.returns, is_fitted),
-        "steps": unseen_steps(log, correction.ratios, relevance * correction.residuals.own),
+        "steps": unseen_steps(
+            log, correction.ratios, relevance * correction.residuals.own, exactness
+        ),
     }
     return replace(
         evidence,
@@ -78,11 +87,15 @@ def unseen_starts(
     return Tail.of(varies / count, (value - returns.min(), returns.max() - value), influence)
 
 
-def unseen_steps(log: Log, ratios: Array, residuals: Array) -> Tail:
-    """A step that the target relies on may err as much as any has, and pay what is declared."""
+def unseen_steps(log: Log, ratios: Array, residuals: Array, exactness: float = 0.0) -> Tail:
+    """A step that the target relies on may err as much as any has, and pay what is declared.
+
+    An exact model does not lean on the few rows nearest the target, but on all episodes alike.
+    """
     (below, above), (low, high) = log.returns.unseen, log.returns.possible
     stakes = min(below - residuals.min(), high - low), min(above + residuals.max(), high - low)
-    return Tail.of(typical_weight(ratios), stakes, ratios)
+    weight = typical_weight(ratios)
+    return Tail.of(weight - exactness * max(weight - 1 / len(log.data), 0), stakes, ratios)
 
 
 def outside_the_data(
