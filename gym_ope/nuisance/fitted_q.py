@@ -27,6 +27,8 @@ _FEWEST_ROWS, _MOST_ROWS = 10_000, 40_000
 _SETTLED = 3e-3  # a change, as a share of the values' size, below which refitting stops
 _CHUNK = 1024  # rows whose features stay in the processor's cache
 _NEGLIGIBLE_MASS = 1e-4
+_MOST_MASS = 2.0  # A true flow has at most 1; a fitted one has more where its signs cancel.
+_FLOW_PENALTIES = (0.0, 1e-1, 1e1, 1e3, np.inf)  # With the last, all rows weigh alike.
 
 
 def state_inputs(problem: Problem) -> Callable[[Array], Array]:
@@ -109,7 +111,14 @@ class FittedQ(Values):
 
     @cached_property
     def occupancy(self) -> Occupancy:
-        """Zero outside the training sample; the rows inside it stand for the rest."""
+        """Zero outside the training sample; the rows inside it stand for the rest.
+
+        Where the flow runs away, it is solved again with a hundred times the least penalty.
+        """
+        attempts = (self._occupancy(penalty) for penalty in _FLOW_PENALTIES)
+        return next(found for found in attempts if found is not None)
+
+    def _occupancy(self, least_penalty: float) -> Occupancy | None:
         log, data, learner = self.problem.log, self.problem.data, self._learner
         assert isinstance(learner, RidgeLearner)
         starts = some_rows(len(data), _MOST_ROWS, log.rng("starts"))
@@ -120,8 +129,13 @@ class FittedQ(Values):
         sums = np.zeros((4, mass.shape[1], len(self._rows))).transpose(0, 2, 1)
         for step, discount in enumerate(log.discounts):
             model, pool = self._kept[step], int(step == data.horizon - 1)
-            ratio = learner.pull_back(model, pool, inputs, mass) * log.pools[pool][self._rows, None]
+            stiffer = model._replace(penalties=np.maximum(model.penalties, least_penalty))
+            ratio = (
+                learner.pull_back(stiffer, pool, inputs, mass) * log.pools[pool][self._rows, None]
+            )
             mass = ratio * learner.sample.weights[pool] * self._continues
+            if np.abs(mass).sum(axis=0).max() > _MOST_MASS:
+                return None
             ratio *= discount
             sums[0] += ratio
             sums[1] += ratio * self._predict(model, logged, step)

@@ -290,6 +290,17 @@ def test_marginal_ratios_are_the_adjoint_of_fitted_q():
     assert problem.values.occupancy.ratio @ data.rewards / 200 == pytest.approx(start, rel=1e-3)
 
 
+@each([DualDICE(), DoubleRL()])
+@pytest.mark.parametrize("seed", [0, 2])
+def test_a_flow_that_runs_away_is_solved_again(evaluator, seed):
+    def balance(states):
+        return (states @ [0.1, 0.3, 3, 1] > 0).astype(int)
+
+    behaviour, target = (gym_ope.as_policy(balance, TWO, batched=True, epsilon=e) for e in (0.5, 0))
+    estimate = evaluator.evaluate(gym_ope.collect("CartPole-v1", behaviour, 30, seed=seed), target)
+    assert 0 < estimate.value < 1000
+
+
 def test_a_fitted_part_can_be_injected():
     data = trial(0)
     problem, halves = (

@@ -36,14 +36,14 @@ def test_a_table_that_stops_at_its_fixed_point_is_unchanged(evaluator, monkeypat
 @pytest.mark.parametrize("evaluator", [PDIS(), DR(), Auto()])
 def test_one_long_episode_pads_no_other(evaluator):
     rng = np.random.default_rng(0)
-    long = [(step % 3, step % 2, 1.0, 0.5) for step in range(10_000)]
+    long = [(step % 3, step % 2, 1.0, 0.5) for step in range(20_000)]
     data = log_of([*random_episodes(rng, UNIFORM, 20_000, 3), long])
-    evaluator.evaluate(data, UNIFORM, gamma=0.9)  # so that no import counts
+    evaluator.evaluate(data[:20], UNIFORM)
     tracemalloc.start()
     evaluator.evaluate(data, UNIFORM, gamma=0.9)
     highest = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert highest < 20_000 * 10_000  # under one byte for each padded step
+    assert highest < 20_000 * 20_000  # under one byte for each padded step
 
 
 def test_a_table_holds_only_the_states_visited():
