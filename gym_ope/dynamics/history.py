@@ -15,6 +15,7 @@ from gym_ope.nuisance.problem import Problem
 from gym_ope.policies import Context, Decision, Policy
 
 WIDEST_HISTORY = 32
+_LONGEST_EPISODE = 5000  # steps; a history is built one step at a time
 _MEMORIES = (0.5, 0.85)  # the share of a moving average that each step keeps
 _WORDS = {
     "step": "the step",
@@ -93,7 +94,7 @@ class HistoryLog(Log):
 
 
 def with_history(problem: Problem, traces: Mapping[str, int]) -> Problem | None:
-    """The same question, where models see these traces. None if they would be too many columns."""
+    """The same question, where models see these traces. None if that would cost too much."""
     log = problem.log.shared(_history_log, *traces.items())
     if log is None:
         return None
@@ -161,6 +162,8 @@ def history_model(log: HistoryLog, model: object = "auto") -> Dynamics:
 
 
 def _history_log(log: Log, *traces: tuple[str, int]) -> HistoryLog | None:
+    if log.data.lengths.max() > _LONGEST_EPISODE:
+        return None
     history = History(log, dict(traces))
     return HistoryLog(log, history) if history.width <= WIDEST_HISTORY else None
 
