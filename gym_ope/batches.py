@@ -1,6 +1,6 @@
 """Batches of observations or actions: an array, or a dict or tuple of batches, rows first."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import gymnasium as gym
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 Array: TypeAlias = NDArray[Any]
 Batch: TypeAlias = Any
 Space: TypeAlias = gym.Space[Any]
+_VALUES_AT_ONCE = 2**22
 
 
 def map_leaves(function: Callable[..., Any], batch: Batch, *others: Batch) -> Batch:
@@ -110,3 +111,19 @@ def _renumber(values: Array) -> tuple[Array, int]:
     shifted = values - low if low else values
     ranks = np.cumsum(np.bincount(shifted) > 0) - 1
     return ranks[shifted], int(ranks[-1]) + 1
+
+
+def chunks(n_rows: int, width: int) -> Iterator[slice]:
+    """Slices of rows small enough that a matrix of this width stays a few megabytes."""
+    size = max(_VALUES_AT_ONCE // max(width, 1), 1)
+    return (slice(first, min(first + size, n_rows)) for first in range(0, n_rows, size))
+
+
+def some_rows(n_rows: int, most: int, rng: np.random.Generator) -> Array:
+    """All the rows, or a sorted random choice of `most` of them."""
+    return np.sort(rng.choice(n_rows, most, replace=False)) if n_rows > most else np.arange(n_rows)
+
+
+def by_value(keys: Array) -> Iterator[tuple[int, Array]]:
+    """Each distinct key, with the places that hold it."""
+    return ((int(key), np.flatnonzero(keys == key)) for key in np.flatnonzero(np.bincount(keys)))

@@ -8,7 +8,7 @@ import numpy as np
 
 from gym_ope.evaluators import DR, IS, MAGIC, PDIS, SCOPE, Evaluator
 from gym_ope.inference import Estimate, Uncertainty
-from gym_ope.nuisance.fitting import fit_values
+from gym_ope.nuisance.fitting import fit_chosen_values
 from gym_ope.nuisance.problem import Problem
 
 WEIGHTED: dict[str, Evaluator[Any]] = {
@@ -45,6 +45,6 @@ class NeuralFQE(Evaluator[Estimate]):
     """Neural FQE as it is usually written: `v_0`, with no correction and no interval."""
 
     def estimate(self, problem: Problem) -> Estimate:
-        values = fit_values(problem, problem.log.everything, "neural")
+        values = fit_chosen_values(problem, problem.log.everything, "neural")
         value = float(values.control.v[problem.data.offsets[:-1]].mean())
         return Estimate(value=value, uncertainties=(Uncertainty(value, inf),))

@@ -51,6 +51,8 @@ class Dynamics(ABC):
     is_slow: bool = False
     # True where observations are redrawn from a few components, and so differ from real ones.
     is_drawn: bool = False
+    # True where member 0 is the mean of the others, whose spread then shows its error.
+    is_ensemble: bool = False
 
     def __init__(self, transitions: Transitions) -> None:
         self.transitions, self.coordinates = transitions, transitions.coordinates
@@ -62,6 +64,11 @@ class Dynamics(ABC):
     @abstractmethod
     def sample(self, query: Query, rng: np.random.Generator) -> Outcome:
         """One draw for each row, with as much noise as the log shows."""
+
+    @cached_property
+    def own_error(self) -> float:
+        """The share of its residuals that is known to be its own error, and not noise."""
+        return 0.0
 
     def mean_states(self, query: Query) -> Array:
         """The mean next state in standard coordinates, which need not be a valid observation."""

@@ -6,20 +6,14 @@ from functools import partial
 import numpy as np
 
 from gym_ope.batches import Array
-from gym_ope.dynamics import bases
-from gym_ope.dynamics.candidates import (
-    Candidate,
-    best,
-    examples_at,
-    sample_rows,
-    viewed,
-    views,
-)
-from gym_ope.dynamics.learners import constant, logistic
-from gym_ope.dynamics.neighbours import Predictor
-from gym_ope.dynamics.ridge import Basis
-from gym_ope.dynamics.transitions import Examples, Transitions
-from gym_ope.dynamics.trees import tree
+from gym_ope.dynamics.candidates import examples_at, sample_rows, views
+from gym_ope.dynamics.transitions import Transitions
+from gym_ope.learners import bases
+from gym_ope.learners.cross_fitting import Examples, Predictor
+from gym_ope.learners.ridge import Basis
+from gym_ope.learners.scikit import constant, logistic
+from gym_ope.learners.selection import Candidate, best, viewed
+from gym_ope.learners.trees import Tree
 
 _USUAL_ROWS = 2000
 
@@ -47,7 +41,7 @@ class Ending:
 def _families(examples: Examples, by_name: dict[str, Array]) -> Iterator[Candidate]:
     yield Candidate("a constant", np.zeros(0, int), constant)
     for view, columns in by_name.items():
-        yield Candidate(f"thresholds on {view}", columns, partial(tree, max_leaf_nodes=32))
+        yield Candidate(f"thresholds on {view}", columns, partial(Tree, max_leaf_nodes=32))
     view, columns = next(iter(by_name.items()))
     yield Candidate(f"logistic in {view}", columns, partial(_logistic, bases.linear, 1.0))
     yield Candidate(f"a plane in {view}", columns, partial(_logistic, bases.linear, 1e-4))
@@ -55,7 +49,7 @@ def _families(examples: Examples, by_name: dict[str, Array]) -> Iterator[Candida
         curved = partial(_logistic, partial(bases.polynomial, degree=2), 1e-4)
         yield Candidate(f"a curved boundary in {view}", columns, curved)
     view, columns = list(by_name.items())[-1]
-    smooth = partial(tree, max_leaf_nodes=8, min_samples_leaf=30)
+    smooth = partial(Tree, max_leaf_nodes=8, min_samples_leaf=30)
     yield Candidate(f"a tree on {view}", columns, smooth)
 
 

@@ -1,22 +1,22 @@
 """How far rollouts stray from the logged states and actions, and what that leaves unknown."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from gym_ope.batches import Array, Batch, take
+from gym_ope.batches import Array, Batch, some_rows, take
 from gym_ope.data import Dataset
 from gym_ope.dynamics.neighbours import TREE_DIMENSIONS, Neighbours
 from gym_ope.dynamics.transitions import Transitions
 from gym_ope.inference import Bound
 from gym_ope.inference.constants import FAR, NOTICEABLE_MASS
 from gym_ope.inference.returns import ReturnRange
-from gym_ope.nuisance.features import some_rows
 from gym_ope.nuisance.log import Log
 
 _PROBES = 2000
 _MOST_ROWS = 200_000
-_MOST_STEPS = 40_000
+_MOST_STEPS, _FEWEST_ROLLOUTS = 40_000, 200
 
 
 class Extrapolation(NamedTuple):
@@ -31,7 +31,9 @@ class SupportDistance:
 
     def __init__(self, transitions: Transitions) -> None:
         self.transitions, rows = transitions, transitions.rows
-        if transitions.coordinates.width <= TREE_DIMENSIONS:
+        few = transitions.examples(rows[:1], transitions.before(rows[:1]), rows[:1])
+        self.is_wide = few.variables(few.inputs).shape[1] > TREE_DIMENSIONS
+        if not self.is_wide:
             rows = transitions.some(np.ones(transitions.log.data.n_steps, bool), _MOST_ROWS)
         examples = transitions.examples(rows, transitions.before(rows), rows)
         probes = examples.take(some_rows(len(rows), _PROBES, transitions.log.rng("probes")))
@@ -46,19 +48,21 @@ class SupportDistance:
         states = self.transitions.coordinates.encode(observations)
         return np.asarray(np.abs(states - states.clip(*self._range)).max(axis=1))
 
-    def __call__(self, trajectories: Dataset) -> tuple[Array, Array]:
+    def __call__(self, trajectories: Dataset, rows: Array) -> tuple[Array, Array]:
         """Each row's distance, and how far it is beyond the log, where 1 is `FAR`.
 
         Among many coordinates a distance hides the one that has run past its logged range.
         """
         transitions, distances = self.transitions, []
-        for rows in transitions.in_chunks(np.arange(trajectories.n_steps)):
-            states = transitions.coordinates.encode(take(trajectories.observations, rows))
-            inputs = transitions.inputs(states, trajectories.actions[rows])
-            distances.append(self._neighbours(inputs, np.zeros(len(rows), np.int64))[0][:, 0])
+        for part in transitions.in_chunks(rows):
+            states = transitions.coordinates.encode(take(trajectories.observations, part))
+            inputs = transitions.inputs(states, trajectories.actions[part])
+            distances.append(self._neighbours(inputs, np.zeros(len(part), np.int64))[0][:, 0])
         distance = np.concatenate(distances)
         beyond = (distance - self._reach) / max(FAR, self.typical)
-        return distance, np.maximum(beyond, self.overshoots(trajectories.observations) / FAR)
+        return distance, np.maximum(
+            beyond, self.overshoots(take(trajectories.observations, rows)) / FAR
+        )
 
 
 def extrapolation(
@@ -66,16 +70,17 @@ def extrapolation(
 ) -> Extrapolation:
     """Doubt about a rollout grows with the square of the furthest that it has been from the data.
 
-    It first opens the rest of its return to what the logged rewards allow, with one more of any
+    It first opens the rest of its return to about the logged ones, with one more reward of any
     declared size, and at twice the distance to all that is possible. As the model's held-out
     `error` vanishes, an episode may still end before its rollout, but no longer outlasts it.
     """
-    is_wide = support.transitions.coordinates.width > TREE_DIMENSIONS
-    affordable = int(_MOST_STEPS / (4 if is_wide else 1) / trajectories.lengths.mean()) + 1
-    some = trajectories[some_rows(len(trajectories), affordable, log.rng("extrapolation"))]
-    distances, beyond = support(some)
+    count = max(int(_MOST_STEPS / trajectories.lengths.mean()) + 1, _FEWEST_ROLLOUTS)
+    some = trajectories[some_rows(len(trajectories), count, log.rng("extrapolation"))]
+    stride = max(round(some.n_steps / _MOST_STEPS * (8 if support.is_wide else 1)), 1)
+    rows = np.flatnonzero((some.lengths[some.episodes] - 1 - some.steps) % stride == 0)
+    distances, beyond = support(some, rows)
     furthest, rewards = np.zeros((2, len(some), some.lengths.max()))
-    furthest[some.episodes, some.steps] = beyond
+    furthest[some.episodes[rows], some.steps[rows]] = beyond
     rewards[some.episodes, some.steps] = some.rewards
     furthest = np.maximum.accumulate(furthest, axis=1)
     discounts = log.discounts[: furthest.shape[1]]
@@ -93,9 +98,32 @@ def extrapolation(
         return np.array([(fresh * np.where(fresh > 0, gap, 0)).sum(axis=1).mean() for gap in gaps])
 
     doubt = np.minimum(furthest, 1) ** 2
-    near = at_stake(doubt, log.logged_returns, log.returns.unseen)
+    near = at_stake(doubt, _seen_returns(log), log.returns.unseen)
     below, above = np.maximum(near, at_stake(np.clip(furthest - 1, 0, 1), log.returns, (0, 0)))
     # A rollout that leaves late counts for as much as discounting leaves to it.
     mass = float((np.diff(doubt, axis=1, prepend=0.0) @ discounts).mean())
     distance = float(distances.mean() / max(support.typical, 1e-9))
     return Extrapolation(distance, Bound(float(below), float(above), mass))
+
+
+def _seen_returns(log: Log) -> ReturnRange:
+    """The range of the logged returns from each step or a later one, made twice as wide."""
+    data, allowed = log.data, log.logged_returns
+    if len(log.unfinished):
+        return allowed
+    low, high = np.zeros((2, data.horizon + 1))
+    np.minimum.at(low, data.steps, to_come := returns_to_go(data, log.gamma))
+    np.maximum.at(high, data.steps, to_come)
+    low, high = np.minimum.accumulate(low[::-1])[::-1], np.maximum.accumulate(high[::-1])[::-1]
+    pad = (high - low) / 2
+    return replace(
+        allowed, low=np.maximum(low - pad, allowed.low), high=np.minimum(high + pad, allowed.high)
+    )
+
+
+def returns_to_go(episodes: Dataset, gamma: float) -> Array:
+    from scipy.signal import lfilter
+
+    onward = np.r_[lfilter([1.0], [1.0, -gamma], episodes.rewards[::-1])[::-1], 0.0]
+    ends = episodes.offsets[1:][episodes.episodes]
+    return np.asarray(onward[:-1] - gamma ** (ends - np.arange(len(ends))) * onward[ends])

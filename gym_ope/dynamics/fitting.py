@@ -10,19 +10,19 @@ from gym_ope.dynamics.base import Dynamics
 from gym_ope.dynamics.extrapolation import SupportDistance
 from gym_ope.dynamics.functions import FunctionDynamics
 from gym_ope.dynamics.learned import LearnedDynamics, Rules
-from gym_ope.dynamics.learners import scikit
 from gym_ope.dynamics.motion import Changes, Family, Motion
 from gym_ope.dynamics.neighbours import LoggedStates
-from gym_ope.dynamics.selection import LINEAR, LOCAL_LINEAR, NEURAL, Ranked, rank
+from gym_ope.dynamics.neural import with_networks
+from gym_ope.dynamics.selection import LINEAR, LOCAL_LINEAR, Ranked, rank
 from gym_ope.dynamics.stitching import Nearest, Tabular
 from gym_ope.dynamics.transitions import Transitions
+from gym_ope.learners.scikit import is_regressor, scikit
 from gym_ope.nuisance.log import Log
-from gym_ope.nuisance.regressors import is_regressor
 from gym_ope.nuisance.states import count_actions
 
-_FAMILIES = {"linear": LINEAR, "local_linear": LOCAL_LINEAR, "neural": NEURAL}
+_FAMILIES = {"linear": LINEAR, "local_linear": LOCAL_LINEAR}
 _STITCHING: dict[str, Callable[[Transitions], Dynamics]] = {"nearest": Nearest, "tabular": Tabular}
-NAMES = ("auto", *_FAMILIES, *_STITCHING)
+NAMES = ("auto", *_FAMILIES, "neural", *_STITCHING)
 
 
 class Models:
@@ -56,7 +56,7 @@ class Models:
         why = f"the best of {len(self.ranked)} families" if len(self.ranked) > 1 else "exact"
         method = f"dynamics: {model.name}, {why} on held-out episodes (error {replayed.error:.2g})"
         if isinstance(model, LearnedDynamics):
-            method += f"; {model.rules.usual.name}"
+            method += f"; {model.payoff_name}"
         errors = {entry.model.name: entry.replay.error for entry in self.ranked}
         return {"method": method, "held_out_errors": errors}
 
@@ -78,6 +78,8 @@ class Models:
             and is_finite(log)
         ):
             return Tabular(self.transitions)  # No state is nearer than any other.
+        if name == "neural":
+            return with_networks(LearnedDynamics(Motion(self.changes, LINEAR), self.rules))
         if name in _STITCHING:
             return _STITCHING[name](self.transitions)
         return LearnedDynamics(Motion(self.changes, _FAMILIES[name]), self.rules)

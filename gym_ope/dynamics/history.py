@@ -91,6 +91,7 @@ class HistoryLog(Log):
         )
         super().__init__(widened, base.gamma)
         self.seed, self.returns, self.states = base.seed, base.returns, None
+        self.training = base.training
 
 
 def with_history(problem: Problem, traces: Mapping[str, int]) -> Problem | None:
@@ -120,7 +121,7 @@ class Remembering(Dynamics):
     def __init__(self, log: HistoryLog, model: Dynamics) -> None:
         super().__init__(model.transitions)
         self._history, self._model, self.is_slow = log.history, model, model.is_slow
-        self.name = model.name
+        self.name, self.is_ensemble, self.own_error = model.name, model.is_ensemble, model.own_error
 
     def predict(self, query: Query) -> Outcome:
         return self._remembered(query, self._model.predict(query))
@@ -140,7 +141,7 @@ class _TableWithHistory(Dynamics):
         super().__init__(models_of(log).transitions)
         self._history, self._rules = log.history, models_of(log).rules
         self._table = models_of(log.base).fit("tabular")
-        self.name = f"{self._table.name}; {self._rules.usual.name}"
+        self.name = f"{self._table.name}; {self._rules.usual.named()}"
 
     def predict(self, query: Query) -> Outcome:
         return self._outcome(query, None)

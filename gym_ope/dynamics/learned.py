@@ -1,15 +1,17 @@
 """A regression for the next state, joined to learned rules for reward and termination."""
 
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from gym_ope.batches import Array, Batch
 from gym_ope.dynamics.base import Dynamics, Outcome, Query
-from gym_ope.dynamics.motion import Motion
+from gym_ope.dynamics.motion import Changes, Motion
 from gym_ope.dynamics.noise import Noise, random_share
-from gym_ope.dynamics.payoff import Payoff
-from gym_ope.dynamics.transitions import Inputs, Transitions
+from gym_ope.dynamics.payoff import LEARNED, Given, Payoff
+from gym_ope.dynamics.transitions import Transitions
+from gym_ope.learners.cross_fitting import Examples, Inputs
 
 
 class Rules:
@@ -28,9 +30,14 @@ class Rules:
         return self.usual if teachers.all() else Payoff(self._transitions, teachers)
 
     def __call__(
-        self, query: Query, inputs: Inputs, after: Array, rng: np.random.Generator | None
+        self,
+        query: Query,
+        inputs: Inputs,
+        after: Array,
+        rng: np.random.Generator | None,
+        given: Given = LEARNED,
     ) -> tuple[Array, Array]:
-        rewards, ended = self.usual(inputs, after, query.fits, rng)
+        rewards, ended = self.usual(inputs, after, query.fits, rng, given)
         last = np.flatnonzero(query.steps == self._transitions.log.data.horizon - 1)
         if len(last) and self._closing is not self.usual:
             closing = self._closing(inputs.take(last), after[last], query.fits[last], rng)
@@ -44,6 +51,23 @@ class Rules:
         encode = self._transitions.coordinates.encode
         inputs = self._transitions.inputs(encode(query.observations), query.actions)
         return self(query, inputs, encode(after), rng)
+
+
+class Step(NamedTuple):
+    """The mean scaled changes, the units of their noise, and what is known of the payoff.
+
+    A column that `stays` exactly as it is with some chance has that change only otherwise.
+    """
+
+    changes: Array
+    deviations: Array | float = 1.0
+    payoff: Given = LEARNED
+    stays: Array | None = None
+
+    def mean(self, changes: Changes) -> Array:
+        if self.stays is None:
+            return self.changes
+        return np.asarray(self.changes + self.stays * (changes.none - self.changes))
 
 
 class LearnedDynamics(Dynamics):
@@ -60,25 +84,47 @@ class LearnedDynamics(Dynamics):
         return self._outcome(query, rng)
 
     def mean_states(self, query: Query) -> Array:
-        return self.motion(self._inputs(query), query.fits)
+        inputs, changes = self._inputs(query), self.motion.changes
+        return changes.apply(inputs.states, self.step(inputs, query.fits).mean(changes)[None])
+
+    def step(self, inputs: Inputs, members: Array) -> Step:
+        return Step(self.motion.predictor(inputs, members))
+
+    @property
+    def payoff_name(self) -> str:
+        return self.rules.usual.named()
 
     @cached_property
     def noise(self) -> Noise:
-        motion = self.motion
-        examples = motion.changes.examples.take(motion.checked)
+        motion, coordinates = self.motion, self.coordinates
+        examples = motion.changes.examples
         if motion.family.interpolates:
             return Noise(examples.inputs, np.zeros((1, 1)))
-        share = random_share(examples, motion.residuals) * self.coordinates.numeric
-        return Noise(examples.inputs, share * motion.residuals)
+        step = self.step(examples.inputs, examples.held_out_members)
+        residuals = (examples.targets - step.changes) / step.deviations
+        for column in [] if step.stays is None else np.flatnonzero(step.stays.any(axis=0)):
+            moved = np.abs(examples.targets[:, column] - motion.changes.none[column]) > 1e-9
+            residuals[~moved, column] = np.resize(residuals[moved, column], (~moved).sum())
+        shares = self.noise_shares(examples, examples.targets - step.mean(motion.changes))
+        return Noise(
+            examples.inputs, shares * coordinates.numeric * ~coordinates.binary * residuals
+        )
+
+    def noise_shares(self, examples: Examples, residuals: Array) -> Array:
+        return random_share(examples, residuals)
 
     def _inputs(self, query: Query) -> Inputs:
         return self.transitions.inputs(self.coordinates.encode(query.observations), query.actions)
 
     def _outcome(self, query: Query, rng: np.random.Generator | None) -> Outcome:
-        coordinates, inputs = self.coordinates, self._inputs(query)
-        noise = 0.0 if rng is None else self.noise(inputs, rng, self.motion.changes.n_draws)
-        after = self.motion(inputs, query.fits, noise)
+        coordinates, inputs, changes = self.coordinates, self._inputs(query), self.motion.changes
+        step = self.step(inputs, query.fits)
+        noise = 0.0 if rng is None else step.deviations * self.noise(inputs, rng, changes.n_draws)
+        after = changes.apply(inputs.states, step.changes[None] + noise)
+        if step.stays is not None:
+            draws = 0.5 if rng is None else rng.random(after.shape)
+            after = np.where(draws < step.stays, inputs.states, after)
         observations = coordinates.decode(after, rng)
         if not coordinates.is_reduced:
             after = coordinates.encode(observations)
-        return Outcome(observations, *self.rules(query, inputs, after, rng))
+        return Outcome(observations, *self.rules(query, inputs, after, rng, step.payoff))

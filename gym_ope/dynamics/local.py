@@ -6,8 +6,8 @@ import numpy as np
 
 from gym_ope.batches import Array
 from gym_ope.compiled import compiled
-from gym_ope.dynamics.neighbours import Neighbours, Predictor
-from gym_ope.dynamics.transitions import Examples, Inputs
+from gym_ope.dynamics.neighbours import Neighbours
+from gym_ope.learners.cross_fitting import Examples, Inputs, Predictor
 
 _LENGTH = 3.0  # of the kernel, in units of the distance to the furthest neighbour
 _LEVEL = 100.0  # prior variance of the local mean
@@ -39,7 +39,7 @@ def local_linear(examples: Examples) -> Predictor:
     return predict
 
 
-def kriging(examples: Examples, metric: Array, noise: float) -> Predictor:
+def kriging(examples: Examples, metric: Array, noise: float = 1e-7) -> Predictor:
     """A Gaussian process on each query's nearest examples: a plane plus a Matern 5/2 kernel."""
     neighbours = Neighbours(examples, metric, distinct=True)
     k = min(5 * len(metric) + 10, 40)

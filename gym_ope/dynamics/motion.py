@@ -1,21 +1,20 @@
 """The change of state in one step, learned by regression and held near the logged range."""
 
-from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from gym_ope.batches import Array
-from gym_ope.dynamics.neighbours import Predictor
-from gym_ope.dynamics.transitions import MOST_ROWS, Examples, Inputs, Transitions
+from gym_ope.dynamics.transitions import MOST_ROWS, Transitions
 from gym_ope.errors import LogError
+from gym_ope.learners.cross_fitting import Examples, Inputs, Learner, held_out
+from gym_ope.learners.encoder import Encoder
 
-Learner = Callable[[Examples], Predictor]
 _MOST_CIRCLE_COLUMNS = 64
-_MOST_RESIDUALS = 8000
 _ARRIVALS_AT_A_WALL = 20
 _DRAWS_AT_A_WALL = 8
+_ROUNDING = 1e-3  # of a change's deviation
 
 
 class Family(NamedTuple):
@@ -25,6 +24,25 @@ class Family(NamedTuple):
     learner: Learner
     is_slow: bool = False
     interpolates: bool = False
+
+
+class Law:
+    """The changes that are exactly linear: static columns, copies, counters and running sums."""
+
+    def __init__(self, examples: Examples, coordinates: Encoder) -> None:
+        design = np.column_stack([np.ones(len(examples.groups)), examples.inputs.joined()])
+        self._weights = np.linalg.lstsq(design.T @ design, design.T @ examples.targets, 1e-12)[0]
+        errs = np.abs(design @ self._weights - examples.targets).max(axis=0) > _ROUNDING
+        errs |= len(design) < 2 * design.shape[1]
+        self.columns: Array = ~np.isin(coordinates.entries, coordinates.entries[errs])
+        self._weights *= self.columns
+
+    def __call__(self, inputs: Inputs) -> Array:
+        return np.asarray(self._weights[0] + inputs.joined() @ self._weights[1:])
+
+    def effects(self, actions: Array) -> Array:
+        """The part of the changes that these encoded actions make."""
+        return np.asarray(actions @ self._weights[len(self._weights) - actions.shape[1] :])
 
 
 class Changes:
@@ -42,15 +60,22 @@ class Changes:
         deviation = changes.std(axis=0)
         self.scale = np.where(deviation > 1e-9, deviation, 1e-9)
         self.centre = changes.mean(axis=0)
-        self.examples = transitions.examples(
-            self.rows, inputs, (changes - self.centre) / self.scale
-        )
+        self.none = -self.centre / self.scale
+        targets = self.scaled(inputs.states, self.after)
+        self.examples = transitions.examples(self.rows, inputs, targets)
         self._walls = _walls(inputs.states, self.after)
         self._state_limits = _padded(np.vstack([inputs.states, self.after]), 3.0)
         for side, column, place in self._walls:
             self._state_limits[side][column] = place
         self._change_limits = _padded(self.examples.targets, 1.0)
         self._circles = _circles(self.after, transitions)
+
+    @cached_property
+    def law(self) -> Law:
+        return Law(self.examples, self.transitions.coordinates)
+
+    def scaled(self, states: Array, after: Array) -> Array:
+        return np.asarray((after - states - self.centre) / self.scale)
 
     @property
     def n_draws(self) -> int:
@@ -87,26 +112,12 @@ class Motion:
     def __init__(self, changes: Changes, family: Family) -> None:
         self.changes, self.family = changes, family
         self.predictor = family.learner(changes.examples)
-        step = len(changes.rows) // _MOST_RESIDUALS + 1
-        self.checked = np.arange(0, len(changes.rows), step)
-
-    def __call__(self, inputs: Inputs, members: Array, noise: Array | float = 0.0) -> Array:
-        return self.changes.apply(inputs.states, self.predictor(inputs, members)[None] + noise)
 
     @cached_property
     def residuals(self) -> Array:
-        """Held-out errors of the scaled changes, at the `checked` examples."""
+        """Held-out errors of the scaled changes."""
         examples = self.changes.examples
-        guesses = held_out(self.predictor, examples, self.checked)
-        return np.asarray(examples.targets[self.checked] - guesses)
-
-
-def held_out(predictor: Predictor, examples: Examples, rows: Array | None = None) -> Array:
-    """Predictions by the members that have not seen these examples."""
-    rows = np.arange(len(examples.groups)) if rows is None else rows
-    members = examples.held_out_members
-    parts = np.array_split(rows, len(rows) // 2048 + 1)
-    return np.concatenate([predictor(examples.inputs.take(part), members[part]) for part in parts])
+        return np.asarray(examples.targets - held_out(self.predictor, examples))
 
 
 def _clip(values: Array, low: Array, high: Array) -> Array:

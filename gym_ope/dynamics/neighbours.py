@@ -1,25 +1,17 @@
 """Searches among logged rows."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache
-from typing import TypeAlias
 
 import numpy as np
 from scipy.spatial import KDTree
 
-from gym_ope.batches import Array, Batch, leaves, take
-from gym_ope.dynamics.transitions import MOST_ROWS, Examples, Inputs, Transitions
-from gym_ope.nuisance.features import chunks, some_rows
+from gym_ope.batches import Array, Batch, by_value, chunks, leaves, some_rows, take
+from gym_ope.dynamics.transitions import MOST_ROWS, Transitions
+from gym_ope.learners.cross_fitting import Examples, Inputs
 from gym_ope.nuisance.states import number_rows
 
-# (inputs, the member for each row) -> (N, targets)
-Predictor: TypeAlias = Callable[[Inputs, Array], Array]
-TREE_DIMENSIONS = 16  # beyond this a k-d tree is slower than comparing every pair
-
-
-def by_value(keys: Array) -> Iterator[tuple[int, Array]]:
-    """Each distinct key, with the places that hold it."""
-    return ((int(key), np.flatnonzero(keys == key)) for key in np.flatnonzero(np.bincount(keys)))
+TREE_DIMENSIONS = 10  # beyond this a k-d tree is slower than comparing every pair
 
 
 def searcher(points: Array) -> Callable[[Array, int], tuple[Array, Array]]:

@@ -1,93 +1,147 @@
-"""An ensemble of small networks, one for each member, trained side by side."""
+"""Dynamics from networks, where each column is left to whatever predicts it best."""
 
-from itertools import pairwise
-from typing import Any
+from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 
 from gym_ope.batches import Array
-from gym_ope.dynamics import bases
-from gym_ope.dynamics.neighbours import Predictor, by_value
-from gym_ope.dynamics.ridge import ridge
-from gym_ope.dynamics.transitions import Examples, Inputs
-from gym_ope.extras import needs_extra
-from gym_ope.nuisance.folds import FOLDS
-from gym_ope.progress import track
+from gym_ope.dynamics.learned import LearnedDynamics, Step
+from gym_ope.dynamics.motion import Motion
+from gym_ope.dynamics.networks import MOST_CHECKED, Networks, Table
+from gym_ope.dynamics.noise import random_share
+from gym_ope.dynamics.payoff import Given
+from gym_ope.learners.cross_fitting import FOLDS, Examples, Inputs
+from gym_ope.learners.designs import deep_design, sparse_design
 
-_HIDDEN = (96, 96)
-_BATCH = 96
-_RATE, _DECAY = 1e-2, 0.1
-_ROUNDS, _UPDATES = 24, 50
-_PATIENCE = 6  # rounds without progress on held-out folds
-_CHECKED_ROWS = 512
-
-
-def neural(examples: Examples) -> Predictor:
-    """A linear fit, plus a network for what it leaves. Squared loss; stops on held-out error."""
-    linear, members = ridge(examples, bases.linear), range(len(examples.training))
-    joined, n_rows = examples.inputs.joined(), len(examples.groups)
-    low, high = joined.min(axis=0), joined.max(axis=0)
-    left = [examples.targets - linear(examples.inputs, np.full(n_rows, m)) for m in members]
-    layers = _train(examples, np.array(left, np.float32))
-
-    def predict(inputs: Inputs, members: Array) -> Array:
-        results, queries = linear(inputs, members), inputs.joined().clip(low, high)
-        for member, rows in by_value(members):
-            own = [(weights[member], biases[member]) for weights, biases in layers]
-            results[rows] += _forward(own, queries[rows].astype(np.float32), np.tanh)
-        return results
-
-    return predict
+_SIZEABLE = 0.01  # of a change's deviation
+_APART_ON_NOISE = 0.2  # how far networks differ, as a share of a residual that is all noise
+_LEAST_NOISE, _LEAST_OWN_ERROR = 0.5, 0.15
+_CLOSE_FIT = 0.05  # of a change's variance
+_FAR_BETTER = 0.7  # a share of the simpler model's typical error
 
 
-def _forward(layers: list[tuple[Any, Any]], values: Any, tanh: Any) -> Any:
-    """Takes arrays or tensors. The activation is x * sigmoid(2 x)."""
-    for weights, biases in layers[:-1]:
-        values = values @ weights + biases
-        values = values * (1 + tanh(values)) / 2
-    return values @ layers[-1][0] + layers[-1][1]
+class NeuralDynamics(LearnedDynamics):
+    """Exact laws come first. Each other column, the ending and the reward then take the `simple`
+    model or one of the `networks`, by held-out error."""
+
+    def __init__(self, simple: LearnedDynamics, networks: Sequence[Networks]) -> None:
+        super().__init__(simple.motion, simple.rules)
+        self._law, self._networks = self.motion.changes.law, networks
+        self.errors = self._column_errors()
+        self.choices = self.errors.argmin(axis=0)
+        self._payoff_choices = self._payoff_errors().argmin(axis=0)
+        self._used = np.setdiff1d(np.r_[self.choices, self._payoff_choices], 0)
+        self._is_sticky = any(
+            each.is_sticky[self.choices == place].any() for place, each in enumerate(networks, 1)
+        )
+        names = [simple.name, *(each.name for each in networks)]
+        self.name = " and ".join(names[place] for place in np.unique(self.choices)[::-1])
+        self.is_ensemble = len(self._used) > 0
+        self.is_slow = any(networks[place - 1].is_deep for place in self._used)
+
+    def step(self, inputs: Inputs, members: Array) -> Step:
+        changes, deviations = self._law(inputs), np.ones_like(inputs.states)
+        if (simple := (self.choices == 0) & ~self._law.columns).any():
+            changes[:, simple] = self.motion.predictor(inputs, members)[:, simple]
+        stays = np.zeros_like(changes) if self._is_sticky else None
+        payoff: list[Array | None] = [None] * len(self._payoff_choices)
+        for place in self._used:
+            found, own = self._networks[place - 1](inputs, members), self.choices == place
+            changes[:, own], deviations[:, own] = found.changes[:, own], found.deviations[:, own]
+            if stays is not None and found.stays is not None:
+                stays[:, own] = found.stays[:, own]
+            for part in np.flatnonzero(self._payoff_choices == place):
+                payoff[part] = found.payoff[part]
+        return Step(changes, deviations, Given(*payoff), stays)
+
+    @property
+    def payoff_name(self) -> str:
+        names = (None, *(each.name for each in self._networks))
+        return self.rules.usual.named(*(names[place] for place in self._payoff_choices))
+
+    def noise_shares(self, examples: Examples, residuals: Array) -> Array:
+        """Some of a network's own error is kept: rollouts without any are smoother than life."""
+        own = np.clip(1 - self._own_errors, _LEAST_NOISE, 1)
+        return np.where(self.choices > 0, own, random_share(examples, residuals))
+
+    @cached_property
+    def own_error(self) -> float:
+        shares = np.where(self.choices > 0, self._own_errors, 0)[~self._law.columns]
+        return max(float(shares.sum() / max(len(shares), 1)), _LEAST_OWN_ERROR * self.is_ensemble)
+
+    @cached_property
+    def _own_errors(self) -> Array:
+        """Networks that have seen different episodes differ where they err, but not on noise."""
+        changes = self.motion.changes
+        examples = changes.examples
+        guesses = np.array(
+            [
+                self.step(examples.inputs, np.full(len(examples.groups), 1 + fold)).mean(changes)
+                for fold in range(FOLDS)
+            ]
+        )
+        residuals = examples.targets - guesses[examples.groups, np.arange(len(examples.groups))]
+        apart = _typical(guesses.std(axis=0, ddof=1)) / _typical(residuals)
+        return np.asarray(np.clip(apart - _APART_ON_NOISE, 0, 1))
+
+    def _column_errors(self) -> Array:
+        """(models, columns) held-out errors, absolute times root mean square, by whole category."""
+        changes, entries = self.motion.changes, self.coordinates.entries
+        examples = changes.examples
+        query = examples.inputs, examples.held_out_members
+        guesses = [
+            self.motion.predictor(*query),
+            *(each(*query).mean(changes) for each in self._networks),
+        ]
+        misses, together = np.abs(guesses - examples.targets), entries[:, None] == entries
+        errors = (misses.mean(axis=1) @ together) * np.sqrt((misses**2).mean(axis=1) @ together)
+        # Where the last networks fit closely they win near ties, so that the columns agree.
+        errors[-1] *= np.where(errors[-1] < _CLOSE_FIT, 0.9, 1.0)
+        learned = np.array([np.ones(len(entries), bool), *(x.columns for x in self._networks)])
+        return np.where(learned, errors, np.inf)
+
+    def _payoff_errors(self) -> Array:
+        """(models, 3) held-out squared errors, of the parts of a `Given`."""
+        transitions, data = self.transitions, self.transitions.log.data
+        errors = np.zeros((1 + len(self._networks), len(Given._fields)))
+        for rows in transitions.in_chunks(transitions.some(transitions.log.pools[0], MOST_CHECKED)):
+            inputs, members = transitions.before(rows), transitions.held_out_members[rows]
+            simple = self.rules.usual.means(inputs, transitions.after(rows), members)
+            guesses = np.array([simple, *(each(inputs, members).payoff for each in self._networks)])
+            ended, rewards = data.terminated[rows], data.rewards[rows]
+            counted = np.array([np.ones(len(rows)), ~ended, ended])
+            errors += (counted * (guesses - [ended, rewards, rewards]) ** 2).sum(axis=2)
+        return errors
 
 
-def _train(examples: Examples, targets: Array) -> list[tuple[Array, Array]]:
-    with needs_extra("sb3", "A neural model"):
-        import torch
+def with_networks(simple: LearnedDynamics) -> NeuralDynamics:
+    """Small networks come first. Deep ones follow where the error is not mostly noise.
 
-    rng, count = np.random.default_rng(0), len(targets)
-    inputs = torch.from_numpy(examples.inputs.joined().astype(np.float32))
-    sizes = (inputs.shape[1], *_HIDDEN, targets.shape[2])
-    best = [
-        (rng.normal(0, fan_in**-0.5, (count, fan_in, size)), np.zeros((count, 1, size)))
-        for fan_in, size in pairwise(sizes)
-    ]
-    best[-1][0][:] = 0  # so training starts from the linear fit
-    layers: list[Any] = [
-        tuple(torch.tensor(part, dtype=torch.float32, requires_grad=True) for part in layer)
-        for layer in best
-    ]
-    parameters = [part for layer in layers for part in layer]
-    optimiser = torch.optim.AdamW(parameters, _RATE, weight_decay=_DECAY, fused=True)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, _ROUNDS)
+    Otherwise the small ones are trained again, without the columns that only distracted them.
+    """
+    changes, log = simple.motion.changes, simple.transitions.log
+    table, n_rows = Table(changes, ~changes.law.columns), log.data.n_steps
+    design = sparse_design(n_rows, log.training)
+    model = NeuralDynamics(simple, [small := Networks(table, design)])
+    examples, residuals = changes.examples, simple.motion.residuals
+    left = examples.targets - small(examples.inputs, examples.held_out_members).mean(changes)
+    gains = (_typical(left) / _typical(residuals))[table.numbers]
+    if (gains < _FAR_BETTER).any() or leaves_own_error(simple.motion):
+        deep = Networks(table, deep_design(n_rows, table.inputs.shape[1], log.training))
+        return NeuralDynamics(simple, [small, deep])
+    if ((helped := model.choices == 1) != table.columns).any():
+        return NeuralDynamics(simple, [Networks(Table(changes, helped), design)])
+    return model
 
-    def losses(pools: list[Array], size: int, draws: np.random.Generator) -> Any:
-        rows = np.array([pool[draws.integers(len(pool), size=size)] for pool in pools])
-        wanted = torch.from_numpy(targets[np.arange(count)[:, None], rows])
-        return (_forward(layers, inputs[rows], torch.tanh) - wanted).square().mean(dim=(1, 2))
 
-    seen = [examples.rows_of(member) for member in range(count)]
-    inverted = examples._replace(training=~examples.training)
-    unseen = [inverted.rows_of(member) for member in range(count)]
-    history: list[float] = []
-    with torch.enable_grad():
-        for _ in track(range(_ROUNDS + 1), "Training dynamics"):
-            checked = losses(unseen, _CHECKED_ROWS, np.random.default_rng(0))
-            history.append(checked[1 : 1 + FOLDS].mean().item())
-            if history[-1] <= min(history):
-                best = [tuple(part.detach().numpy().copy() for part in layer) for layer in layers]
-            if len(history) > _ROUNDS or len(history) - np.argmin(history) > _PATIENCE:
-                break
-            for _ in range(_UPDATES):
-                optimiser.zero_grad()
-                losses(seen, _BATCH, rng).sum().backward()
-                optimiser.step()
-            schedule.step()
-    return best
+def leaves_own_error(motion: Motion) -> bool:
+    """Whether neighbouring rows share a sizeable error, in any column."""
+    examples, residuals = motion.changes.examples, motion.residuals
+    is_sizeable = (residuals.std(axis=0) > _SIZEABLE) & ~motion.changes.law.columns
+    return bool((is_sizeable & (random_share(examples, residuals) < 0.5)).any())
+
+
+def _typical(errors: Array) -> Array:
+    """Each column's geometric mean, which impacts and other outliers hardly move."""
+    return np.asarray(np.exp(np.log(np.abs(errors) + _SIZEABLE / 10).mean(axis=0)))

@@ -4,9 +4,9 @@ import numpy as np
 
 from gym_ope.batches import Array
 from gym_ope.dynamics.neighbours import Neighbours
-from gym_ope.dynamics.transitions import Examples, Inputs
-from gym_ope.dynamics.trees import grow_tree
 from gym_ope.inference.constants import SURPRISING
+from gym_ope.learners.cross_fitting import Examples, Inputs
+from gym_ope.learners.trees import grow_tree
 
 _PROBES = 2000
 _TREE_ROWS = 5000
@@ -26,16 +26,6 @@ def random_share(examples: Examples, residuals: Array) -> Array:
     own, other = residuals[rows], residuals[nearest[1][:, 0]]
     unshared = ((own - other) ** 2).sum(axis=0) / np.maximum((own**2 + other**2).sum(axis=0), 1e-30)
     return np.asarray(sizeable * np.clip((unshared - 0.3) / 0.4, 0, 1))
-
-
-def precisions(inputs: Inputs, residuals: Array, at: Inputs) -> Array:
-    """Weights with mean 1 for each target: the inverse of its local noise variance, softened."""
-    joined, queries, columns = inputs.joined(), at.joined().astype(np.float32), []
-    for sizes in np.abs(residuals).T:
-        roots = grow_tree(joined, np.sqrt(sizes), None, min_samples_leaf=60, max_depth=5)
-        variances = roots.predict(queries).ravel() ** 4
-        columns.append(1 / (variances + 0.02 * variances.mean() + 1e-30))
-    return np.asarray(np.transpose(columns) / np.mean(columns, axis=1))
 
 
 class Noise:

@@ -15,15 +15,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gym_ope.batches import Array, Batch, leaves, take
+from gym_ope.batches import Array, Batch, by_value, chunks, leaves, some_rows, take
 from gym_ope.data import Dataset
 from gym_ope.dynamics.base import Dynamics
+from gym_ope.dynamics.extrapolation import returns_to_go
 from gym_ope.dynamics.fitting import models_of
 from gym_ope.dynamics.history import HistoryLog
-from gym_ope.dynamics.neighbours import by_value, searcher
+from gym_ope.dynamics.neighbours import searcher
 from gym_ope.dynamics.simulation import Rollouts, explore
 from gym_ope.inference.ladder import Balance, Residuals
-from gym_ope.nuisance.features import RadialBasis, chunks, some_rows
+from gym_ope.nuisance.features import RadialBasis, time_basis
 from gym_ope.nuisance.log import Log
 from gym_ope.nuisance.problem import Problem
 from gym_ope.nuisance.ratios import ActionWeights
@@ -32,7 +33,6 @@ MOST_ROWS, _MOST_VALUES = 400_000, 2**27  # of the log, and of its observations
 _SIMULATED_ROWS = 12_000
 _ROWS_A_FEATURE, _MOST_FEATURES = 40, 64
 _DRAWS = 200_000  # in all, for the model's expectations
-_TIME_SCALES = 4
 _PENALTIES = np.geomspace(1e-2, 1e5, 15)
 
 
@@ -91,7 +91,7 @@ class Features:
 
     def _parts(self, observations: Batch) -> tuple[Array, Array]:
         """All the features, and the linear ones. The history counts only as a sum of effects."""
-        encoded = self._base.encoder(self._plain(observations)).astype(np.float32)
+        encoded = self._base.encoder.encode(self._plain(observations)).astype(np.float32)
         if self._log is self._base:
             return self._basis(encoded), encoded / 2
         history = (observations[1] - self._history[0]) / self._history[1]
@@ -121,16 +121,19 @@ def correction(
     mass = inside * log.discounts[steps] * simulated.n_steps / len(some) / len(simulated)
     totals = features.pairs(simulated, some).T @ (mass[:, None] * _loadings(log, steps))
 
-    balance = Balance(features.logged_pairs, weights.ratios[rows])
+    # The tests of the past weigh the present action only as far as that doubles their variance.
+    # So does the correction among many actions, where models share strength across them.
+    full = weights.ratios[rows]
+    tempered = 1 + (full - 1) / max(full.std(), 1)
+    shares_strength = models_of(log).transitions.n_cells == 1
+    balance = Balance(features.logged_pairs, tempered if shares_strength else full)
     ratios, left = balance.ratios(totals), errors - balance.fitted(errors)
     terms = np.einsum("nc,nc->n", ratios, left) / np.maximum(1 - balance.leverage(), 0.1)
     influence = np.bincount(data.episodes[rows], terms, len(data)) * len(data)
-    # The tests of the past weigh the present action only as far as that doubles their variance.
-    loadings, tempered = _loadings(log, data.steps[rows]), weights.ratios[rows]
-    if (unevenness := tempered.std()) > 1:
-        tempered = 1 + (tempered - 1) / unevenness
+    if full.std() > 1 and not shares_strength:
         balance = Balance(features.logged_pairs, tempered)
         left = errors - balance.fitted(errors)
+    loadings = _loadings(log, data.steps[rows])
     residuals = Residuals(
         episodes=data.episodes[rows],
         steps=data.steps[rows],
@@ -178,16 +181,9 @@ def _experts_at(log: Log, simulated: Dataset, experts: Array) -> Array:
     return np.asarray(experts[some][search(transitions.before(rows).joined(), 1)[1][:, 0]])
 
 
-def _time_basis(log: Log, steps: Array) -> Array:
-    """Curves that rise from 0 at the horizon, each over a time scale of its own."""
-    horizon = log.data.horizon
-    scales = np.geomspace(0.5, log.discounts.sum(), min(_TIME_SCALES, horizon))
-    return np.asarray(-np.expm1((steps[:, None] - horizon) / scales))
-
-
 def _loadings(log: Log, steps: Array) -> Array:
     """What each of a row's errors adds to its residual at these steps."""
-    return np.column_stack([np.ones(len(steps)), log.gamma * _time_basis(log, steps + 1)])
+    return np.column_stack([np.ones(len(steps)), log.gamma * time_basis(log, steps + 1)])
 
 
 def _value_coefficients(problem: Problem, model: Dynamics, simulated: Dataset) -> Array:
@@ -203,8 +199,8 @@ def _value_coefficients(problem: Problem, model: Dynamics, simulated: Dataset) -
             np.repeat(np.broadcast_to(first_steps, len(episodes)), episodes.lengths)
             + episodes.steps
         )[rows]
-        states, clock = features.states(take(episodes.observations, rows)), _time_basis(log, steps)
-        returns, halves = _returns_to_go(episodes, log.gamma)[rows], episodes.episodes[rows] % 2
+        states, clock = features.states(take(episodes.observations, rows)), time_basis(log, steps)
+        returns, halves = returns_to_go(episodes, log.gamma)[rows], episodes.episodes[rows] % 2
         for half in (halves == 0, halves == 1):
             design = (states[half, :, None] * clock[half, None]).reshape(
                 half.sum(), states.shape[1] * clock.shape[1]
@@ -223,11 +219,3 @@ def _value_coefficients(problem: Problem, model: Dynamics, simulated: Dataset) -
     penalty = np.diag(_PENALTIES[losses.argmin()] / scale**2)
     coefficients = np.linalg.solve(gram + other_gram + penalty, moment + other_moment)
     return np.asarray(coefficients.reshape(states.shape[1], -1))
-
-
-def _returns_to_go(episodes: Dataset, gamma: float) -> Array:
-    from scipy.signal import lfilter
-
-    onward = np.r_[lfilter([1.0], [1.0, -gamma], episodes.rewards[::-1])[::-1], 0.0]
-    ends = episodes.offsets[1:][episodes.episodes]
-    return np.asarray(onward[:-1] - gamma ** (ends - np.arange(len(ends))) * onward[ends])

@@ -6,25 +6,17 @@ from functools import partial
 import numpy as np
 
 from gym_ope.batches import Array
-from gym_ope.dynamics import bases
-from gym_ope.dynamics.candidates import (
-    Candidate,
-    best,
-    examples_at,
-    sample_rows,
-    viewed,
-    views,
-)
-from gym_ope.dynamics.learners import constant
-from gym_ope.dynamics.motion import Learner
+from gym_ope.dynamics.candidates import examples_at, sample_rows, views
 from gym_ope.dynamics.noise import Noise, random_share
-from gym_ope.dynamics.ridge import Basis, ridge
-from gym_ope.dynamics.transitions import Examples, Inputs, Transitions
-from gym_ope.dynamics.trees import boosted, tree
+from gym_ope.dynamics.transitions import Transitions
+from gym_ope.learners import bases
+from gym_ope.learners.cross_fitting import Examples, Inputs, Learner
+from gym_ope.learners.ridge import Basis, ridge
+from gym_ope.learners.scikit import constant
+from gym_ope.learners.selection import Candidate, best, viewed
+from gym_ope.learners.trees import Tree
 
 _USUAL_ROWS = 8000
-_ROWS_FOR_BOOSTING = 300
-_POOR_FIT = 0.1  # a share of the reward's variance
 _EXACT = 1e-9  # a share of the variance that no further family is tried for
 
 
@@ -39,28 +31,31 @@ class Reward:
         # A reward that keeps returning to its extreme is taken to be bounded there.
         ends = np.array([rewards.min(), rewards.max()])
         recurs = (rewards[:, None] == ends).mean(axis=0) > max(0.05, 1 / len(rewards))
+        self._is_binary = bool(recurs.all() and np.isin(rewards, ends).all())
         padded = ends + np.ptp(ends) * np.array([-3, 3]) * ~recurs
         self._limits = padded.clip(*(data.reward_range or (-np.inf, np.inf)))
         sample = sample_rows(transitions, teachers, [data.terminated, abs(scaled) > 3], _USUAL_ROWS)
         examples = examples_at(transitions, *sample, scaled)
         fit = best(examples, _families(transitions, examples), _EXACT)
-        if len(examples.groups) >= _ROWS_FOR_BOOSTING and fit.residuals.var() > _POOR_FIT:
-            # Slow to fit, but it finds the few columns that matter in a noisy reward.
-            view, columns = list(by_name.items())[-1]
-            flagged = np.r_[columns, 2 * transitions.coordinates.width]
-            rival = best(examples, [Candidate(f"boosted trees on {view}", flagged, boosted)], 0.0)
-            fit = min(fit, rival, key=lambda each: each.loss)
         columns = fit.columns if len(fit.columns) else by_name["the state"]
         share = random_share(viewed(examples, columns), fit.residuals)
         self._fit, self._noise = fit, Noise(examples.inputs, share * fit.residuals)
         self.name, self.error = fit.name, fit.loss * self._scale**2
 
-    def __call__(self, wide: Inputs, members: Array, rng: np.random.Generator | None) -> Array:
+    def __call__(
+        self,
+        wide: Inputs,
+        members: Array,
+        rng: np.random.Generator | None = None,
+        means: Array | None = None,
+    ) -> Array:
         """With `rng`, a step down or up that stays within the limits and keeps the mean."""
-        means: Array = (self._centre + self._scale * self._fit(wide, members)).clip(*self._limits)
+        if means is None:
+            means = self._centre + self._scale * self._fit(wide, members)
+        means = means.clip(*self._limits)
         if rng is None or not self._noise.size:
             return means
-        size = self._scale * np.abs(np.ravel(self._noise(wide, rng)))
+        size = np.inf if self._is_binary else self._scale * abs(np.ravel(self._noise(wide, rng)))
         low, high = self._limits
         down, up = np.minimum(size, means - low), np.minimum(size, high - means)
         rises = rng.random(len(means)) * (down + up) < down
@@ -92,11 +87,16 @@ def _families(transitions: Transitions, examples: Examples) -> Iterator[Candidat
         yield Candidate(f"radial in {view}", columns, _ridge(bumps))
     view, columns = list(by_name.items())[-1]
     if is_narrow and len(by_name) > 1:
+        if bases.count_terms(viewed(examples, columns), 2) <= 130:
+            costs = _ridge(
+                partial(bases.with_moves, make_basis=partial(bases.polynomial, degree=2))
+            )
+            yield Candidate("degree 2 and the size of each change", columns, costs)
         curves = {"an additive": bases.additive, "a radial": bumps}
         for name, basis in curves.items():
             progress = _ridge(partial(bases.difference, make_basis=basis))
             yield Candidate(f"the change in {name} potential", columns, progress)
-    yield Candidate(f"thresholds on {view}", columns, partial(tree, max_leaf_nodes=32))
+    yield Candidate(f"thresholds on {view}", columns, partial(Tree, max_leaf_nodes=32))
 
 
 def _ridge(basis: Callable[[Examples], Basis]) -> Learner:

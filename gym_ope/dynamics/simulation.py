@@ -10,6 +10,7 @@ from gym_ope.batches import Array, Batch, concatenate, take
 from gym_ope.data import Dataset
 from gym_ope.dynamics.base import Dynamics, Outcome, Query
 from gym_ope.dynamics.fitting import models_of
+from gym_ope.learners.cross_fitting import FOLDS
 from gym_ope.nuisance.problem import Problem
 from gym_ope.policies import Context, decide
 from gym_ope.progress import track
@@ -95,6 +96,20 @@ def roll_out(problem: Problem, model: Dynamics, count: int | None = None) -> Rol
     return run(starts.repeat(repeats)) if repeats > 1 else first
 
 
+def member_gaps(problem: Problem, model: Dynamics, rollouts: Rollouts) -> Array:
+    """How much more each member of an ensemble earns alone, from some of the same starts."""
+    starts, means = rollouts.by_start()
+    count = max(len(rollouts.starts) // (2 * FOLDS), _FEWEST_STARTS)
+    places = np.resize(problem.log.rng("members").permutation(len(starts)), count)
+    rng = problem.log.rng("rollouts")
+
+    def step(move: Move) -> Outcome:
+        return model.sample(move.query._replace(members=1 + move.rollouts // count), rng)
+
+    alone = simulate(problem, step, np.tile(starts[places], FOLDS), problem.log.rng("actions"))
+    return np.asarray(alone.returns.reshape(FOLDS, count).mean(axis=1) - means[places].mean())
+
+
 def explore(problem: Problem, model: Dynamics) -> tuple[Dataset, Array]:
     """Rollouts of the target from random logged rows, and the steps of those rows."""
     log, data = problem.log, problem.data
@@ -107,7 +122,8 @@ def explore(problem: Problem, model: Dynamics) -> tuple[Dataset, Array]:
 
 def step_budget(model: Dynamics) -> int:
     """How many simulated steps are spent on reducing rollout noise."""
-    return min(100_000 if model.is_slow else 500_000, _MOST_VALUES // model.coordinates.size)
+    steps = 100_000 if model.is_slow else 150_000 if model.is_ensemble else 500_000
+    return min(steps, _MOST_VALUES // model.coordinates.size)
 
 
 def _sampling(problem: Problem, model: Dynamics) -> Step:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gym_ope.batches import Array, distinct_rows, take
+from gym_ope.batches import Array, by_value, distinct_rows, take
 from gym_ope.dynamics.base import Dynamics, Outcome, Query
-from gym_ope.dynamics.neighbours import LoggedStates, Neighbours, by_value, fingerprints
+from gym_ope.dynamics.neighbours import LoggedStates, Neighbours, fingerprints
 from gym_ope.dynamics.transitions import Transitions
 from gym_ope.errors import LogError
 from gym_ope.nuisance.states import count_actions, number_actions, number_rows

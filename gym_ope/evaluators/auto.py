@@ -1,6 +1,7 @@
 """The default evaluator: the best model that the log offers, checked against that log."""
 
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 from gym_ope.data import Dataset
@@ -9,7 +10,12 @@ from gym_ope.evaluators.base import Evaluator
 from gym_ope.evaluators.checking import referee_of
 from gym_ope.evaluators.checks import concluded
 from gym_ope.inference import Estimate
+from gym_ope.learners.designs import Training
+from gym_ope.nuisance.log import Log
 from gym_ope.nuisance.problem import Problem
+from gym_ope.nuisance.tabulation import is_tabular
+
+_MOST_EFFORT = 1000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +28,10 @@ class Auto(Evaluator[Estimate]):
     the model is fitted again with it. One-step logs get cross-fitted `DR`. It assumes that the log
     holds all that the behaviour saw. `diagnostics["method"]` says what was used.
 
+    Args:
+        effort: A factor on how long networks train. More helps on physics and on large logs.
+        device: Where they run, as torch names it, such as "cuda".
+
     >>> import gym_ope
     >>> uniform = gym_ope.reference_policy("SparseGrid-v0", "uniform")
     >>> data = gym_ope.collect("SparseGrid-v0", uniform, 500, seed=0)
@@ -31,7 +41,24 @@ class Auto(Evaluator[Estimate]):
     (45, 'reliable')
     """
 
+    effort: float = 1.0
+    device: str = "cpu"
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.effort, Real) or not 0 < self.effort <= _MOST_EFFORT:
+            raise ValueError(
+                f"effort={self.effort!r} is not a number above 0 and at most {_MOST_EFFORT}. "
+                "Give 4 for four times the default's training, or 0.25 for a quarter."
+            )
+        if self.device != "cpu":
+            from gym_ope.learners.network import checked_device
+
+            checked_device(self.device)
+
     def estimate(self, problem: Problem) -> Estimate:
+        training = Training(self.effort, str(self.device))
+        if training != problem.log.training and not is_tabular(problem):
+            problem = Problem(problem.log.shared(Log.trained_with, training), problem.policy)
         return concluded(problem, referee_of(problem).evidence)
 
 

@@ -14,7 +14,7 @@ from gym_ope.dynamics.fitting import is_finite, models_of
 from gym_ope.dynamics.history import HistoryLog, history_model, with_history, without_history
 from gym_ope.dynamics.replay import replay
 from gym_ope.dynamics.residuals import correction
-from gym_ope.dynamics.simulation import roll_out
+from gym_ope.dynamics.simulation import member_gaps, roll_out
 from gym_ope.evaluators.simulated import outside_the_data, rollout_evidence
 from gym_ope.evaluators.table import (
     MOST_TESTED,
@@ -25,8 +25,15 @@ from gym_ope.evaluators.table import (
 from gym_ope.evaluators.weighted import weighted_evidence
 from gym_ope.inference import Bound, Concern, Evidence, ladder
 from gym_ope.inference.conclusion import interval_of, width_of
-from gym_ope.inference.constants import NOTICEABLE_MASS, SUSPICIOUS, TOO_FEW_EPISODES
+from gym_ope.inference.constants import (
+    ENSEMBLE_ERROR,
+    ERROR_MEMORY,
+    NOTICEABLE_MASS,
+    SUSPICIOUS,
+    TOO_FEW_EPISODES,
+)
 from gym_ope.inference.evidence import OUTSIDE, UNTRIED, mixture
+from gym_ope.nuisance.learners import suits_ridge
 from gym_ope.nuisance.problem import Problem
 from gym_ope.nuisance.tabulation import is_tabular
 
@@ -77,10 +84,12 @@ class Referee:
         if problem.log.is_one_step:
             outcomes = problem.log.outcomes
             control, name = outcomes.control(problem), outcomes.name
-        elif bare.size >= TOO_FEW_EPISODES:
+        elif bare.size < TOO_FEW_EPISODES:
+            return None
+        elif is_tabular(problem) or suits_ridge(problem.log):
             control, name = problem.held_out_values().control, problem.held_out_values().name
         else:
-            return None
+            return bare.noting(method="weighted PDIS")
         robust = weighted_evidence(problem, control, normalised=True, ratios=ratios)
         # A regression that has run away adds noise, where it should remove it.
         if bare.standard_error < robust.standard_error / 2:
@@ -218,9 +227,16 @@ def checked_rollouts(
 ) -> Checked:
     """The mean return of `rollouts`, which `models` of the `posed` problem made, corrected."""
     found = correction(posed, models, rollouts, problem.action_weights)
+    gaps = [
+        member_gaps(posed, model, rollouts)
+        for model in models
+        if model.is_ensemble and len(models) == 1
+    ]
     rollouts = rollouts._replace(trajectories=without_history(rollouts.trajectories, problem.data))
     spread = _spread(problem, float(rollouts.returns.mean()), float(rollouts.returns.std()))
     evidence = rollout_evidence(problem, rollouts, found, spread, models)
+    for own in gaps:
+        evidence = evidence.adding(doubts={"ensemble": own * ENSEMBLE_ERROR / sqrt(len(own))})
     if not any(model.is_fitted for model in models):
         evidence = replace(evidence, limits=(-inf, inf)).adding(bounds={UNTRIED: Bound(0, 0)})
     elif is_tabular(problem) and (referee := referee_of(problem)).uses_table:
@@ -236,7 +252,8 @@ def checked_rollouts(
             "log the hidden variables if you can."
         )
         evidence = evidence.adding(Concern("caution", text))
-    checked = _against_past(problem, evidence, found.residuals, found.residuals, spread)
+    own_error = max(model.own_error for model in models)
+    checked = _against_past(problem, evidence, found.residuals, found.residuals, spread, own_error)
     return checked._replace(posed=posed, rollouts=rollouts)
 
 
@@ -258,15 +275,18 @@ def _against_past(
     residuals: ladder.Residuals,
     tested: ladder.Residuals,
     spread: float,
+    own_error: float = 0.0,
 ) -> Checked:
+    """A model's `own_error` lasts from step to step, so the past predicts a little of it."""
     if not residuals.steps.any():
         return Checked(evidence, {}, problem)
-    tests = ladder.history_tests(tested)
+    margin = own_error * ERROR_MEMORY * sqrt(len(tested.steps))
+    tests = {trace: max(z - margin, 0.0) for trace, z in ladder.history_tests(tested).items()}
     if is_tabular(problem):
         tests[_TRAIT, 0] = clustered_surprises(problem)
     statistic = ladder.strongest(list(tests.values()))
     scores = ladder.past_bias(residuals, len(problem.data))
-    checked = ladder.checked_against_past(evidence, scores, statistic, spread)
+    checked = ladder.checked_against_past(evidence, scores, statistic, spread, margin)
     share = min(statistic / sqrt(len(tested.steps)), 1.0)
     return Checked(
         checked.noting(history_evidence=statistic, history_dependence=share), tests, problem

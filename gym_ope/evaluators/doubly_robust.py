@@ -11,11 +11,11 @@ from gym_ope.evaluators.checks import concluded
 from gym_ope.evaluators.weighted import WeightedEvaluator, scorer
 from gym_ope.inference import Estimate
 from gym_ope.inference.kernel import Control
-from gym_ope.nuisance.fitting import fit_values
-from gym_ope.nuisance.folds import FOLDS
+from gym_ope.learners.cross_fitting import FOLDS
+from gym_ope.nuisance.fitting import fit_chosen_values
 from gym_ope.nuisance.problem import Problem
 from gym_ope.nuisance.shaping import Design, LinearControl, least_variance, state_features
-from gym_ope.nuisance.values import Values
+from gym_ope.nuisance.values import Fitted
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,10 +45,10 @@ class DR(WeightedEvaluator[Estimate]):
     def control(self, problem: Problem) -> Control:
         return self._values(problem).control
 
-    def _values(self, problem: Problem) -> Values:
+    def _values(self, problem: Problem) -> Fitted:
         if self.regressor is None:
             return problem.held_out_values(self.n_folds)
-        return fit_values(problem, problem.log.folds(self.n_folds), self.regressor)
+        return fit_chosen_values(problem, problem.log.folds(self.n_folds), self.regressor)
 
 
 @dataclass(frozen=True, kw_only=True)

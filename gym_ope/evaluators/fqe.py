@@ -9,10 +9,10 @@ from gym_ope.evaluators.base import Evaluator
 from gym_ope.evaluators.checking import referee_of
 from gym_ope.evaluators.checks import concluded
 from gym_ope.inference import Estimate, Evidence, ladder
-from gym_ope.nuisance.fitting import check_regressor, fit_values
+from gym_ope.nuisance.fitting import check_regressor, fit_chosen_values
 from gym_ope.nuisance.problem import Problem
 from gym_ope.nuisance.tabulation import is_tabular
-from gym_ope.nuisance.values import Values, bellman_residuals
+from gym_ope.nuisance.values import Fitted, bellman_residuals
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,14 +41,14 @@ class FQE(Evaluator[Estimate]):
         check_regressor(self.regressor)
         posed = problem if referee.is_bandit else referee.model.posed
         if self.regressor is None:
-            values = posed.held_out_values()
+            values: Fitted = posed.held_out_values()
         else:
-            values = fit_values(posed, posed.log.everything, self.regressor)
+            values = fit_chosen_values(posed, posed.log.everything, self.regressor)
         evidence = referee.spanned_by(_corrected(problem, values))
         return concluded(problem, evidence.noting(method=f"Q from {values.name}"))
 
 
-def _corrected(problem: Problem, values: Values) -> Evidence:
+def _corrected(problem: Problem, values: Fitted) -> Evidence:
     """`v_0`, plus the residuals under the action's ratio and the past ones' to first order."""
     log, data, shifts = problem.log, problem.data, problem.action_weights.shifts
     starts, count = values.control.v[data.offsets[:-1]], len(data)

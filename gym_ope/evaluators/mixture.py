@@ -3,23 +3,24 @@
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from math import inf
+from math import hypot, inf
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 
-from gym_ope.batches import Array
+from gym_ope.batches import Array, some_rows
 from gym_ope.dynamics import Rollouts, check_model, simulate
 from gym_ope.dynamics.history import without_history
 from gym_ope.dynamics.mixture.bound import return_bounds
 from gym_ope.dynamics.mixture.panel import Panel, convene
-from gym_ope.dynamics.mixture.planner import Greedy, Planner
+from gym_ope.dynamics.mixture.planner import Greedy, Loyal, Planner
 from gym_ope.dynamics.mixture.record import best_record
 from gym_ope.evaluators.base import Evaluator
+from gym_ope.evaluators.checking import referee_of
 from gym_ope.evaluators.checks import concluded
 from gym_ope.evaluators.rollout import RolloutEstimate, chosen_model_evidence, with_needed_history
-from gym_ope.nuisance.features import some_rows
+from gym_ope.inference.constants import SUSPICIOUS
 from gym_ope.nuisance.problem import Problem
 
 _MOST_STEPS = 200_000  # simulated, where there are more logged starts than that allows
@@ -79,18 +80,28 @@ class Mixture(Evaluator[MixtureEstimate]):
         panel = convene(posed.log, self.experts, self.metric, self.true_model, self.lipschitz)
         step = self.chooser(posed, panel)
         rollouts = simulate(posed, step, self._starts(posed, panel, step.is_random), step.rng)
+        rollouts = self.safeguarded(problem, posed, panel, rollouts)
         return _mixture_estimate(problem, posed, panel, rollouts, self.true_model is not None)
 
     @abstractmethod
     def chooser(self, problem: Problem, panel: Panel) -> Greedy:
         """The step function, which picks an expert for each running rollout."""
 
+    def safeguarded(
+        self, problem: Problem, posed: Problem, panel: Panel, mixed: Rollouts
+    ) -> Rollouts:
+        """The rollouts to report."""
+        return mixed
+
     def _starts(self, problem: Problem, panel: Panel, is_random: bool) -> Array:
         data, rng = problem.data, problem.log.rng("starts")
         if self.n_rollouts is not None:
             return np.sort(np.resize(rng.permutation(len(data)), self.n_rollouts))
         length = np.sqrt(data.lengths.mean() * data.horizon)  # The target's may be longer.
-        steps = min(_MOST_STEPS, _MOST_VALUES // panel.experts[0].coordinates.size)
+        steps = min(
+            _MOST_STEPS // (4 if panel.is_slow else 1),
+            _MOST_VALUES // panel.experts[0].coordinates.size,
+        )
         starts = some_rows(len(data), max(int(steps / length), _FEWEST_STARTS), rng)
         repeats = int(min(steps, _REPEATED_STEPS) / length / len(starts)) if is_random else 1
         return starts.repeat(np.clip(repeats, 1, _MOST_REPEATS))
@@ -168,11 +179,29 @@ class MCTSMoE(Mixture):
         depth = self.depth or problem.data.horizon
         return Planner(problem, panel, self.handicaps(panel), self.budget, depth)
 
+    def safeguarded(
+        self, problem: Problem, posed: Problem, panel: Panel, mixed: Rollouts
+    ) -> Rollouts:
+        """A small bound is not a small error. So where the log refutes the plan's value, any
+        expert that comes nearer on its own takes the plan's place."""
+        if self.true_model is not None or self.switch_penalty == 1:
+            return mixed
+        checked = referee_of(problem).evidence
+        if abs(mixed.returns.mean() - checked.value) <= SUSPICIOUS * hypot(
+            checked.standard_error, checked.doubt
+        ):
+            return mixed
+        steps = (Loyal(posed, panel, expert) for expert in range(len(panel.experts)))
+        alone = [simulate(posed, step, mixed.starts, step.rng) for step in steps]
+        return min([mixed, *alone], key=lambda own: abs(own.returns.mean() - checked.value))
+
     def handicaps(self, panel: Panel) -> Array:
         """The factor on each expert's errors in the search."""
         if self.true_model is not None or self.switch_penalty == 1:
             return np.ones(len(panel.experts))
-        is_best = np.arange(len(panel.experts)) == best_record(panel.atlas, panel.experts)
+        best = best_record(panel.atlas, panel.experts)
+        # An ensemble's errors are calibrated wherever it is asked, so it needs no favour.
+        is_best = (np.arange(len(panel.experts)) == best) | panel.experts[best].is_ensemble
         return np.where(is_best, 1.0, self.switch_penalty)
 
 

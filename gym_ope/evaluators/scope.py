@@ -13,8 +13,8 @@ from gym_ope.evaluators.splits import repeated_splits
 from gym_ope.evaluators.weighted import WeightedEvaluator, scorer
 from gym_ope.inference import Estimate
 from gym_ope.inference.kernel import Control
+from gym_ope.learners.cross_fitting import FOLDS, Split
 from gym_ope.nuisance.fitting import fit_values
-from gym_ope.nuisance.folds import FOLDS, Split
 from gym_ope.nuisance.potentials import GivenShaper, LinearShaper, NeuralShaper, Phi, Shaper
 from gym_ope.nuisance.problem import Problem
 from gym_ope.nuisance.shaping import Design, StateFeatures, state_features

@@ -6,7 +6,8 @@ from math import inf
 
 import numpy as np
 
-from gym_ope.batches import Array, leaves, take
+from gym_ope.batches import Array, is_finite_space, leaves, take
+from gym_ope.data import Dataset
 from gym_ope.dynamics import Dynamics, Rollouts, act
 from gym_ope.dynamics.extrapolation import extrapolation
 from gym_ope.dynamics.fitting import models_of
@@ -104,11 +105,11 @@ def outside_the_data(
     """With bounds for the states and actions that a fitted model knows nothing of."""
     log, simulated, error = problem.log, rollouts.trajectories, replay(model).error
     found = extrapolation(log, models_of(log).support, simulated, error)
-    limits, bound = _limits(log, simulated.rewards), found.bound
+    limits, bound = _limits(log, simulated), found.bound
     # Rewards far beyond the log's may be a runaway model's, so neither side is then bounded by it.
     if inf in map(abs, limits) and bound.mass > NOTICEABLE_MASS:
         bound = Bound(inf, inf, bound.mass)
-    bounds = {OUTSIDE: bound, UNTRIED: Bound(0, 0, lacking_mass(problem))}
+    bounds = {OUTSIDE: bound, UNTRIED: Bound(0, 0, _untried_mass(problem, model))}
     if model.is_drawn and (changed := _redrawn_actions(problem)):
         mass = float(1 - ((1 - changed) ** simulated.lengths).mean())
         bounds["images"] = Bound(*shift_across(limits, mass), mass)
@@ -117,17 +118,25 @@ def outside_the_data(
     return evidence.noting(rollout_distance=found.distance)
 
 
-def _limits(log: Log, simulated: Array) -> Pair:
-    """A side on which the simulated rewards outdo the log's range has no known bound."""
+def _untried_mass(problem: Problem, model: Dynamics) -> float:
+    """Networks are smooth in Box actions, and their spread shows the odd unusual one. So those
+    count only as far as they are the rule."""
+    chances = problem.untried_probability
+    if model.is_ensemble and chances is not None and not is_finite_space(problem.data.action_space):
+        return min(float(chances.mean() / TOO_MUCH_MASS) ** 4, problem.untried_mass)
+    return lacking_mass(problem)
+
+
+def _limits(log: Log, simulated: Dataset) -> Pair:
+    """A side has no known bound where rewards well past the logged ones make part of the value."""
     (low, high), logged = log.returns.possible, log.data.rewards
     if log.data.reward_range is not None:
         return low, high
-    least, most = np.quantile(simulated, [NOTICEABLE_MASS / 2, 1 - NOTICEABLE_MASS / 2])
-    margin = TOO_MUCH_MASS * np.ptp(logged)
-    return (
-        -inf if least < logged.min() - margin else low,
-        inf if most > logged.max() + margin else high,
-    )
+    margin, weights = TOO_MUCH_MASS * np.ptp(logged), log.discounts[simulated.steps]
+    excesses = logged.min() - margin - simulated.rewards, simulated.rewards - logged.max() - margin
+    noticeable = NOTICEABLE_MASS * (weights @ np.abs(simulated.rewards))
+    below, above = (weights @ np.maximum(excess, 0) > noticeable for excess in excesses)
+    return -inf if below else low, inf if above else high
 
 
 def _redrawn_actions(problem: Problem) -> float:

@@ -13,7 +13,7 @@ from gym_ope.errors import LogError
 from gym_ope.evaluators.weighted import weighted_evidence
 from gym_ope.inference import Evidence
 from gym_ope.inference.kernel import Control
-from gym_ope.nuisance.folds import Split
+from gym_ope.learners.cross_fitting import Split
 from gym_ope.nuisance.log import Log
 from gym_ope.nuisance.problem import Problem
 from gym_ope.policies.randomness import seeded_globals

@@ -48,7 +48,7 @@ def solve_log(evaluator: Evaluator[Result], log: Log | Stream, policy: Any) -> R
 def _solve_stream(evaluator: Evaluator[Result], stream: Stream, sample: Problem) -> Result:
     """The diagnostic `episodes_used` says what was read."""
     with seeded_globals(sample.log.seed):
-        if evaluator in (Auto(), FQE()) and is_tabular(sample):
+        if (type(evaluator) is Auto or evaluator == FQE()) and is_tabular(sample):
             _give_whole_log(stream, sample)
         estimate = finished(evaluator, sample, evaluator.estimate(sample))
         if isinstance(evaluator, WeightedEvaluator) and _is_a_sum(evaluator):

@@ -13,3 +13,7 @@ REMAINING_DOUBT = 0.02
 SHARED_ERROR = 0.3
 # Standard deviations beyond the log's reach, at which a model knows nothing.
 FAR = 2.5
+# An ensemble's error in value, as a share of how far its members are from it.
+ENSEMBLE_ERROR = 0.6
+# The correlation with the past that a network's own errors have, even where nothing is hidden.
+ERROR_MEMORY = 0.05

@@ -198,24 +198,29 @@ def doubt_of(statistic: float) -> float:
     return float(np.clip((statistic - SUSPICIOUS) / (SURPRISING - SUSPICIOUS), 0, 1))
 
 
-def checked_against_past(model: Evidence, scores: Array, tests: float, spread: float) -> Evidence:
+def checked_against_past(
+    model: Evidence, scores: Array, tests: float, spread: float, margin: float = 0.0
+) -> Evidence:
     """Climb the two rungs of `past_bias`, as far as their `scores` or the `tests` ask.
 
-    `spread` is the standard deviation of a return. Doubt remains where a test has little power,
-    and about the second order wherever the first was needed.
+    `spread` is the standard deviation of a return, and `margin` the statistic that the model's own
+    error accounts for. Some doubt remains, and more of the second order if the first was needed.
     """
     gap, noise = _mean_and_error(scores[0])
     if noise == inf:
         return replace(model, checks=(*model.checks, Check("the past", 0.0, 0.0)))
-    statistic = max(tests, abs(gap) / noise if noise else 0.0)
+    statistic = max(tests, abs(gap) / noise - margin if noise else 0.0)
     matters = hypot(gap, noise) > max(model.standard_error, 1e-6 * abs(model.value))
     scale = max(spread, model.standard_error)
     power = float(ndtr(scale / 2 / noise - SUSPICIOUS)) if matters and noise else 1.0
-    # A test with no power leaves room for a bias as large as its noise, up to the spread.
-    room = (scale / hypot(scale, gap, noise)) ** 2 if scale else 0.0
-    remaining = REMAINING_DOUBT + (1 - power) ** 2 * room
+    # However noisy the rung, what passed its tests is doubted by a part of the spread at most.
+    likely = SHARED_ERROR * scale
+    remaining = REMAINING_DOUBT * (likely / hypot(likely, gap, noise)) ** 2 if scale else 0.0
     share = doubt_of(statistic) ** 2 * _worth(noise, scale)
-    climbed = _climbed(model, _moved(model, scores[0]), "the past", statistic, share, remaining)
+    reach = 1.0 if statistic > _FOUND else _worth(noise, likely)
+    climbed = _climbed(
+        model, _moved(model, scores[0]), "the past", statistic, share, remaining, reach
+    )
     if share:
         gap, noise = _mean_and_error(scores[1])
         higher = _moved(replace(climbed, rivals={}), share * scores[1])
@@ -267,17 +272,24 @@ def _worth(noise: float, spread: float) -> float:
 
 
 def _climbed(
-    lower: Evidence, higher: Evidence, name: str, statistic: float, share: float, doubt: float = 0.0
+    lower: Evidence,
+    higher: Evidence,
+    name: str,
+    statistic: float,
+    share: float,
+    doubt: float = 0.0,
+    worth: float = 1.0,
 ) -> Evidence:
     """The value goes a `share` of the way up, and the variance keeps `doubt` of the gap's square.
 
-    The interval reaches towards the higher rung one standard error before the value moves.
+    The interval reaches towards the higher rung one standard error before the value moves,
+    as far as that rung is `worth` it.
     """
     climbed = mixture(lower, higher, share)
     if doubt > share**2:
         gap = difference(replace(higher, choices={}, rivals={}), replace(lower, rivals={}))
         errors = np.concatenate([deviations(gap.influence), *gap.replicates.values(), [gap.value]])
         climbed = climbed.adding(doubts={name: np.sqrt(doubt - share**2) * errors})
-    if (reach := doubt_of(statistic + 1)) > share:
+    if (reach := worth * doubt_of(statistic + 1)) > share:
         climbed = climbed.adding(rivals={name: mixture(replace(lower, rivals={}), higher, reach)})
     return climbed

@@ -9,8 +9,9 @@ import numpy as np
 from gymnasium import spaces
 from scipy.special import log_softmax, logsumexp
 
-from gym_ope.batches import Array, take
-from gym_ope.nuisance.features import RadialBasis, chunks, some_rows
+from gym_ope.batches import Array, chunks, some_rows, take
+from gym_ope.learners.designs import sparse_design
+from gym_ope.nuisance.features import RadialBasis
 from gym_ope.nuisance.states import count_actions, number_actions, number_rows
 from gym_ope.policies import ClippedGaussian
 
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
     from gym_ope.nuisance.log import Log
 
 _MOST_ROWS = 50_000
+_MOST_FOR_TREES = 100_000  # rows times actions
+_MOST_CLASSES = 128
 _FOLDS = 3
 _REPEATED_ROWS, _MOST_REPEATS = 6000, 6
 _PLAUSIBLE_GAP = 0.02  # in log-likelihood a step
@@ -47,7 +50,7 @@ def fit_behaviour(log: Log) -> Behaviour:
 
 def _inputs(log: Log, rows: Array | slice) -> Array:
     clock = log.data.steps[rows] / log.data.lengths.max()
-    return np.column_stack([log.encoder(take(log.data.observations, rows)), clock])
+    return np.column_stack([log.encoder.encode(take(log.data.observations, rows)), clock])
 
 
 def _held_out(log: Log, predict: Callable[[Array, Array], Array]) -> Array:
@@ -80,12 +83,22 @@ def _probabilities(log: Log, inputs: Array) -> dict[str, Array]:
     masks = data.masks if isinstance(data.action_space, spaces.Discrete) else None
     fits: dict[str, Array] = {}
     for index, part in enumerate(parts):
-        levels, labels = np.unique(part, return_inverse=True)
-        given = np.column_stack([inputs, *parts[:index]])
+        labels, within = _classes(part)
+        given, allowed = np.column_stack([inputs, *parts[:index]]), np.ones(labels.max() + 1, bool)
+        if masks is not None and not within.any():
+            allowed = masks[:, np.unique(part)]
         for name, logits in _classifiers(log, given, labels, parts[:index]):
-            allowed = np.ones(len(levels), bool) if masks is None else masks[:, levels]
-            fits[name] = fits.get(name, 0) + _calibrated(logits, labels, allowed)
+            fits[name] = fits.get(name, 0) + within + _calibrated(logits, labels, allowed)
     return fits
+
+
+def _classes(actions: Array) -> tuple[Array, Array]:
+    """Each action's class, and its log share of that class. The rarest of many share one."""
+    _, labels, counts = np.unique(actions, return_inverse=True, return_counts=True)
+    if len(counts) <= _MOST_CLASSES:
+        return labels, np.zeros(len(labels))
+    classes = np.argsort(np.argsort(-counts, kind="stable")).clip(max=_MOST_CLASSES)[labels]
+    return classes, np.log(counts[labels] / np.bincount(classes)[classes])
 
 
 def _classifiers(
@@ -112,11 +125,31 @@ def _classifiers(
         for name, key in (("state", seen), ("state and step", (*seen, log.data.steps))):
             yield f"counts by {name}", _counts(log, number_rows(key).codes, labels)
         return
+    if len(labels) * n_classes > _MOST_FOR_TREES:
+        yield "small networks", _network_logits(log, inputs, labels)
+        return
     trees = HistGradientBoostingClassifier(
         max_iter=40, learning_rate=0.15, max_leaf_nodes=12, l2_regularization=5.0
     )
     trees.set_params(early_stopping=False, random_state=0)
     yield "boosted trees", _held_out(log, lambda *rows: classify(trees, *rows))
+
+
+def _network_logits(log: Log, inputs: Array, labels: Array) -> Array:
+    """One network serves all the actions, where boosting needs trees for each."""
+    from gym_ope.learners.likelihood import Columns
+
+    folds, n_classes = log.folds().scorer[log.data.episodes], int(labels.max()) + 1
+    pools = [np.flatnonzero((folds != fold) | (not folds.any())) for fold in range(folds.max() + 1)]
+    design, flags = (
+        sparse_design(len(labels), log.training),
+        labels[:, None] == np.arange(n_classes),
+    )
+    inputs = np.hstack([inputs, inputs[:, : log.encoder.width] @ log.encoder.ranks]).clip(-20, 20)
+    targets = inputs[:, :0], flags.astype(np.float32), np.zeros(n_classes, int)
+    networks = Columns(inputs, *targets, pools, design, log.training.device, log.seed)
+    floor = flags.mean(axis=0) * min(3 / np.sqrt(len(labels)), 0.01)
+    return np.asarray(np.log(networks(inputs, 1 + folds)[2] + floor))
 
 
 def _counts(log: Log, groups: Array, labels: Array) -> Array:

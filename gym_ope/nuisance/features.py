@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator
 from itertools import combinations_with_replacement
 from typing import TYPE_CHECKING
 
@@ -16,86 +14,28 @@ from gym_ope.batches import (
     Space,
     count_rows,
     is_finite_space,
-    leaf_spaces,
-    leaves,
+    some_rows,
     take,
 )
+from gym_ope.learners.encoder import Encoder, common_levels
 from gym_ope.nuisance.states import count_actions, number_actions
 from gym_ope.policies import Distribution
 
 if TYPE_CHECKING:
     from gym_ope.nuisance.log import Log
 
-_SAMPLE = 2000
-_MOST_LEVELS = 128
-_MOST_DIMENSIONS = 48
-_VALUES_AT_ONCE = 2**22
+_SAMPLE, _MOST_DIMENSIONS = 2000, 48
 DRAWS = 16
 
 
-def chunks(n_rows: int, width: int) -> Iterator[slice]:
-    """Slices of rows small enough that a matrix of this width stays a few megabytes."""
-    size = max(_VALUES_AT_ONCE // max(width, 1), 1)
-    return (slice(first, min(first + size, n_rows)) for first in range(0, n_rows, size))
-
-
-def some_rows(n_rows: int, most: int, rng: np.random.Generator) -> Array:
-    """All the rows, or a sorted random choice of `most` of them."""
-    return np.sort(rng.choice(n_rows, most, replace=False)) if n_rows > most else np.arange(n_rows)
-
-
-class Encoder:
-    """Standardised numbers and one-hot categories; principal components where those are many."""
-
-    def __init__(self, batch: Batch, space: Space | None, rng: np.random.Generator) -> None:
-        sample = take(batch, some_rows(count_rows(batch), _SAMPLE, rng))
-        parts = leaves(sample)
-        finite = [False] * len(parts) if space is None else map(is_finite_space, leaf_spaces(space))
-        self._levels = [
-            [common_levels(column) for column in _matrix(leaf).T] if is_finite else None
-            for leaf, is_finite in zip(parts, finite, strict=True)
-        ]
-        raw = self._raw(sample)
-        numeric = np.concatenate(
-            [
-                np.full(leaf[0].size if levels is None else sum(map(len, levels)), levels is None)
-                for leaf, levels in zip(parts, self._levels, strict=True)
-            ]
-        )
-        self._mean, deviation = raw.mean(axis=0), raw.std(axis=0)
-        varies = deviation > 1e-12 * np.abs(self._mean)
-        self._scale = np.where(numeric & varies, deviation, 1.0)
-        self._axes = None
-        if raw.shape[1] > _MOST_DIMENSIONS and numeric.sum() > _MOST_DIMENSIONS:
-            from sklearn.utils.extmath import randomized_svd
-
-            standard = (raw - self._mean) / self._scale
-            _, sizes, axes = randomized_svd(standard, _MOST_DIMENSIONS, n_iter=2, random_state=0)
-            self._axes = axes.T * math.sqrt(len(raw)) / max(sizes[0], 1e-12)
-        self.sample = self(sample)
-
-    def __call__(self, batch: Batch) -> Array:
-        parts = []
-        for rows in chunks(count_rows(batch), len(self._mean)):
-            standard = (self._raw(take(batch, rows)) - self._mean) / self._scale
-            parts.append(standard if self._axes is None else standard @ self._axes)
-        width = len(self._mean) if self._axes is None else self._axes.shape[1]
-        return np.concatenate([np.zeros((0, width)), *parts])
-
-    def _raw(self, batch: Batch) -> Array:
-        columns = []
-        for leaf, levels in zip(leaves(batch), self._levels, strict=True):
-            matrix = _matrix(leaf)
-            columns += (
-                [matrix]
-                if levels is None
-                else [column[:, None] == own for column, own in zip(matrix.T, levels, strict=True)]
-            )
-        return np.concatenate(columns, axis=1, dtype=np.float64)
+def narrow_encoder(batch: Batch, space: Space | None, rng: np.random.Generator) -> Encoder:
+    """With few enough columns for a basis of their products."""
+    sample = take(batch, some_rows(count_rows(batch), _SAMPLE, rng))
+    return Encoder(sample, space, _MOST_DIMENSIONS)
 
 
 def encode_observations(log: Log) -> Encoder:
-    return Encoder(log.data.observations, log.data.observation_space, log.rng("encoder"))
+    return narrow_encoder(log.data.observations, log.data.observation_space, log.rng("encoder"))
 
 
 class RadialBasis:
@@ -151,7 +91,7 @@ class ActionBasis:
         self._listed = None
         if count is not None and (count <= 32 or isinstance(self._space, spaces.Discrete)):
             self._listed = common_levels(number_actions(actions, self._space))
-        self._encoder = Encoder(actions, self._space, log.rng("actions"))
+        self._encoder = narrow_encoder(actions, self._space, log.rng("actions"))
         size = self._encoder.sample.shape[1]
         degree = 1 if is_finite_space(self._space) else {1: 3, 2: 2, 3: 2}.get(size, 1)
         self._terms = [
@@ -165,7 +105,7 @@ class ActionBasis:
         ones = np.ones((len(actions), 1))
         if self._listed is not None:
             return np.hstack([ones, number_actions(actions, self._space)[:, None] == self._listed])
-        encoded = self._encoder(actions) / 2
+        encoded = self._encoder.encode(actions) / 2
         return np.column_stack([ones, *(encoded[:, term].prod(axis=1) for term in self._terms)])
 
     def mean(self, distribution: Distribution, rng: np.random.Generator) -> Array:
@@ -176,10 +116,8 @@ class ActionBasis:
         return np.asarray(sum(weights[:, k, None] * self(actions[:, k]) for k in columns))
 
 
-def _matrix(leaf: Array) -> Array:
-    return leaf.reshape(len(leaf), math.prod(leaf.shape[1:]))
-
-
-def common_levels(column: Array) -> Array:
-    levels, counts = np.unique(column, return_counts=True)
-    return np.sort(levels[np.argsort(-counts, kind="stable")[:_MOST_LEVELS]])
+def time_basis(log: Log, steps: Array, count: int = 4) -> Array:
+    """Curves that rise from 0 at the horizon, each over a time scale of its own."""
+    horizon = log.data.horizon
+    scales = np.geomspace(0.5, log.discounts.sum(), min(count, horizon))
+    return np.asarray(-np.expm1((steps[:, None] - horizon) / scales))

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gym_ope.batches import Array, Batch, count_rows, leaves, take
+from gym_ope.batches import Array, Batch, count_rows, leaves, some_rows, take
 from gym_ope.errors import PolicyError
-from gym_ope.nuisance.features import Encoder, some_rows
-from gym_ope.nuisance.folds import Split
+from gym_ope.learners.cross_fitting import Split
+from gym_ope.nuisance.features import narrow_encoder
 from gym_ope.nuisance.learners import Learner, RidgeLearner, Sample
 from gym_ope.nuisance.values import Occupancy, Values, empty_control
 from gym_ope.policies import Context, decide
@@ -34,7 +34,7 @@ _FLOW_PENALTIES = (0.0, 1e-1, 1e1, 1e3, np.inf)  # With the last, all rows weigh
 def state_inputs(problem: Problem) -> Callable[[Array], Array]:
     """Encodes points: the observation, and what a target with memory also acts on."""
     log = problem.log
-    encode = log.encoder
+    encode = log.encoder.encode
     if not problem.policy.uses_memory:
         return lambda points: encode(take(log.points, points))
     context = problem.context
@@ -43,7 +43,7 @@ def state_inputs(problem: Problem) -> Callable[[Array], Array]:
     numeric = tuple(
         (leaf.T * started).T for leaf in extras if leaf.dtype.kind in "biuf" and leaf.size
     )
-    encode_extras = Encoder(numeric, None, log.rng("memory"))
+    encode_extras = narrow_encoder(numeric, None, log.rng("memory")).encode
     return lambda points: np.hstack(
         [encode(take(log.points, points)), encode_extras(take(numeric, points))]
     )
@@ -105,7 +105,7 @@ class FittedQ(Values):
                 "Use SCOPE(baseline=False) for a potential over observations alone."
             )
         context = Context(observations, np.full(count_rows(observations), step))
-        states = self.problem.log.encoder(observations)
+        states = self.problem.log.encoder.encode(observations)
         inputs = self._learner.for_policy(states, decide(policy, context).distribution)
         return self._predict(self._kept[step], inputs, step)[:, 0]
 

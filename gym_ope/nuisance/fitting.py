@@ -5,13 +5,13 @@ from __future__ import annotations
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from gym_ope.learners.cross_fitting import Split
+from gym_ope.learners.scikit import is_regressor
 from gym_ope.nuisance.fitted_q import FittedQ
-from gym_ope.nuisance.folds import Split
 from gym_ope.nuisance.learners import RegressorLearner
-from gym_ope.nuisance.regressors import is_regressor
 from gym_ope.nuisance.tabular import TabularValues
 from gym_ope.nuisance.tabulation import is_tabular
-from gym_ope.nuisance.values import Values
+from gym_ope.nuisance.values import Fitted, Values
 
 if TYPE_CHECKING:
     from gym_ope.nuisance.problem import Problem
@@ -26,15 +26,18 @@ def check_regressor(regressor: Any) -> None:
         )
 
 
-def fit_values(problem: Problem, split: Split, regressor: Any = None) -> Values:
-    """A table where states recur and ridge otherwise, unless a regressor or "neural" is given."""
-    check_regressor(regressor)
-    if regressor is None:
-        return TabularValues(problem, split) if is_tabular(problem) else FittedQ(problem, split)
-    if isinstance(regressor, str):
-        from gym_ope.nuisance.neural import NeuralLearner
+def fit_values(problem: Problem, split: Split) -> Values:
+    """A table where states recur, and ridge otherwise."""
+    return TabularValues(problem, split) if is_tabular(problem) else FittedQ(problem, split)
 
-        return FittedQ(problem, split, NeuralLearner)
+
+def fit_chosen_values(problem: Problem, split: Split, regressor: Any) -> Fitted:
+    """With a scikit-learn regressor, or "neural"."""
+    check_regressor(regressor)
+    if isinstance(regressor, str):
+        from gym_ope.nuisance.neural_q import NeuralQ
+
+        return NeuralQ(problem, split)
     return FittedQ(problem, split, partial(RegressorLearner, regressor=regressor))
 
 

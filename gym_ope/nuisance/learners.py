@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from gym_ope.batches import Array
+from gym_ope.learners.scikit import seeded_clone
 from gym_ope.nuisance.features import RadialBasis
-from gym_ope.nuisance.regressors import seeded_clone
 from gym_ope.policies import Distribution
 
 if TYPE_CHECKING:
@@ -90,6 +90,11 @@ class RegressorLearner(Learner):
                     if regressor is not None:
                         values[used, column] += weights[used] * regressor.predict(features[used])
         return values
+
+
+def suits_ridge(log: Log) -> bool:
+    """Whether there are few enough columns and actions to give each pair a coefficient."""
+    return log.encoder.width * log.action_basis.width <= _MOST_COEFFICIENTS
 
 
 class RidgeModel(NamedTuple):

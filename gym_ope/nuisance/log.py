@@ -11,10 +11,11 @@ from gym_ope.batches import Array, Batch, concatenate, take
 from gym_ope.data import Dataset
 from gym_ope.errors import LogError
 from gym_ope.inference.returns import ReturnRange, return_range
+from gym_ope.learners.cross_fitting import FOLDS, Split, random_folds
+from gym_ope.learners.designs import Training
 from gym_ope.nuisance import support
 from gym_ope.nuisance.behaviour import fit_behaviour, mean_actions
 from gym_ope.nuisance.features import ActionBasis, encode_observations
-from gym_ope.nuisance.folds import FOLDS, Split, random_folds
 from gym_ope.nuisance.outcomes import OutcomeModel
 from gym_ope.nuisance.ratios import censoring_by_step
 from gym_ope.nuisance.shaping import default_features
@@ -86,11 +87,17 @@ class Log(Fits):
         self.gamma: float = float(gamma)
         self.seed: int = int(np.random.SeedSequence(seed).generate_state(1)[0])
         self.n_jobs: int | None = n_jobs
+        self.training = Training()
 
     def afresh(self) -> "Log":
         """The same log with nothing fitted, which is light enough to send to a worker."""
         log = Log(self.data, self.gamma)
-        log.seed, log.returns = self.seed, self.returns
+        log.seed, log.returns, log.training = self.seed, self.returns, self.training
+        return log
+
+    def trained_with(self, training: Training) -> "Log":
+        log = self.afresh()
+        log.training = training
         return log
 
     def rng(self, purpose: str) -> np.random.Generator:

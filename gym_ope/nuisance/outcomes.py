@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from scipy.optimize import nnls
 
-from gym_ope.batches import Array, take
+from gym_ope.batches import Array, chunks, some_rows, take
 from gym_ope.inference.kernel import Control
-from gym_ope.nuisance.features import DRAWS, RadialBasis, chunks, some_rows
-from gym_ope.nuisance.folds import FOLDS
+from gym_ope.learners.cross_fitting import FOLDS
+from gym_ope.nuisance.features import DRAWS, RadialBasis
 
 if TYPE_CHECKING:
     from gym_ope.nuisance.log import Log
@@ -106,7 +106,8 @@ class OutcomeModel:
             rows = np.flatnonzero(training)
             rows = rows[some_rows(len(rows), _MOST_ROWS, log.rng("outcomes"))]
             inputs = design(
-                log.encoder(take(data.observations, rows)), log.action_basis(data.actions[rows])
+                log.encoder.encode(take(data.observations, rows)),
+                log.action_basis(data.actions[rows]),
             )
             fitted = clone(regressor).fit(inputs, data.rewards[rows] - self._mean)
             fits.append(_Fit(design, fitted, np.flatnonzero(~training)))
@@ -122,7 +123,7 @@ class OutcomeModel:
             for part in chunks(len(held_out), actions.shape[1] * regressor.n_features_in_):
                 rows = held_out[part]
                 places, columns = np.nonzero(wanted[rows])
-                states = log.encoder(take(log.data.observations, rows))[places]
+                states = log.encoder.encode(take(log.data.observations, rows))[places]
                 inputs = design(states, log.action_basis(actions[rows[places], columns]))
                 values[rows[places], columns] += share * regressor.predict(inputs)
         return values

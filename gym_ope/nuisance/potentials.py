@@ -2,12 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from gym_ope.batches import Array, Batch
 from gym_ope.inference.kernel import Control
-from gym_ope.nuisance.folds import Split
+from gym_ope.learners.cross_fitting import Split
+from gym_ope.learners.designs import POTENTIAL
+from gym_ope.nuisance.log import Log
 from gym_ope.nuisance.shaping import Design, LinearControl, StateFeatures, least_variance
 
 Phi = Callable[[Batch], Array]
@@ -65,14 +69,42 @@ class NeuralShaper(Shaper):
         self._inputs = features(features.places[0])
 
     def fit(self, scores: Array, training: Array) -> Phi:
-        from gym_ope.nuisance.neural import train_potential
-
         log, episodes = self.design.log, np.flatnonzero(training)
         gains, scores = self._gains[episodes], scores[episodes]
         # The best constant potential is most of the gain, and has a closed form.
         totals = gains.sum(axis=1)
         level = float(least_variance(totals[:, None], scores, wary=False)[0])
-        network = train_potential(
-            self._inputs, gains, scores + level * totals, log.returns.deviation, log.rng("phi")
-        )
+        network = _train_potential(log, self._inputs, gains, scores + level * totals)
         return lambda observations: level + network(self.features(observations))
+
+
+def _train_potential(
+    log: Log, inputs: Array, gains: sparse.csr_array, scores: Array
+) -> Callable[[Array], Array]:
+    """The phi that minimises the variance of `scores + gains @ phi(inputs)` over episodes."""
+    from gym_ope.learners.network import Ensemble
+
+    network = Ensemble(1, (inputs.shape[1], 1), POTENTIAL, log.training.device, log.seed)
+    order, scale, spread = network.rng.permutation(len(scores)), log.returns.deviation, scores.var()
+    held, training = np.split(order, [min(len(order) // 5, 200)])
+
+    def phi(features: Array) -> Array:
+        return np.asarray(scale * network(features, np.zeros(len(features), int))[:, 0])
+
+    def restricted(episodes: Array) -> tuple[Array, sparse.csr_array]:
+        used = np.unique(gains[episodes].indices)
+        return inputs[used], gains[episodes][:, used]
+
+    def loss() -> Any:
+        """Linear in the outputs, with the gradient of the variance."""
+        episodes = network.rng.permutation(training)[: POTENTIAL.batch]
+        features, matrix = restricted(episodes)
+        outputs = network.forward(network.tensor(features)[None])[0, :, 0]
+        shaped = scores[episodes] + scale * (matrix @ outputs.detach().cpu().numpy())
+        slopes = scale * (matrix.T @ (shaped - shaped.mean())) / (len(shaped) * spread)
+        return outputs @ network.tensor(slopes)
+
+    if len(held) > 1 and spread > 0:
+        features, matrix = restricted(held)
+        network.fit(loss, "Fitting phi", lambda: (scores[held] + matrix @ phi(features)).var())
+    return phi

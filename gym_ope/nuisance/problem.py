@@ -7,10 +7,10 @@ import numpy as np
 
 from gym_ope.batches import Array, concatenate, take
 from gym_ope.data import Dataset
+from gym_ope.learners.cross_fitting import FOLDS
 from gym_ope.nuisance import support
 from gym_ope.nuisance.fitted_q import state_inputs
 from gym_ope.nuisance.fitting import fit_values, full_values
-from gym_ope.nuisance.folds import FOLDS
 from gym_ope.nuisance.log import Fits, Log
 from gym_ope.nuisance.ratios import action_weights, any_ratios, step_ratios, step_weights
 from gym_ope.nuisance.safety import pessimistic_scores

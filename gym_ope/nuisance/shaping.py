@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from scipy import sparse
 
-from gym_ope.batches import Array, Batch, concatenate, count_rows, take
+from gym_ope.batches import Array, Batch, chunks, concatenate, count_rows, take
 from gym_ope.inference.kernel import Control
 from gym_ope.inference.weights import Weights
-from gym_ope.nuisance.features import RadialBasis, chunks
+from gym_ope.nuisance.features import RadialBasis
 from gym_ope.nuisance.states import number_rows
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from gym_ope.batches import Array, Batch, concatenate, count_rows, take
-from gym_ope.nuisance.folds import Split
+from gym_ope.learners.cross_fitting import Split
 from gym_ope.nuisance.pooling import Pooling
 from gym_ope.nuisance.states import number_rows
 from gym_ope.nuisance.tabulation import Tabulation, policy_draws

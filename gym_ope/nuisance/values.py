@@ -31,11 +31,15 @@ class Occupancy(NamedTuple):
         return np.asarray(self.ratio * rewards + self.next_v - self.q)
 
 
-class Values(ABC):
-    """Q_t and V_t for every step to the horizon, from each model of a `Split`."""
+class Fitted:
+    """Q_t and V_t at the logged rows, each from the model of a `Split` that scores its episode."""
 
     name: str
     control: Control
+
+
+class Values(Fitted, ABC):
+    """The same for any state and step, with the target's occupancy."""
 
     @abstractmethod
     def state_values(self, observations: Batch, step: int) -> Array:

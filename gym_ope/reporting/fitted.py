@@ -7,10 +7,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from gymnasium import spaces
 
-from gym_ope.batches import Array
+from gym_ope.batches import Array, some_rows
 from gym_ope.data import Dataset
 from gym_ope.inference import Estimate
-from gym_ope.nuisance.features import some_rows
 from gym_ope.reporting import style
 from gym_ope.reporting.plane import Plane, sample
 

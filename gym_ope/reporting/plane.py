@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gym_ope.batches import Array, Batch, take
+from gym_ope.batches import Array, Batch, some_rows, take
 from gym_ope.data import Column, Dataset, Layout
 from gym_ope.data.layout import unpack, width
-from gym_ope.nuisance.features import encode_observations, some_rows
+from gym_ope.nuisance.features import encode_observations
 from gym_ope.nuisance.log import Log
 from gym_ope.reporting import style
 from gym_ope.reporting.names import label
@@ -78,7 +78,7 @@ class Plane:
         if self._encoder is None:
             values = unpack(observations, self._coded, self._data.observation_space)
         else:
-            pairs = zip(self._columns, self._encoder(observations).T, strict=False)
+            pairs = zip(self._columns, self._encoder.encode(observations).T, strict=False)
             values = {column.name: component for column, component in pairs}
         return {name: np.asarray(own, float) for name, own in {STEP: steps, **values}.items()}
 

@@ -10,10 +10,11 @@ from sklearn.svm import SVR
 
 from gym_ope import as_policy
 from gym_ope.batches import leaves, stack
-from gym_ope.dynamics import Coordinates, Query, fit_dynamics, simulate
+from gym_ope.dynamics import Query, fit_dynamics, simulate
 from gym_ope.dynamics.fitting import models_of
 from gym_ope.dynamics.local import kriging
-from gym_ope.dynamics.transitions import MOST_ROWS, Examples, Inputs
+from gym_ope.dynamics.transitions import MOST_ROWS, state_encoder
+from gym_ope.learners.cross_fitting import Examples, Inputs
 from gym_ope.nuisance.log import Log
 from gym_ope.nuisance.problem import Problem
 from tests.dynamics.dynamics_logs import TWO, play, spring, spring_log, starts
@@ -222,7 +223,7 @@ def test_coordinates_lose_nothing(seed, size):
         return stack([space.sample() for _ in states], space)
 
     data = play(spring, starts(20), 1, show=show, space=space)
-    coordinates = Coordinates(Log(data))
+    coordinates = state_encoder(Log(data))
     again = coordinates.decode(coordinates.encode(data.observations), RNG(0))
     for copy, original in zip(leaves(again), leaves(data.observations), strict=True):
         assert copy.dtype == original.dtype

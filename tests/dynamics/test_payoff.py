@@ -6,8 +6,9 @@ from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.tree import DecisionTreeRegressor
 
 from gym_ope.dynamics.payoff import Payoff
-from gym_ope.dynamics.transitions import Examples, Inputs, Transitions
-from gym_ope.dynamics.trees import boosted, tree
+from gym_ope.dynamics.transitions import Transitions
+from gym_ope.learners.cross_fitting import Examples, Inputs
+from gym_ope.learners.trees import boosted, tree
 from gym_ope.nuisance.log import Log
 from tests.dynamics.dynamics_logs import play, starts
 

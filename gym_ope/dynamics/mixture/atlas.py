@@ -4,14 +4,14 @@ from functools import cache
 
 import numpy as np
 
-from gym_ope.batches import Array, take
+from gym_ope.batches import Array, by_value, some_rows, take
 from gym_ope.dynamics import Dynamics, Outcome, Query, fit_dynamics
 from gym_ope.dynamics.fitting import is_finite
 from gym_ope.dynamics.mixture.metric import Metric
-from gym_ope.dynamics.neighbours import Neighbours, by_value
+from gym_ope.dynamics.neighbours import Neighbours
 from gym_ope.dynamics.stitching import Nearest
-from gym_ope.dynamics.transitions import Inputs, Transitions
-from gym_ope.nuisance.features import some_rows
+from gym_ope.dynamics.transitions import Transitions
+from gym_ope.learners.cross_fitting import Inputs
 from gym_ope.nuisance.states import number_rows
 
 _FEWEST = 8

@@ -12,12 +12,13 @@ from itertools import combinations, product
 
 import numpy as np
 
-from gym_ope.batches import Array, concatenate
+from gym_ope.batches import Array, concatenate, take
 from gym_ope.dynamics import Dynamics, Outcome, Query
 from gym_ope.dynamics.mixture.atlas import Atlas, Snapped
 from gym_ope.dynamics.mixture.metric import Metric
 from gym_ope.dynamics.mixture.neighbourhoods import Neighbourhoods
 from gym_ope.dynamics.stitching import Stitching
+from gym_ope.learners.cross_fitting import FOLDS
 
 _PROBES = 500
 _TRUE_DRAWS = 6
@@ -36,7 +37,8 @@ class EstimatedErrors:
 
     For a model, `base` is its held-out error there, `reach` how far the held-out rows were from
     the rest, and `slope` the local Lipschitz constant of its residuals. An expert that answers
-    with a logged transition has no `reach`, and the `slope` of the process itself.
+    with a logged transition has no `reach`, and the `slope` of the process itself. An ensemble's
+    error follows the spread of its members instead.
     """
 
     def __init__(self, atlas: Atlas, experts: Sequence[Dynamics]) -> None:
@@ -55,13 +57,34 @@ class EstimatedErrors:
         explained = np.minimum(own_slopes * reach, excess - noise[:, None] / 2).clip(min=0)
         self._base = excess - copies * np.where(noise[:, None] > 0, explained, excess)
         self._slopes, self._reach = np.where(copies, own_slopes, slopes), reach * ~copies
+        # An ensemble's errors are as many times its members' spread as they were on held-out rows.
+        self._ensembles = {}
+        probes = atlas.logged.take(slice(None, None, len(atlas.rows) // (4 * _PROBES) + 1))
+        for place, expert in enumerate(experts):
+            if expert.is_ensemble:
+                usual = _disagreement(atlas.metric, expert, probes).mean(axis=0)
+                errors = self._base[atlas.sites, place].mean(axis=0)
+                self._ensembles[place] = expert, errors / np.where(usual > 0, usual, np.inf)
 
     def __call__(self, query: Query) -> Array:
         """(N, experts, 2) errors of the transition and of the reward."""
         distances, places = self._atlas.nearest(query)
         sites = self._atlas.sites[places]
         beyond = np.maximum(distances[:, None, None] - self._reach[sites], 0)
-        return np.asarray(self._base[sites] + self._slopes[sites] * beyond)
+        errors: Array = self._base[sites] + self._slopes[sites] * beyond
+        for place, (expert, factors) in self._ensembles.items():
+            found = factors * _disagreement(self._atlas.metric, expert, query)
+            errors[:, place] = np.where(factors > 0, found, errors[:, place])
+        return errors
+
+
+def _disagreement(metric: Metric, ensemble: Dynamics, query: Query) -> Array:
+    """(N, 2) mean distances between the predictions of one member and the next."""
+    rows = np.tile(np.arange(len(query.steps)), FOLDS)
+    members = np.arange(1, FOLDS + 1).repeat(len(query.steps))
+    guesses = ensemble.predict(query.take(rows)._replace(members=members))
+    others = Outcome(*take(tuple(guesses), np.roll(np.arange(len(rows)), len(query.steps))))
+    return np.asarray(metric.between_outcomes(guesses, others).reshape(FOLDS, -1, 2).mean(axis=0))
 
 
 def _held_out(atlas: Atlas, near: Neighbourhoods, expert: Dynamics) -> tuple[Array, Array, Array]:

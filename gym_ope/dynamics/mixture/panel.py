@@ -7,14 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from gym_ope.batches import Array, concatenate, map_leaves, take
+from gym_ope.batches import Array, by_value, concatenate, map_leaves, take
 from gym_ope.dynamics import Dynamics, Outcome, Query, fit_dynamics
 from gym_ope.dynamics.fitting import models_of
 from gym_ope.dynamics.mixture.atlas import Atlas, Snapped
 from gym_ope.dynamics.mixture.bound import Lipschitz
 from gym_ope.dynamics.mixture.errors import EstimatedErrors, TrueErrors, is_random
 from gym_ope.dynamics.mixture.metric import Metric, make_metric
-from gym_ope.dynamics.neighbours import by_value
 from gym_ope.dynamics.stitching import Nearest
 from gym_ope.nuisance.log import Log
 
@@ -36,6 +35,10 @@ class Panel:
         observations, rewards, ended = take(concatenate(parts), order)
         typed = map_leaves(lambda new, old: new.astype(old.dtype), observations, query.observations)
         return Outcome(typed, rewards, ended)
+
+    @property
+    def is_slow(self) -> bool:
+        return any(expert.is_ensemble for expert in self.experts)
 
     @cached_property
     def is_random(self) -> bool:

@@ -53,6 +53,17 @@ class Greedy:
         return self._panel.sample(query, choices, self.rng)
 
 
+class Loyal(Greedy):
+    """Always takes one expert."""
+
+    def __init__(self, problem: Problem, panel: Panel, expert: int) -> None:
+        super().__init__(problem, panel)
+        self._expert = expert
+
+    def _choose(self, move: Move, errors: Array) -> Array:
+        return np.full(len(errors), self._expert)
+
+
 class Planner(Greedy):
     """Searches ahead for the least bound, with each expert's errors times its handicap.
 
@@ -74,6 +85,8 @@ class Planner(Greedy):
         here = Situation(*move.query[:3], move.memory, np.zeros(len(errors)))
         roots = Sprouts(tuple(here), self._costs(errors), np.zeros(len(errors), bool))
         weights = self._weights.window(int(here.steps[0]), self._depth)
+        if self._panel.is_slow:
+            return self._where_contested(roots, weights)
         self._choices = self._forest.search(roots, self._inherited(move), weights, self._budget)
         self._rollouts = move.rollouts
         for _ in range(_CONFIRMATIONS if self.is_random else 0):
@@ -82,7 +95,7 @@ class Planner(Greedy):
 
     def _follow(self, query: Query, choices: Array) -> Outcome:
         """An expert that draws nothing at random need not be asked again."""
-        if self._panel.is_random:
+        if self._panel.is_random or self._panel.is_slow:
             return super()._follow(query, choices)
         nodes, stored = self._forest.foreseen(np.arange(len(choices)), choices)
         foreseen, unseen = Situation(*stored), np.flatnonzero(nodes == MISSING)
@@ -91,13 +104,26 @@ class Planner(Greedy):
             put(outcome, unseen, tuple(super()._follow(query.take(unseen), choices[unseen])))
         return Outcome(*outcome)
 
+    def _where_contested(self, roots: Sprouts, weights: Array) -> Array:
+        """Search only where another expert costs less than a whole window of the cheapest."""
+        costs = roots.errors @ weights[0]
+        self._choices = costs.argmin(axis=1)
+        rivals = (costs < len(weights) * costs.min(axis=1, keepdims=True)).sum(axis=1)
+        if len(rows := np.flatnonzero(rivals > 1)):
+            self._choices[rows] = self._afresh(roots, rows, weights)
+            for _ in range(_CONFIRMATIONS if self.is_random else 0):
+                self._confirm(roots, weights)
+        return self._choices
+
+    def _afresh(self, roots: Sprouts, rows: Array, weights: Array) -> Array:
+        own = Sprouts(*take(tuple(roots), rows))
+        return Forest(self._grow).search(own, np.full(len(rows), MISSING), weights, self._budget)
+
     def _confirm(self, roots: Sprouts, weights: Array) -> None:
         """Go back to the cheapest step wherever a search with fresh draws chooses otherwise."""
         cheapest = (roots.errors @ weights[0]).argmin(axis=1)
         bold = np.flatnonzero(self._choices != cheapest)
-        fresh = Sprouts(*take(tuple(roots), bold)), np.full(len(bold), MISSING)
-        again = Forest(self._grow).search(*fresh, weights, self._budget)
-        lucky = bold[again != self._choices[bold]]
+        lucky = bold[self._afresh(roots, bold, weights) != self._choices[bold]]
         self._choices[lucky] = cheapest[lucky]
 
     def _costs(self, errors: Array) -> Array:

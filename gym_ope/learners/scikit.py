@@ -1,4 +1,4 @@
-"""Regressions that are fitted once for each member, when that member is first asked."""
+"""Models from scikit-learn, each fitted for a member when that member is first asked."""
 
 import warnings
 from collections.abc import Callable
@@ -7,10 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from gym_ope.batches import Array
-from gym_ope.dynamics.neighbours import Predictor, by_value
-from gym_ope.dynamics.transitions import Examples, Inputs
-from gym_ope.nuisance.regressors import seeded_clone
+from gym_ope.batches import Array, by_value
+from gym_ope.learners.cross_fitting import Examples, Inputs, Predictor
+
+
+def is_regressor(model: Any) -> bool:
+    return all(hasattr(model, method) for method in ("fit", "predict", "get_params"))
+
+
+def seeded_clone(regressor: Any, seed: int) -> Any:
+    """An unfitted copy, with every `random_state` that the user left unset given `seed`."""
+    from sklearn.base import clone
+
+    settings = regressor.get_params()
+    unseeded = [key for key in settings if key.endswith("random_state") and settings[key] is None]
+    return clone(regressor).set_params(**dict.fromkeys(unseeded, seed))
 
 
 def scikit(examples: Examples, regressor: Any, seed: int) -> Predictor:

@@ -8,8 +8,8 @@ import numpy as np
 
 from gym_ope.batches import Array
 from gym_ope.compiled import compiled
-from gym_ope.dynamics.ridge import Basis
-from gym_ope.dynamics.transitions import Examples, Inputs
+from gym_ope.learners.cross_fitting import Examples, Inputs
+from gym_ope.learners.ridge import Basis
 
 MOST_FEATURES = 220
 _LINEAR_PENALTY = 1e-3
@@ -100,6 +100,17 @@ def difference(examples: Examples, make_basis: Callable[[Examples], Basis]) -> B
         return np.hstack([plain.features(inputs), changes[:, 1 + width :]])
 
     return Basis(features, np.r_[plain.penalties, 1e-2 * curves.penalties[1 + width :]])
+
+
+def with_moves(examples: Examples, make_basis: Callable[[Examples], Basis]) -> Basis:
+    """For states (before, after, terminated): also how far each moves, which wear and fees cost."""
+    basis, width = make_basis(examples), examples.inputs.states.shape[1] // 2
+
+    def features(inputs: Inputs) -> Array:
+        moves = np.abs(inputs.states[:, width:-1] - inputs.states[:, :width])
+        return np.hstack([basis.features(inputs), moves])
+
+    return Basis(features, np.r_[basis.penalties, np.ones(width)])
 
 
 def _extended(

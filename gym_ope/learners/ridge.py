@@ -7,11 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg.lapack import dposv
 
-from gym_ope.batches import Array
+from gym_ope.batches import Array, by_value
 from gym_ope.compiled import compiled
-from gym_ope.dynamics.neighbours import Predictor, by_value
-from gym_ope.dynamics.transitions import Examples, Inputs
-from gym_ope.nuisance.folds import FOLDS
+from gym_ope.learners.cross_fitting import FOLDS, Examples, Inputs, Predictor
 
 _STRENGTHS = (1e3, 1e0, 1e-2, 1e-4, 1e-6, 1e-9, 1e-12)  # times the number of rows
 
@@ -23,19 +21,13 @@ class Basis(NamedTuple):
     penalties: Array
 
 
-def ridge(
-    examples: Examples, make_basis: Callable[[Examples], Basis], precisions: Array | None = None
-) -> Predictor:
+def ridge(examples: Examples, make_basis: Callable[[Examples], Basis]) -> Predictor:
     """One fit for all actions, and one for each action that is shrunk towards it.
 
-    Each target takes the two penalties that do best on held-out folds. `precisions` (N, targets)
-    weights the rows differently for each target.
+    Each target takes the two penalties that do best on held-out folds.
     """
-    basis, parts = make_basis(examples), [examples]
-    if precisions is not None:
-        pairs = zip(examples.targets.T, precisions.T, strict=True)
-        parts = [examples._replace(targets=y[:, None], weights=w) for y, w in pairs]
-    weights = np.concatenate([_fit(part, basis).swapaxes(2, 3) for part in parts], axis=2).copy()
+    basis = make_basis(examples)
+    weights = _fit(examples, basis).swapaxes(2, 3).copy()
     return lambda inputs, members: _apply(basis.features(inputs), weights, members, inputs.cells)
 
 

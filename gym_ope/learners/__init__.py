@@ -1,0 +1,1 @@
+"""Regressions on arrays, cross-fitted and chosen by held-out error. They know nothing of logs."""

@@ -1,0 +1,57 @@
+"""How large a network is, how long it trains, and where. Nothing here imports torch."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Training(NamedTuple):
+    """`effort` multiplies the number of updates."""
+
+    effort: float = 1.0
+    device: str = "cpu"
+
+
+class Design(NamedTuple):
+    """A residual network and its schedule.
+
+    With a `lasso` on its inputs, its first layer multiplies pairs of linear terms, so that an
+    interaction or a parabola costs few weights.
+    """
+
+    name: str
+    width: int
+    depth: int
+    batch: int
+    updates: int
+    rate: float
+    decay: float
+    lasso: float = 0.0
+
+    @property
+    def is_sparse(self) -> bool:
+        return self.lasso > 0
+
+
+def sparse_design(n_rows: int, training: Training) -> Design:
+    """For noisy outcomes, which depend on a few of many columns."""
+    updates = training.effort * np.clip(n_rows / 25, 300, 20 * np.sqrt(n_rows) / 3 + 300)
+    return Design("small networks", 48, 2, 256, int(updates) + 1, 1e-2, 0.1, 0.25 / np.sqrt(n_rows))
+
+
+def deep_design(n_rows: int, n_inputs: int, training: Training) -> Design:
+    """For physics, where what a smaller model leaves is its own error."""
+    width = 64 if n_rows < 30_000 and n_inputs <= 16 else 128 if n_inputs <= 64 else 192
+    batch = 256 if n_rows < 30_000 else 512
+    updates = training.effort * 16 * np.sqrt(n_rows)
+    return Design("deep networks", width, 5, batch, int(updates) + 1, 0.015, 0.02)
+
+
+def value_design(n_rows: int, span: float, has_images: bool, training: Training) -> Design:
+    """For a Q-function, whose values must also travel back over a `span` of steps."""
+    updates = training.effort * max(8 * np.sqrt(n_rows), 30 * min(span, 300)) / (1 + has_images)
+    batch, rate = (64, 2e-3) if has_images else (1024, 1e-3) if n_rows >= 30_000 else (256, 2e-3)
+    return Design("a network", 64, 4, batch, int(updates) + 1, rate, 0.02)
+
+
+POTENTIAL = Design("a network", 64, 2, 64, 400, 3e-3, 0.0)

@@ -1,0 +1,80 @@
+"""Networks that give each column of a table its own likelihood."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from scipy.special import expit, logit
+from torch import Tensor
+
+from gym_ope.batches import Array
+from gym_ope.learners.designs import Design
+from gym_ope.learners.network import Ensemble
+
+_LOW, _HIGH = -6.0, 2.0  # the range of log deviations
+_LARGEST_LOGIT = 30.0
+_OUTLIER = 20.0  # deviations, beyond which an error does not raise the deviation any faster
+
+
+class Columns:
+    """Fits standardised `numbers` (N, K) and 0/1 `flags` (N, F). NaN is unknown.
+
+    A number is Gaussian with a deviation of its own. Its loss is weighted by that deviation, so
+    that rows which are hard to fit are not given up as noise. Flags with the same `entries` are
+    one category, and a flag alone is binary. Each network learns from the rows of its pool.
+    """
+
+    def __init__(
+        self,
+        inputs: Array,
+        numbers: Array,
+        flags: Array,
+        entries: Array,
+        pools: Sequence[Array],
+        design: Design,
+        device: str,
+        seed: int,
+    ) -> None:
+        self._width = width = numbers.shape[1]
+        sizes = inputs.shape[1], 2 * width + flags.shape[1]
+        self._networks = networks = Ensemble(len(pools), sizes, design, device, seed)
+        self._same = entries[:, None] == np.unique(entries)
+        self._is_binary = self._same.sum(axis=0) == 1
+        same, is_binary = networks.tensor(self._same), networks.tensor(self._is_binary)
+        shares = (np.nansum(flags, axis=0) + 0.5) / ((flags == flags).sum(axis=0) + 1)
+        priors = np.where(self._same @ self._is_binary, logit(shares), np.log(shares))
+        networks.levels.data[:, 0, 2 * width :] = networks.tensor(priors)
+        x, y = networks.tensor(inputs), networks.tensor(np.hstack([numbers, flags]))
+
+        def loss() -> Tensor:
+            rows = networks.batches(pools)
+            outputs, wanted = networks.forward(_taken(x, rows)), _taken(y, rows)
+            means, spreads, logits = outputs.split([width, width, flags.shape[1]], dim=2)
+            known, wanted = (wanted == wanted).float(), wanted.nan_to_num()
+            logs = _LOW + (_HIGH - _LOW) * torch.sigmoid(1 + spreads / 2)
+            inverses = (-logs.detach()).exp()
+            errors = (wanted[..., :width] - means) * inverses * known[..., :width]
+            # Linear in the outputs, with the gradient of the weighted likelihood.
+            slopes = (
+                known[..., :width] - errors.detach().square().clamp(max=_OUTLIER**2)
+            ) / inverses
+            total = (slopes * logs - errors.detach() * means).sum()
+            if flags.shape[1]:
+                odds = logits.detach().clamp(-_LARGEST_LOGIT, _LARGEST_LOGIT).exp()
+                chances = odds / ((odds @ same + is_binary) @ same.T)
+                total += ((chances * known[..., width:] - wanted[..., width:]) * logits).sum()
+            return total / design.batch
+
+        networks.fit(loss, f"Training {design.name}")
+
+    def __call__(self, inputs: Array, members: Array) -> tuple[Array, Array, Array]:
+        """The numbers' means and deviations, and the flags' chances."""
+        outputs = self._networks(inputs, members)
+        means, spreads, logits = np.split(outputs, [self._width, 2 * self._width], axis=1)
+        deviations = np.exp(_LOW + (_HIGH - _LOW) * expit(1 + spreads / 2))
+        odds = np.exp(logits.clip(-_LARGEST_LOGIT, _LARGEST_LOGIT))
+        return means, deviations, odds / ((odds @ self._same + self._is_binary) @ self._same.T)
+
+
+def _taken(table: Tensor, rows: Tensor) -> Tensor:
+    return torch.index_select(table, 0, rows.flatten()).unflatten(0, rows.shape)

@@ -1,0 +1,161 @@
+"""Residual networks that train side by side. Import this module only when one is needed."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cache
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import conv2d, layer_norm, silu
+
+from gym_ope.batches import Array, by_value
+from gym_ope.learners.designs import Design
+from gym_ope.learners.optimiser import Soap
+from gym_ope.progress import track
+
+_WARM_UP = 0.05  # the share of the updates over which the rate rises; it then falls to 0
+_SMALLEST_MAP, _IMAGE_FEATURES = 5, 64
+_ROUND, _PATIENCE = 10, 5  # updates between scores, and scores without progress
+_CHUNK = 1024  # rows whose activations stay in the processor's cache
+
+
+class Ensemble:
+    """`count` networks with a linear path beside each. They start at 0 everywhere.
+
+    With the (channels, height, width) of an `image`, convolutions add its features to the inputs.
+    """
+
+    def __init__(
+        self,
+        count: int,
+        sizes: tuple[int, int],
+        design: Design,
+        device: str,
+        seed: int,
+        image: tuple[int, ...] | None = None,
+    ) -> None:
+        self.count, self.design, self.device = count, design, checked_device(device)
+        self.rng = rng = np.random.default_rng(seed)
+        (n_inputs, n_outputs), width = sizes, design.width
+
+        def drawn(fan_in: int, fan_out: int, gain: float) -> Tensor:
+            values = rng.normal(0, gain / np.sqrt(fan_in), (count, fan_in, fan_out))
+            return self.tensor(values).requires_grad_()
+
+        self._filters: list[tuple[Tensor, int]] = []
+        channels, *sides = image or (0, 0)
+        while max(sides) > _SMALLEST_MAP:
+            stride, more = (4 if max(sides) >= 64 else 2), 32 if self._filters else 16
+            self._filters.append((drawn(channels * (stride + 2) ** 2, more, 2.0), stride))
+            channels, sides = more, [max(side // stride, 1) for side in sides]
+        self._summary = [drawn(channels * math.prod(sides), _IMAGE_FEATURES, 1.0)] if image else []
+        n_inputs += _IMAGE_FEATURES * len(self._summary)
+        units, gain = (2 * width, 0.3) if design.is_sparse else (width, 0.5)
+        self._first = drawn(n_inputs, units, gain), drawn(1, units, 0.3)
+        self._hidden = [
+            (drawn(width, width, 0.5), drawn(1, width, 0.1)) for _ in range(design.depth - 1)
+        ]
+        self._last, self._linear = drawn(width, n_outputs, 0), drawn(n_inputs, n_outputs, 0)
+        self.levels = drawn(1, n_outputs, 0)
+        hidden = (part for layer in self._hidden for part in layer)
+        seeing = [*(weights for weights, _ in self._filters), *self._summary]
+        self._weights = [*self._first, *hidden, *seeing, self._last, self._linear, self.levels]
+        self._precision = _precision(self.device.type) if width > 64 else torch.float32
+
+    def tensor(self, values: Array) -> Tensor:
+        return torch.from_numpy(np.require(values, np.float32, "CW")).to(self.device)
+
+    def batches(self, pools: Sequence[Array]) -> Tensor:
+        """(count, batch) random rows, each network's from its own pool."""
+        rows = [pool[self.rng.integers(len(pool), size=self.design.batch)] for pool in pools]
+        return torch.from_numpy(np.array(rows)).to(self.device)
+
+    def look(self, images: Tensor) -> Tensor:
+        """(networks, rows, channels, height, width) to (networks, rows, features)."""
+        maps = images.transpose(0, 1).flatten(1, 2)
+        for weights, stride in self._filters:
+            kernels = weights.mT.reshape(-1, maps.shape[1] // self.count, stride + 2, stride + 2)
+            maps = silu(conv2d(maps, kernels, None, stride, 1, groups=self.count))
+        flat = maps.reshape(len(maps), self.count, -1).transpose(0, 1)
+        return layer_norm(flat @ self._summary[0], (_IMAGE_FEATURES,))
+
+    def forward(self, inputs: Tensor, own: slice = slice(None)) -> Tensor:
+        """(networks, rows, inputs) to (networks, rows, outputs)."""
+        kind = self._precision
+        values = torch.baddbmm(self._first[1][own], inputs, self._first[0][own]).to(kind)
+        values = torch.mul(*values.chunk(2, dim=2)) if self.design.is_sparse else silu(values)
+        for weights, biases in self._hidden:
+            normed = values if self.design.is_sparse else layer_norm(values, values.shape[2:])
+            values = values + silu(
+                torch.baddbmm(biases[own].to(kind), normed, weights[own].to(kind))
+            )
+        curved = (values @ self._last[own].to(kind)).float()
+        return curved + torch.baddbmm(self.levels[own], inputs, self._linear[own])
+
+    def fit(
+        self, loss: Callable[[], Tensor], description: str, score: Callable[[], float] | None = None
+    ) -> None:
+        """`loss()` sums each network's mean loss on a fresh batch.
+
+        With a held-out `score`, training stops once that stops falling, and the best is kept.
+        """
+        design, scores, best = self.design, [], self._weights
+        optimiser = Soap(self._weights, None if design.is_sparse else self._precision)
+        with torch.enable_grad():
+            for update in track(range(design.updates), description):
+                if score is not None and update % _ROUND == 0:
+                    scores.append(score())
+                    if scores[-1] <= min(scores):
+                        best = [each.detach().clone() for each in self._weights]
+                    elif len(scores) - np.argmin(scores) > _PATIENCE:
+                        break
+                gradients = torch.autograd.grad(loss(), self._weights)
+                done = (update + 0.5) / design.updates
+                if design.is_sparse:
+                    self._penalise(gradients, design.lasso * min(4 * done, 1))
+                rate = design.rate * min(done / _WARM_UP, (1 - done) / (1 - _WARM_UP))
+                optimiser.step(gradients, rate, design.decay)
+        for weights, kept in zip(self._weights, best, strict=True):
+            weights.data = kept.data
+
+    @torch.no_grad()
+    def __call__(self, inputs: Array, members: Array) -> Array:
+        """Member 0 is the networks' mean, and member m is network m - 1 alone."""
+        results = np.empty((len(inputs), self.levels.shape[2]))
+        for member, places in by_value(members):
+            own = slice(member - 1, member) if member and self.count > 1 else slice(None)
+            for first in range(0, len(places), _CHUNK):
+                rows = places[first : first + _CHUNK]
+                copies = self.tensor(inputs[rows]).expand(len(self.levels[own]), -1, -1)
+                results[rows] = self.forward(copies, own).mean(dim=0).cpu().numpy()
+        return results
+
+    @torch.no_grad()
+    def _penalise(self, gradients: Sequence[Tensor], lasso: float) -> None:
+        """Each input's weights as a group, and each linear weight alone."""
+        first, linear = self._first[0], self._linear
+        gradients[0].addcdiv_(first, first.norm(dim=2, keepdim=True).add_(1e-3), value=lasso)
+        gradients[-2].addcdiv_(linear, linear.abs().add_(1e-3), value=lasso)
+
+
+def checked_device(name: str) -> torch.device:
+    try:
+        return torch.zeros(1, device=name).cpu().new_zeros(1, device=name).device
+    except (AssertionError, ImportError, RuntimeError) as error:
+        raise ValueError(
+            f'torch cannot use device={name!r} here ({error}). Use device="cpu", or install a '
+            "build of torch for that device."
+        ) from error
+
+
+@cache
+def _precision(device: str) -> torch.dtype:
+    """bfloat16 where the hardware multiplies it."""
+    if device == "cpu":
+        from llvmlite.binding import get_host_cpu_features
+
+        is_native = get_host_cpu_features().get("avx512bf16", False)
+    else:
+        is_native = device == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if is_native else torch.float32
