@@ -1,8 +1,8 @@
-"""Say how to install an optional dependency."""
+"""Say what to do where another library is missing, or has changed."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Literal
+from typing import Any, Literal
 
 
 @contextmanager
@@ -15,3 +15,15 @@ def needs_extra(extra: Literal["sb3", "minari"], purpose: str) -> Iterator[None]
             f'{purpose} needs the {extra} extra ({error}). Run: pip install "gym-ope[{extra}]"',
             name=error.name,
         ) from error
+
+
+def private(owner: object, name: str) -> Any:
+    """An attribute of another library's object, for which that library has no public way."""
+    try:
+        return getattr(owner, name)
+    except AttributeError:
+        kind = type(owner)
+        raise RuntimeError(
+            f"gym-ope reads {kind.__name__}.{name}, which this version of {kind.__module__} "
+            "lacks. Upgrade gym-ope, or install an earlier version of that library."
+        ) from None

@@ -13,7 +13,7 @@ from gym_ope.cli.plumbing import Result, json_object
 from gym_ope.cli.policies import Acting, Source
 from gym_ope.cli.scoring import Gamma, Jobs
 from gym_ope.cli.tables import LogPath, Table
-from gym_ope.errors import LogError
+from gym_ope.errors import LogError, printable
 
 
 def collect(
@@ -88,7 +88,7 @@ def _describe(data: "gym_ope.Dataset", gamma: float, **known: str) -> Result:
         "fingerprint": fingerprint(data),
         "warning": doubt and doubt.text,
     }
-    rows = [(key.replace("_", " "), _words(value)) for key, value in facts.items()]
+    rows = [(key.replace("_", " "), printable(_words(value))) for key, value in facts.items()]
     return Result(aligned([row for row in rows if row[1]]), facts)
 
 

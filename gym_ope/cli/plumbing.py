@@ -15,6 +15,7 @@ import numpy as np
 import typer
 
 from gym_ope.cli.errors import explain
+from gym_ope.errors import printable_lines
 
 
 class Result(NamedTuple):
@@ -50,9 +51,11 @@ def command(function: Callable[..., Result]) -> Callable[..., None]:
         except Exception as error:
             if output.debug:
                 raise
-            print(f"Error: {explain(error, [each.name for each in parameters])}", file=sys.stderr)
+            message = explain(error, [each.name for each in parameters])
+            print(f"Error: {printable_lines(message)}", file=sys.stderr)
             raise typer.Exit(1) from None
-        print(json.dumps(_plain(result.facts), allow_nan=False) if output.as_json else result.text)
+        text = json.dumps(_plain(result.facts), allow_nan=False) if output.as_json else result.text
+        print(printable_lines(text))
 
     parameters = [parameter for name, parameter in own.items() if name not in groups]
     for group in (*groups.values(), Output):

@@ -15,7 +15,7 @@ import gym_ope
 from gym_ope.cli.plumbing import Result
 from gym_ope.cli.policies import FORMS, Acting, Source
 from gym_ope.cli.tables import LogPath, Table
-from gym_ope.errors import PolicyError
+from gym_ope.errors import PolicyError, printable
 
 if TYPE_CHECKING:
     from gym_ope.evaluators import Evaluator
@@ -94,12 +94,14 @@ def compare(
 
         report_path(report)  # A wrong name fails before the work is done.
     evaluator, (data, example) = scoring.build(), table.open_to_score(log)
-    targets = dict(zip(policies, acting.for_log(policies, example, rule), strict=True))
+    targets = dict(
+        zip(map(printable, policies), acting.for_log(policies, example, rule), strict=True)
+    )
     with _suggesting_rule(targets.values(), example, rule):
         result = gym_ope.compare(data, targets, evaluator=evaluator, **scoring.keywords)
     if report is not None:
         result.report(report, {"command": shlex.join(["gym-ope", *sys.argv[1:]])})
-        print(f"Wrote {report}")
+        print(f"Wrote {printable(report)}")
     facts = {
         "best": result.best,
         "ranking": result.ranking,

@@ -10,6 +10,7 @@ from gym_ope.data import behaviour, validation
 from gym_ope.data.combine import joined_fields
 from gym_ope.data.episodes import Episodes
 from gym_ope.data.rows import group_rows
+from gym_ope.errors import printable
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -196,7 +197,8 @@ class Dataset(Episodes):
             f"horizon {self.horizon}",
             "no propensities" if self.log_propensities is None else "with propensities",
         ]
-        return f"Dataset({f'{self.env_id}: ' if self.env_id else ''}{', '.join(facts)})"
+        source = f"{printable(self.env_id)}: " if self.env_id else ""
+        return f"Dataset({source}{', '.join(facts)})"
 
     def _repr_html_(self) -> str:
         from gym_ope.reporting.markup import dataset_html

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from gym_ope.batches import Array, Space
-from gym_ope.data.combine import identity
+from gym_ope.data.combine import OPTIONAL, REQUIRED, identity
 from gym_ope.data.dataset import Dataset
 from gym_ope.data.layout import Layout
 
@@ -49,6 +49,12 @@ def build(header: Mapping[str, Any], **columns: Any) -> Dataset:
         layout=header["layout"],
         final_observations_known=header["final_observations_known"],
     )
+
+
+def revalidate(data: Dataset) -> None:
+    """Check `data` as reading will, since `dataclasses.replace` checks nothing."""
+    columns = {name: getattr(data, name) for name in (*REQUIRED, *OPTIONAL, "infos")}
+    build(interpret(describe(data)), episode=data.episodes, **columns)
 
 
 def horizon_of(data: Dataset, header: Mapping[str, Any]) -> int:

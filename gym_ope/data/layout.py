@@ -42,6 +42,9 @@ class Layout:
             tuple(map(Column, column_names("action", action_space))),
         )
 
+    def observation_columns(self, batch: Batch, space: Space) -> dict[str, Array]:
+        return unpack(batch, self.observations, space)
+
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 

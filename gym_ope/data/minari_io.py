@@ -3,8 +3,10 @@
 Minari stores T + 1 observations and infos for T steps. Info row t + 1 belongs to action t.
 """
 
+import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
@@ -14,6 +16,7 @@ from gym_ope.batches import Array, concatenate, leaf_spaces, leaves, take
 from gym_ope.data import header
 from gym_ope.data.dataset import Dataset
 from gym_ope.data.rows import Rows
+from gym_ope.data.truncation import shows_time_limit
 from gym_ope.data.validation import require_array_space
 from gym_ope.errors import LogError
 
@@ -40,7 +43,7 @@ def _import_minari() -> Any:
 def read_minari(source: Any, horizon: int | None, named: Mapping[str, str | None]) -> Dataset:
     """`named` gives the info keys of `propensities` and `log_propensities`, where the user did."""
     dataset = _open(source)
-    episodes = [episode for episode in dataset.iterate_episodes() if len(episode.rewards)]
+    episodes = [episode for episode in dataset.iterate_episodes() if _count_steps(episode)]
     if not episodes:
         raise LogError(f"The Minari dataset {dataset.id} is empty. Add an episode to it.")
     facts = _facts(dataset)
@@ -54,7 +57,7 @@ def read_minari(source: Any, horizon: int | None, named: Mapping[str, str | None
     for key, shape in facts["infos"].items():
         if key in infos:
             infos[key] = infos[key].reshape(len(infos[key]), *shape)
-    return header.build(
+    data = header.build(
         facts,
         episode=np.repeat(ids, [len(episode.rewards) for episode in episodes]),
         observations=concatenate([take(e.observations, slice(-1)) for e in episodes]),
@@ -66,6 +69,43 @@ def read_minari(source: Any, horizon: int | None, named: Mapping[str, str | None
         infos=infos,
         **behaviour,
     )
+    is_stated = horizon is not None or header.KEY in dataset.storage.metadata
+    if is_stated or not data.horizon_declared:
+        return data
+    return replace(data, horizon=_limit_in_agent_steps(data, dataset.env_spec.additional_wrappers))
+
+
+def _count_steps(episode: Any) -> int:
+    n_steps = len(episode.rewards)
+    for name in ("observations", "actions", "terminations", "truncations"):
+        wanted = n_steps + (name == "observations")
+        for column in leaves(getattr(episode, name)):
+            if len(column) != wanted and (n_steps or len(column)):
+                raise LogError(
+                    f"Minari episode {episode.id} has {len(column)} {name} for {n_steps} rewards, "
+                    f"not {wanted}. Correct it, or leave it out with MinariDataset.filter_episodes."
+                )
+    return n_steps
+
+
+def _limit_in_agent_steps(data: Dataset, wrappers: Sequence[Any]) -> int:
+    """The spec's time limit counts the steps beneath any frame skip."""
+    longest = int(data.lengths.max())
+    if not wrappers or longest == data.horizon:
+        return data.horizon
+    if shows_time_limit(data):
+        return longest
+    skip = 1
+    for wrapper in wrappers:
+        settings = wrapper.kwargs or {}
+        skip *= settings.get("skip", settings.get("num_repeats", 1))
+        if not wrapper.entry_point.startswith("gymnasium."):
+            raise LogError(
+                f"The env's time limit is {data.horizon}, but {wrapper.name} may skip frames. Give "
+                f"the limit in the agent's steps: horizon={data.horizon} if it skips none."
+            )
+    limit = math.ceil(data.horizon / skip)
+    return limit if longest <= limit else data.horizon  # the limit then lay above the skip
 
 
 def _open(source: Any) -> Any:

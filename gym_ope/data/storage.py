@@ -11,11 +11,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from gym_ope.data import header
 from gym_ope.data.combine import IDENTITY, difference, identity
 from gym_ope.data.dataset import Dataset, PathName
 from gym_ope.errors import LogError
 
-_PART_NAME = re.compile(r"part-\d+-[0-9a-f]+-(?P<checksum>[0-9a-f]{16})\.parquet")
+_PART_NAME = re.compile(r"part-\d+-[0-9a-f]+-(?P<checksum>[0-9a-f]{16})")
 _RESTORE = "Restore it from a copy, or move it out of the directory to use the other parts."
 
 
@@ -27,6 +28,7 @@ class LogWriter:
         self._last_time = 0
         # This writer's latest part stands for the log, which spares reading a header each time.
         self._latest: tuple[Path, dict[str, Any]] | None = None
+        self._info_shapes: dict[str, list[int]] = {}
         if self.path.is_file():
             raise LogError(f"{self.path} is a file, and a log is a directory. Give another path.")
 
@@ -37,8 +39,15 @@ class LogWriter:
         """
         with self._locked():
             part, stored = self._latest or (None, None)
-            require_match(self.path, identity(data), stored if part and part.exists() else None)
-            return self._write(data)
+            if not (part and part.exists()):
+                stored, self._info_shapes = None, {}
+            require_match(self.path, identity(data), stored)
+            shapes = {key: list(column.shape[1:]) for key, column in data.infos.items()}
+            if not shapes.items() <= self._info_shapes.items():
+                _require_info_shapes(self.path, shapes)
+            part = self._write(data)
+            self._info_shapes |= shapes
+            return part
 
     def create(self, data: Dataset) -> Path:
         """Like `append`, but only where there is no log yet."""
@@ -64,6 +73,7 @@ class LogWriter:
     def _write(self, data: Dataset) -> Path:
         from gym_ope.data.parquet import encode
 
+        header.revalidate(data)
         self._last_time = max(time.time_ns(), self._last_time + 1)
         stamp = f"{self._last_time:019d}-{secrets.token_hex(4)}"
         content = encode(data, stamp)
@@ -82,6 +92,16 @@ def require_match(path: Path, new: dict[str, Any], stored: dict[str, Any] | None
             f"These episodes do not match the log in {path}: their {mismatch}. "
             "Write them to another directory."
         )
+
+
+def _require_info_shapes(path: Path, shapes: dict[str, list[int]]) -> None:
+    for part in _part_files(path):
+        for key, stored in _header(part)["infos"].items():
+            if shapes.get(key, stored) != stored:
+                raise LogError(
+                    f"The log in {path} holds infos[{key!r}] in the shape {tuple(stored)}, not "
+                    f"{tuple(shapes[key])}. Rename it, or write to another directory."
+                )
 
 
 def load(path: PathName) -> Dataset:
@@ -130,7 +150,10 @@ def verify(part: Path) -> None:
     """Raise `LogError` unless the part has the checksum that its name holds."""
     name = _PART_NAME.search(part.name)
     if name is None:
-        raise LogError(f"{part} was renamed, and its name held its checksum. Restore the name.")
+        raise LogError(
+            f"{part} was renamed, and its name held its checksum. Restore the name, or move the "
+            "file out if it is a copy of another part."
+        )
     with part.open("rb") as file, _naming(part):
         if name["checksum"] != _checksum(hashlib.file_digest(file, "sha256")):
             raise ValueError("its checksum does not match")
@@ -154,10 +177,14 @@ def _verified_groups(part: Path) -> list[Dataset]:
 def _find_parts(path: Path) -> list[Path]:
     if not path.exists():
         raise LogError(f"There is no log at {path}. Check the path.")
-    parts = [path] if path.is_file() else sorted(_part_files(path))
+    # A copy, such as 'Copy of part-...', holds the name of its original, which is shorter.
+    parts: dict[str, Path] = {}
+    for part in [path] if path.is_file() else sorted(_part_files(path), key=lambda p: len(p.name)):
+        name = _PART_NAME.search(part.name)
+        parts.setdefault(name[0] if name else part.name, part)
     if not parts:
         raise LogError(f"The log at {path} is empty. Check the path, or record an episode first.")
-    return parts
+    return [parts[name] for name in sorted(parts)]
 
 
 def _part_files(directory: Path) -> Iterator[Path]:

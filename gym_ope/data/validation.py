@@ -12,6 +12,7 @@ from gym_ope.data.rows import Rows, as_array
 from gym_ope.errors import LogError
 
 ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+_DROP_MISSION = " minigrid.wrappers.ImgObsWrapper(env) drops MiniGrid's mission text."
 
 
 def numbers(rows: Rows, name: str, values: Any, shape: tuple[int, ...] = ()) -> Array:
@@ -81,6 +82,8 @@ def require_array_space(name: str, space: Space) -> None:
         raise LogError(
             f"A log cannot hold {name} from the space {space}. Convert them to Box, Discrete, "
             "MultiDiscrete or MultiBinary; observations may also be a Dict or Tuple of these."
+            + _DROP_MISSION
+            * (type(space).__name__ == "MissionSpace")
         )
 
 

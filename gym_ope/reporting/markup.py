@@ -7,9 +7,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
 from gym_ope.data import Dataset
+from gym_ope.errors import printable
 from gym_ope.inference import Estimate
 from gym_ope.inference.comparison import Comparison
-from gym_ope.reporting.names import printable
 from gym_ope.reporting.provenance import log_facts
 
 _TEMPLATES = Environment(

@@ -4,17 +4,9 @@ from collections.abc import Iterable
 from itertools import accumulate
 from os.path import commonprefix
 from typing import Any
-from unicodedata import category, east_asian_width
+from unicodedata import east_asian_width
 
-_JOINERS = "\u200c\u200d"  # Persian, Indic scripts and emoji are spelled with them.
-
-
-def printable(name: Any) -> str:
-    """`name`, with control and direction characters spelled out."""
-    return "".join(
-        c if c.isprintable() or c in _JOINERS or category(c) == "Zs" else ascii(c)[1:-1]
-        for c in str(name)
-    )
+from gym_ope.errors import printable
 
 
 def breadth(text: str) -> float:

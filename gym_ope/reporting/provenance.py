@@ -14,7 +14,8 @@ from gym_ope.data import Column, Dataset
 from gym_ope.data.combine import OPTIONAL, REQUIRED
 from gym_ope.data.header import space_to_json
 from gym_ope.data.storage import read_headers
-from gym_ope.reporting.names import label, printable
+from gym_ope.errors import printable
+from gym_ope.reporting.names import label
 
 if TYPE_CHECKING:
     from gym_ope.inference.comparison import Run

@@ -301,3 +301,13 @@ def test_a_large_log_is_scored_and_reported_without_being_loaded(monkeypatch):
     page = Path("out.html").read_text(encoding="utf-8")
     assert "read in pieces" in page
     assert f">{data.n_steps:,}<" in page
+
+
+def test_control_characters_in_a_log_reach_the_terminal_as_text():
+    Path("odd.csv").write_text('episode,step,observation,action,reward\n1,0,"a\x1b[2J\nb",0,1\n')
+    output = CliRunner().invoke(app, ["inspect", "odd.csv"], color=True).output
+    assert "a\\x1b[2J\\nb" in output
+    odd = replace(grid_log(), env_id="\x1b]0;title\x07")
+    assert repr(odd).startswith("Dataset(\\x1b]0;title\\x07:")
+    with pytest.raises(gym_ope.LogError, match=r"env_id is \\x1b]0;title\\x07,"):
+        gym_ope.data.LogWriter("log").append(odd)

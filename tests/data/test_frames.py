@@ -234,3 +234,11 @@ def test_a_wrong_call_is_explained():
         Dataset.from_dataframe(frame()[:0])
     with pytest.raises(LogError, match="10,001 columns"):
         Dataset.from_dataframe(pd.DataFrame(np.zeros((1, 10_001))))
+
+
+@pytest.mark.parametrize("suffixes", [["0", "1", "3", "12"], ["0", "1_0", "1_1", "2"]])
+def test_a_gap_in_numbered_columns_drops_none(suffixes):
+    columns = {f"observation_{suffix}": place + 0.5 for place, suffix in enumerate(suffixes)}
+    rest = {"episode": [0], "step": 0, "action": 0, "reward": 1, "observation_time": 9.5}
+    data = Dataset.from_dataframe(pd.DataFrame(rest | dict(reversed(columns.items()))))
+    assert data.observations.tolist() == [[0.5, 1.5, 2.5, 3.5]]

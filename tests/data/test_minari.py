@@ -2,6 +2,7 @@ import subprocess
 import sys
 
 import gymnasium as gym
+import h5py
 import minari
 import numpy as np
 import pytest
@@ -121,3 +122,47 @@ def test_a_missing_extra_gives_the_install_command(monkeypatch, module):
 def test_a_dataset_needs_none_of_the_readers_libraries():
     code = "import sys, gym_ope.data; print({'minari', 'pandas', 'pyarrow'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+@pytest.mark.parametrize("column", ["observations", "actions", "truncations"])
+def test_an_episode_of_the_wrong_length_is_named(column):
+    dataset = foreign(None, None)
+    with h5py.File(dataset.storage.data_path / "main_data.hdf5", "a") as file:
+        values = file["episode_1"].pop(column)[:-1]
+        file["episode_1"][column] = values
+    with pytest.raises(LogError, match=f"episode 1 has {len(values)} {column} for 2 rewards"):
+        Dataset.from_minari(dataset)
+
+
+class Unknown(gym.Wrapper):
+    pass
+
+
+def pendulum(wrap, lengths):
+    buffers = [
+        EpisodeBuffer(
+            observations=np.zeros((n + 1, 3), np.float32),
+            actions=np.zeros((n, 1), np.float32),
+            rewards=np.zeros(n),
+            terminations=np.zeros(n, bool),
+            truncations=np.arange(n) == n - 1,
+        )
+        for n in lengths
+    ]
+    return minari.create_dataset_from_buffers("swing-v0", buffers, wrap(gym.make("Pendulum-v1")))
+
+
+@pytest.mark.parametrize(
+    ("wrap", "lengths"),
+    [(lambda env: gym.wrappers.MaxAndSkipObservation(env, 4), [9, 3]), (Unknown, [50, 50, 3])],
+)
+def test_the_horizon_counts_the_agents_steps(wrap, lengths):
+    data = Dataset.from_minari(pendulum(wrap, lengths))
+    assert (data.horizon, data.finished.tolist()) == (50, [n == 50 for n in lengths])
+
+
+def test_a_limit_that_neither_the_spec_nor_the_episodes_show_must_be_given():
+    dataset = pendulum(Unknown, [9, 3])
+    with pytest.raises(LogError, match="Unknown may skip frames"):
+        Dataset.from_minari(dataset)
+    assert Dataset.from_minari(dataset, horizon=50).horizon == 50

@@ -2,6 +2,7 @@ import json
 import re
 import shutil
 import tracemalloc
+from dataclasses import replace
 
 import duckdb
 import numpy as np
@@ -11,6 +12,7 @@ import pytest
 
 from gym_ope import Dataset, LogError, load
 from gym_ope.data import LogWriter, load_parts, parquet
+from gym_ope.data.pieces import plan_pieces
 from tests.data.logs import SPACES, assert_same, full_log, random_log
 
 
@@ -158,3 +160,27 @@ def test_a_large_part_is_decoded_a_row_group_at_a_time(tmp_path, monkeypatch):
     monkeypatch.setattr(parquet, "_whole", lambda c: held.append(c.nbytes) or c.combine_chunks())
     assert_same(load(tmp_path), data)
     assert max(held) < data.observations.nbytes / 10
+
+
+@pytest.mark.parametrize("name", ["Copy of {}.parquet", "{} (1).parquet"])
+def test_a_copied_part_counts_once(name, tmp_path):
+    part = LogWriter(tmp_path).append(random_log())
+    LogWriter(tmp_path).append(random_log(seed=1))
+    before = load(tmp_path)
+    part.with_name(name.format(part.stem)).write_bytes(part.read_bytes())
+    assert_same(load(tmp_path), before)
+    assert sum(piece.n_steps for piece in plan_pieces(tmp_path)) == before.n_steps
+
+
+def test_an_append_that_would_not_read_back_writes_nothing(tmp_path):
+    writer, data = LogWriter(tmp_path), random_log(horizon=9)
+    writer.append(data)
+    LogWriter(tmp_path).append(replace(data, infos={"dose": np.ones((data.n_steps, 2))}))
+    for change, message in [
+        ({"infos": {"dose": np.ones((data.n_steps, 3))}}, r"in the shape \(2,\), not \(3,\)"),
+        ({"rewards": data.rewards * np.nan}, "the reward is nan"),
+        ({"reward_range": (50.0, 60.0)}, "widen reward_range"),
+    ]:
+        with pytest.raises(LogError, match=message):
+            writer.append(replace(data, **change))
+    assert len(load(tmp_path)) == 2 * len(data)

@@ -145,10 +145,17 @@ class Table:
     def _matches(self, name: str) -> list[Cells]:
         if plain := self._match(name):
             return [plain]
-        numbered: list[Cells] = []
-        while cells := self._match(f"{name}_{len(numbered)}"):
-            numbered.append(cells)
-        return numbered
+        if not self._match(f"{name}_0"):
+            return []
+        stem = name_key(name)
+        numbers = {
+            _trailing_numbers(cells.name, len(key) - len(stem))
+            for key, group in self._columns.items()
+            if key.startswith(stem) and key[len(stem) :].isdecimal()
+            for cells in group
+        }
+        ordered = sorted(numbers, key=lambda parts: list(map(int, parts)))
+        return [cells for parts in ordered if (cells := self._match("_".join([name, *parts])))]
 
     def _match(self, name: str) -> Cells | None:
         alike = self._columns.get(name_key(name), [])
@@ -156,6 +163,13 @@ class Table:
         if len(alike) > 1:
             raise LogError(f"The table has {len(alike)} columns named {name!r}. Rename the others.")
         return replace(alike[0], name=name) if alike else None
+
+
+def _trailing_numbers(name: str, n_digits: int) -> tuple[str, ...]:
+    """The numbers in the last digits of a name: 1 and 20 in 'x_1_20', for three digits."""
+    text = unicodedata.normalize("NFKC", name)
+    first = [found.start() for found in re.finditer(r"\d", text)][-n_digits]
+    return tuple(re.findall(r"\d+", text[first:]))
 
 
 def _plain_numbers(texts: Any) -> tuple[str, Array] | None:
