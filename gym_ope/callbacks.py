@@ -43,6 +43,7 @@ class OffPolicyEvalCallback(EventCallback):
         deterministic: Score the greedy policy, as `EvalCallback` does.
         gamma: The discount of the score, which need not be that of training.
         evaluator: `Auto()` by default. What it fits to the log alone is kept between evaluations.
+        wrapped: The log was made through the training env's custom `VecEnvWrapper`s.
 
     >>> import gym_ope
     >>> from stable_baselines3 import A2C
@@ -67,10 +68,12 @@ class OffPolicyEvalCallback(EventCallback):
         gamma: float = 1.0,
         seed: int | None = 0,
         evaluator: Evaluator[Any] | None = None,
+        wrapped: bool = False,
     ) -> None:
         super().__init__(callback_after_eval, verbose=verbose)
         self._log = Log(load(data) if isinstance(data, str | os.PathLike) else data, gamma, seed)
         self.evaluator, self.deterministic = chosen_evaluator(evaluator), deterministic
+        self.wrapped = wrapped
         self.eval_freq, self.callback_on_new_best = eval_freq, callback_on_new_best
         if callback_on_new_best is not None:
             callback_on_new_best.parent = self
@@ -113,7 +116,8 @@ class OffPolicyEvalCallback(EventCallback):
                 child.update_locals(locals_)
 
     def _problem(self) -> Problem:
-        return Problem(self._log, as_policy(self.model, deterministic=self.deterministic))
+        policy = as_policy(self.model, deterministic=self.deterministic, wrapped=self.wrapped)
+        return Problem(self._log, policy)
 
     def _report(self, estimate: Estimate) -> None:
         if self.verbose >= 1:

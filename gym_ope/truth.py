@@ -54,7 +54,7 @@ def true_value(
 ) -> TrueValue:
     """E[sum of gamma**t * r_t for t below the time limit], when `policy` runs in the env.
 
-    It is exact where the env has tables and the policy's probabilities depend only on the
+    It is exact where a stock env has tables and the policy's probabilities depend only on the
     observation and the step. Otherwise it is the mean of `n_episodes`, played as by `collect`.
 
     >>> true_value("FrozenLake-v1", np.full((16, 4), 0.25))
@@ -62,14 +62,14 @@ def true_value(
     """
     if not 0 <= gamma <= 1:
         raise ValueError(f"gamma={gamma} is outside [0, 1]. Give 1 for no discounting.")
-    with opened(env_or_id, horizon) as env:
+    with opened(env_or_id, horizon) as (env, factory):
         if not is_vec_env(env) and (tables := tables_of(env)) is not None:
             facts = describe(env)
             policy = fitted_policy(policy, facts.observation_space, facts.action_space)
             if (value := _exact(tables, policy, gamma, facts.horizon)) is not None:
                 return TrueValue(value)
         returns = np.concatenate(
-            play(env, policy, n_episodes, seed, n_jobs, partial(_returns, gamma))
+            play(env, factory, policy, n_episodes, seed, n_jobs, partial(_returns, gamma))
         )
     error = returns.std(ddof=1) / np.sqrt(len(returns)) if len(returns) > 1 else np.inf
     return TrueValue(returns.mean(), float(error), exact=False)
@@ -82,7 +82,7 @@ def reference_policy(env_or_id: Any, name: str, **options: Any) -> Policy:
     >>> round(true_value("SparseGrid-v0", policy, gamma=0.98))
     27
     """
-    with opened(env_or_id) as env:
+    with opened(env_or_id) as (env, _):
         core = next(iter(local_envs(env)), env).unwrapped
         facts = describe(core)
         offered = core.reference_policies() if hasattr(core, "reference_policies") else {}
@@ -96,7 +96,7 @@ def reference_policy(env_or_id: Any, name: str, **options: Any) -> Policy:
 
 
 def _returns(gamma: float, data: Dataset) -> Array:
-    """Unlike `Dataset.returns`, this counts episodes that the env cut short of its limit."""
+    """Every episode that was played has ended, whichever flag the env set."""
     return np.bincount(data.episodes, float(gamma) ** data.steps * data.rewards)
 
 

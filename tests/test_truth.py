@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gym_ope import PolicyError, as_policy, reference_policy, true_value
+from gym_ope.envs.grid import GridEnv
 from tests.recording.support import SLANTED, UNIFORM, limited
 
 
@@ -122,3 +123,34 @@ def test_an_unknown_reference_policy_lists_the_choices():
         reference_policy("SparseGrid-v0", "best")
     with pytest.raises(PolicyError, match="as_policy"):
         reference_policy("CartPole-v1", "best")
+
+
+class Paid(gym.Env):
+    """Has tables in the toy-text format, which do not show that it stops after three steps."""
+
+    observation_space = action_space = gym.spaces.Discrete(1)
+
+    def __init__(self):
+        self.P, self.initial_state_distrib = {0: {0: [(1.0, 0, 1.0, False)]}}, np.ones(1)
+
+    def reset(self, **_):
+        self.count = 0
+        return 0, {}
+
+    def step(self, action):
+        self.count += 1
+        return 0, 1.0, False, self.count == 3, {}
+
+
+def test_tables_are_not_believed_of_an_env_that_may_depart_from_them():
+    value = true_value(Paid(), [[1.0]], gamma=0.5, n_episodes=5)
+    assert (value, value.exact) == (1.75, False)
+
+    class Generous(GridEnv):
+        def advance(self, states, actions, rng):
+            return states, 7.0, True
+
+    patched = gym.make("SparseGrid-v0")
+    patched.step = lambda action: (0, 7.0, True, False, {})
+    for env in (Generous(), patched):
+        assert true_value(env, UNIFORM[:12], n_episodes=5, horizon=9) == 7

@@ -10,7 +10,10 @@ import typer
 import gym_ope
 from gym_ope.errors import PolicyError
 
-FORMS = "An SB3 zip (loading runs its code), a .npy table, module:function, or the env's own @name."
+FORMS = (
+    "An SB3 zip, RL Zoo run or d3rlpy file (loading runs their code), an ONNX or TorchScript file, "
+    "a .npy table, module:function, or the env's own @name."
+)
 Source: TypeAlias = Annotated[str, typer.Argument(metavar="POLICY", help=FORMS)]
 
 
@@ -30,6 +33,10 @@ class Acting:
         list[str] | None, _option("A VecNormalize file, or none: once, or for each policy.")
     ] = None
     frame_stack: Annotated[int | None, _option("How many frames the model reads.")] = None
+    wrapped: Annotated[bool, _option("The log has an RL Zoo run's wrappers.", "--wrapped")] = False
+    outputs: Annotated[
+        str | None, _option("What it returns: logits, probabilities, values or actions.")
+    ] = None
 
     def for_env(self, source: str, env: gym.Env[Any, Any]) -> "gym_ope.Policy":
         if source.startswith("@"):

@@ -5,23 +5,10 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import VectorEnv, VectorWrapper
+from gymnasium.vector import VectorEnv
 
 from gym_ope.envs.base import Array
-
-# Wrappers that leave observations, actions, rewards and termination alone. They are named as
-# package.class so that none needs importing.
-_TRANSPARENT_WRAPPERS = {
-    "gymnasium.HumanRendering",
-    "gymnasium.OrderEnforcing",
-    "gymnasium.PassiveEnvChecker",
-    "gymnasium.RecordEpisodeStatistics",
-    "gymnasium.RecordVideo",
-    "gymnasium.RenderCollection",
-    "gymnasium.TimeLimit",
-    "gym_ope.RecordTrajectories",
-    "stable_baselines3.Monitor",
-}
+from gym_ope.envs.stock import PASSIVE, WATCHING, stock_core
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,46 +41,31 @@ class Tables:
 def tables_of(env: gym.Env[Any, Any] | VectorEnv[Any, Any, Any]) -> Tables | None:
     """The env's exact tables, or None where it has none or they might not describe it.
 
-    An env offers them as a `tables` attribute, or as `P` and `initial_state_distrib` like
-    Gymnasium's toy-text envs. They are not trusted under a wrapper that could change the
-    dynamics, nor in a subclass that overrides `step` or `reset`.
+    Our finite envs and Gymnasium's toy-text envs have them. A subclass, a replaced method or a
+    wrapper that could change the dynamics rules them out.
 
     >>> tables_of(gym.make("FrozenLake-v1")).probabilities.shape
     (16, 4, 3)
     >>> tables_of(gym.make("CartPole-v1")) is None
     True
     """
-    while isinstance(env, gym.Wrapper | VectorWrapper):
-        if short_name(env) not in _TRANSPARENT_WRAPPERS:
-            return None
-        env = env.env
-    if _is_overridden(env, "step") or _is_overridden(env, "reset"):
+    if (core := stock_core(env, PASSIVE | WATCHING)) is None:
         return None
-    tables = getattr(env, "tables", None)
-    return tables if isinstance(tables, Tables) else _toy_text_tables(env)
+    tables: Tables | None = getattr(core, "tables", None) or _toy_text_tables(core)
+    if tables is None or not all(map(_are_probabilities, (tables.probabilities, tables.start))):
+        return None
+    return tables
 
 
-def short_name(wrapper: object) -> str:
-    """The package and the class, as in 'gymnasium.TimeLimit'."""
-    return f"{type(wrapper).__module__.partition('.')[0]}.{type(wrapper).__name__}"
-
-
-def _is_overridden(env: object, method: str) -> bool:
-    classes = set(type(env).__mro__) - {gym.Env, VectorEnv}
-    return sum(method in vars(owner) for owner in (env, *classes)) > 1
+def _are_probabilities(rows: Array) -> bool:
+    return bool(rows.min() >= 0 and np.abs(rows.sum(axis=-1) - 1).max() < 1e-9)
 
 
 def _toy_text_tables(env: Any) -> Tables | None:
-    spaces = env.observation_space, env.action_space
-    if not (
-        isinstance(getattr(env, "P", None), dict)
-        and hasattr(env, "initial_state_distrib")
-        and all(isinstance(space, gym.spaces.Discrete) and space.start == 0 for space in spaces)
-        # Taxi's step() changes a fickle passenger's destination behind the back of P.
-        and not getattr(env, "fickle_passenger", False)
-    ):
+    # Taxi's step() changes a fickle passenger's destination behind the back of P.
+    if not hasattr(env, "P") or getattr(env, "fickle_passenger", False):
         return None
-    n_states, n_actions = (int(space.n) for space in spaces)
+    n_states, n_actions = int(env.observation_space.n), int(env.action_space.n)
     rows = [env.P[state][action] for state in range(n_states) for action in range(n_actions)]
     outcomes = np.zeros((len(rows), max(map(len, rows)), 4))
     for padded, row in zip(outcomes, rows, strict=True):

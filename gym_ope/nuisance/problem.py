@@ -39,8 +39,7 @@ class Problem(Fits):
         self.log: Log = log
         self.data: Dataset = log.data
         self.gamma: float = log.gamma
-        self.policy: Policy = as_policy(policy, log.data.action_space)
-        self.policy.check_observation_space(log.data.observation_space)
+        self.policy: Policy = as_policy(policy, log.data.action_space).for_log(log.data)
 
     def restricted(self, episodes: Array) -> "Problem":
         """The same question, asked of some of the episodes."""

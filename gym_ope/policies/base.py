@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from gymnasium.spaces import Tuple
@@ -13,6 +13,9 @@ from gym_ope.errors import PolicyError
 from gym_ope.policies import validation
 from gym_ope.policies.distributions import Distribution as Distribution
 from gym_ope.policies.distributions import point_mass
+
+if TYPE_CHECKING:
+    from gym_ope.data import Dataset
 
 # Keeps a policy's random stream apart from that of an env reset with the same seed.
 _POLICY_STREAM = 0x706F6C
@@ -99,6 +102,15 @@ class Policy(ABC):
         if own is not None and not validation.same_layout(own, space):
             raise validation.observation_mismatch(own, space)
         self._checked_space = space
+
+    def check_masks(self, masks: Array | None) -> None:  # noqa: B027
+        """Raise `PolicyError` if the policy cannot do without the masks that are missing."""
+
+    def for_log(self, data: "Dataset") -> "Policy":
+        """The policy as it reads this log. Raises `PolicyError` if the log lacks what it reads."""
+        self.check_observation_space(data.observation_space)
+        self.check_masks(data.masks)
+        return self
 
     def seed(self, seed: int | None) -> None:
         """Restart the generator that `predict` samples with."""

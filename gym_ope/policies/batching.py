@@ -1,5 +1,6 @@
 """Ask a policy about many decisions at once: a batch of states, or a whole log."""
 
+import copy
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,6 +12,7 @@ from gymnasium import spaces
 from gym_ope.batches import (
     Array,
     Batch,
+    Space,
     concatenate,
     distinct_rows,
     leaf_spaces,
@@ -159,3 +161,15 @@ def _in_step(policy: Policy, context: Context, offsets: Array) -> Replay:
 
 def blank(like: Batch, n_rows: int) -> Batch:
     return map_leaves(lambda leaf: np.zeros((n_rows, *leaf.shape[1:]), leaf.dtype), like)
+
+
+def samples(space: Space, count: int, rng: np.random.Generator) -> list[Any]:
+    """Elements of `space`, whose own generator is left alone."""
+    space = copy.deepcopy(space)
+    space.seed(int(rng.integers(2**31)))
+    return [map_leaves(_moderate, space.sample()) for _ in range(count)]
+
+
+def _moderate(value: Any) -> Any:
+    """Bounds near float32's limit stand for no bound, and samples there overflow a network."""
+    return np.where(np.abs(value) > 1e30, np.sign(value), value)[()]

@@ -1,9 +1,10 @@
 """Policies given as a function of the observation."""
 
+import copy
 import inspect
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from gymnasium.spaces import Box, Discrete
@@ -15,13 +16,18 @@ from gym_ope.policies.base import Context, Decision, Policy
 from gym_ope.policies.batching import ROWS_AT_ONCE
 from gym_ope.policies.distributions import Distribution, Sampled, point_mass
 from gym_ope.policies.distributions.discrete import choices
+from gym_ope.policies.features import NamedInputs
+from gym_ope.policies.outputs import check_outputs, from_scores
 from gym_ope.policies.randomness import RandomnessProbe
+
+if TYPE_CHECKING:
+    from gym_ope.data import Dataset
 
 _EXTRAS = ("step", "mask", "history")
 
 
 class CallablePolicy(Policy):
-    """A function that returns an action, or probabilities, or (if batched) a `Distribution`.
+    """A function that returns an action, a score for each, or (if batched) a `Distribution`.
 
     With `samples_only=None`, one that returns actions is asked again to see if it samples them.
     """
@@ -33,15 +39,25 @@ class CallablePolicy(Policy):
         batched: bool = False,
         samples_only: bool | None = None,
         name: str | None = None,
+        outputs: str | None = None,
     ) -> None:
+        check_outputs(outputs, action_space)
         self.action_space = action_space
-        self._function, self._batched = function, batched
+        self._function, self._batched, self._outputs = function, batched, outputs
         self._extras, self._takes_observation = _parameters(function)
         self.uses_step, self.uses_mask, self.uses_memory = (n in self._extras for n in _EXTRAS)
         self.samples_only = bool(samples_only)
         self._probe = RandomnessProbe() if samples_only is None else None
         self._name = name or f"function {getattr(function, '__name__', type(function).__name__)}"
-        self.description = f"{self._name}, sampling"
+        self.description = f"{self._name}, {'deterministic' if outputs == 'values' else 'sampling'}"
+
+    def for_log(self, data: "Dataset") -> Policy:
+        super().for_log(data)
+        if not isinstance(self._function, NamedInputs) or data.layout is None:
+            return self
+        twin = copy.copy(self)
+        twin._function = self._function.reading(data.layout, data.observation_space)
+        return twin
 
     def decide(self, context: Context) -> Decision:
         inputs, memory = self._inputs(context)
@@ -111,6 +127,8 @@ class CallablePolicy(Policy):
         return self._function(**inputs)
 
     def _numbers(self, answer: Any, row: int = 0) -> Array:
+        if hasattr(answer, "detach"):  # a torch tensor
+            answer = answer.detach().cpu().numpy()
         try:
             # An array is copied, since the function may reuse its output buffer.
             values = np.array(answer) if isinstance(answer, np.ndarray) else np.asarray(answer)
@@ -142,7 +160,9 @@ class CallablePolicy(Policy):
     def _read(self, values: Array) -> Array | Distribution:
         space, size = self.action_space, values[0].size
         shape = space.shape or ()
-        if isinstance(space, Discrete) and size == space.n and size > 1:
+        if self._outputs not in (None, "actions"):
+            return from_scores(values, self._outputs, space)
+        if isinstance(space, Discrete) and size == space.n > 1 and self._outputs is None:
             return validation.from_probabilities([values.reshape(-1, size)], space)
         if size != math.prod(shape):
             raise validation.RowError(

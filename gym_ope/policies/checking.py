@@ -11,7 +11,7 @@ import numpy as np
 from gym_ope.batches import Array, Batch, Space, count_rows, map_leaves, stack, take
 from gym_ope.errors import PolicyError
 from gym_ope.policies.base import Context, Policy
-from gym_ope.policies.batching import replay
+from gym_ope.policies.batching import replay, samples
 from gym_ope.policies.convert import as_policy
 from gym_ope.policies.history import elements
 
@@ -70,7 +70,9 @@ def check_policy(
             sizes: dict[str, Any] = {"n_states": n_states, "n_draws": n_draws, "seed": seed}
             return check_policy(policy, env, action_space, act=act, **sizes, **options)
     policy = as_policy(policy, getattr(source, "action_space", action_space), **options)
-    if hasattr(source, "observation_space"):
+    if hasattr(source, "offsets"):
+        policy = policy.for_log(source)
+    elif hasattr(source, "observation_space"):
         policy.check_observation_space(source.observation_space)
     rng = np.random.default_rng(seed)
     played = replay(policy, *_episodes(policy, source, n_states, rng))
@@ -107,7 +109,7 @@ def _episodes(
     else:
         observations = map_leaves(np.asarray, source)
     n_rows = count_rows(observations)
-    actions = stack(_samples(policy.action_space, n_rows, rng), policy.action_space)
+    actions = stack(samples(policy.action_space, n_rows, rng), policy.action_space)
     # One episode lets memory build up, but could outrun a schedule.
     offsets = np.arange(n_rows + 1) if policy.uses_step else np.array([0, n_rows])
     return observations, actions, offsets, None
@@ -120,24 +122,12 @@ def _observe(policy: Policy, env: Any, n_states: int, rng: np.random.Generator) 
             "The policy does not know its observation space. Call check_policy(policy, env)."
         )
     if not isinstance(env, gym.Env):
-        return stack(_samples(space, n_states, rng), space)
+        return stack(samples(space, n_states, rng), space)
     seen = [copy.deepcopy(env.reset(seed=int(rng.integers(2**31)))[0])]
-    for action in _samples(env.action_space, 4 * n_states, rng):
+    for action in samples(env.action_space, 4 * n_states, rng):
         observation, _, terminated, truncated, _ = env.step(action)
         seen.append(copy.deepcopy(env.reset()[0] if terminated or truncated else observation))
     return stack(seen, space)
-
-
-def _samples(space: Space, count: int, rng: np.random.Generator) -> list[Any]:
-    space = copy.deepcopy(space)
-    space.seed(int(rng.integers(2**31)))
-    samples = [space.sample() for _ in range(count)]
-    return [map_leaves(_moderate, sample) for sample in samples]
-
-
-def _moderate(value: Any) -> Any:
-    """Bounds near float32's limit stand for no bound, and samples there overflow a network."""
-    return np.where(np.abs(value) > 1e30, np.sign(value), value)[()]
 
 
 def _real_actions(

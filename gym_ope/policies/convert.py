@@ -6,19 +6,33 @@ from typing import Any
 import numpy as np
 
 from gym_ope.batches import Space
-from gym_ope.errors import PolicyError
+from gym_ope.errors import PolicyError, printable
 from gym_ope.policies import validation
 from gym_ope.policies.base import Policy
 from gym_ope.policies.callables import CallablePolicy
 from gym_ope.policies.exploration import Modified
+from gym_ope.policies.exports import D3rlpyFunction, OnnxFunction
 from gym_ope.policies.loading import load_object
 from gym_ope.policies.tables import TablePolicy
 
 # The options that only some kinds of policy take.
 _OPTIONS = {
-    "a Stable-Baselines3 model": {"vec_normalize", "frame_stack"},
+    "a Stable-Baselines3 model": {"vec_normalize", "frame_stack", "wrapped"},
+    "an RL Zoo run": {"vec_normalize", "frame_stack", "wrapped"},
     "a torch module": {"outputs", "samples_only"},
-    "a function": {"samples_only"},
+    "an ONNX model": {"outputs", "samples_only"},
+    "a function": {"outputs", "samples_only"},
+    "a d3rlpy algorithm": {"samples_only"},
+}
+# A package and a class that the object extends. The first that fits decides.
+_CLASSES = {
+    ("gym_ope", "Policy"): "a Policy",
+    ("gym_ope", "ZooRun"): "an RL Zoo run",
+    ("gym_ope", "OnnxFile"): "an ONNX model",
+    ("stable_baselines3", "BaseAlgorithm"): "a Stable-Baselines3 model",
+    ("stable_baselines3", "BasePolicy"): "a Stable-Baselines3 model",
+    ("d3rlpy", "QLearningAlgoBase"): "a d3rlpy algorithm",
+    ("torch", "Module"): "a torch module",
 }
 
 
@@ -35,11 +49,13 @@ def as_policy(
     outputs: str | None = None,
     vec_normalize: Any = None,
     frame_stack: int | None = None,
+    wrapped: bool = False,
 ) -> Policy:
-    """Turn an SB3 model, a table, a function, a torch module or a classifier into a `Policy`.
+    """Turn an agent, a table, a function, a torch module or a classifier into a `Policy`.
 
-    A string or path names a saved model, a .npy table or `module:function`. A `Policy` that no
-    option changes is returned as it is.
+    An agent is an SB3 model, its policy network or a d3rlpy algorithm. A string or path names a
+    saved agent, an RL Zoo run's folder, an ONNX or TorchScript file, a .npy table or
+    `module:function`. A `Policy` that no option changes is returned as it is.
 
     Args:
         action_space: The env's. Models and tables know their own, and are checked against it.
@@ -49,9 +65,12 @@ def as_policy(
         batched: The function takes and returns batches. Its own `batched` attribute counts too.
         seed: Seeds the draws of `predict`.
         samples_only: Whether the function samples the actions it returns. None finds out.
-        outputs: What a torch module returns: "logits", "probabilities" or "actions".
+        outputs: What a function or network returns: "logits", "probabilities", "actions", or
+            "values", of which it takes the greatest.
         vec_normalize: The model's VecNormalize, its saved file, or False. None uses its env's.
         frame_stack: How many observations the model reads at a time. None uses its env's.
+        wrapped: The observations have already passed through the model's custom
+            `VecEnvWrapper`s, or through the wrappers in an RL Zoo run's config.
 
     >>> policy = as_policy([[0.2, 0.8], [1.0, 0.0]], deterministic=True, epsilon=0.1)
     >>> policy.description
@@ -69,6 +88,7 @@ def as_policy(
         "outputs": outputs,
         "vec_normalize": vec_normalize,
         "frame_stack": frame_stack,
+        "wrapped": wrapped or None,
     }
     kind = _kind(obj)
     for name, value in options.items():
@@ -87,14 +107,8 @@ def as_policy(
 def _kind(obj: Any) -> str:
     """Tell by the names of its classes, so that no library is imported to ask."""
     ancestors = {(kind.__module__.partition(".")[0], kind.__name__) for kind in type(obj).__mro__}
-    if isinstance(obj, Policy):
-        return "a Policy"
-    if ("stable_baselines3", "BaseAlgorithm") in ancestors:
-        return "a Stable-Baselines3 model"
-    if ("stable_baselines3", "BasePolicy") in ancestors:
-        raise PolicyError("This is a model's policy network. Pass the model itself, or its zip.")
-    if ("torch", "Module") in ancestors:
-        return "a torch module"
+    if known := next((kind for name, kind in _CLASSES.items() if name in ancestors), None):
+        return known
     if ("sklearn", "BaseEstimator") in ancestors and not callable(obj):
         return "a scikit-learn estimator"
     if callable(obj) and not isinstance(obj, type):
@@ -102,8 +116,9 @@ def _kind(obj: Any) -> str:
     if isinstance(obj, list | tuple) or hasattr(obj, "__array__"):
         return "a table"
     raise PolicyError(
-        f"Cannot make a policy from {obj!r:.100}. Give a Stable-Baselines3 model or its zip, a "
-        "probability table, a function, a torch module or a scikit-learn estimator."
+        f"Cannot make a policy from {obj!r:.100}. Give a Stable-Baselines3 model, a d3rlpy "
+        "Q-learning algorithm, a table, a function, a torch module, a scikit-learn estimator, or "
+        "the path of a saved policy."
     )
 
 
@@ -119,24 +134,43 @@ def _adapt(
         return obj
     if kind == "a table":
         return TablePolicy(obj, space)
-    if kind == "a Stable-Baselines3 model":
-        from gym_ope.policies.sb3.agent import AgentPolicy, refuse_persistent_noise
-
-        if not deterministic:
-            refuse_persistent_noise(obj)
-        return AgentPolicy(obj, options["vec_normalize"], options["frame_stack"])
+    if kind in ("a Stable-Baselines3 model", "an RL Zoo run"):
+        return _agent(obj, deterministic, options)
     if space is None:
         raise PolicyError(
             f"The action space of {kind} is not known. Call as_policy(policy, env.action_space)."
         )
+    outputs, samples_only = options["outputs"], options["samples_only"]
     if kind == "a function":
         batched = batched or getattr(obj, "batched", False)
-        return CallablePolicy(obj, space, batched, options["samples_only"])
+        return CallablePolicy(obj, space, batched, samples_only, outputs=outputs)
+    name = type(obj).__name__
+    function: Any
     if kind == "a torch module":
         from gym_ope.policies.modules import ModuleFunction
 
-        function = ModuleFunction(obj, space, options["outputs"])
-        return CallablePolicy(function, space, True, options["samples_only"], type(obj).__name__)
-    from gym_ope.policies.estimators import EstimatorFunction
+        function, name = ModuleFunction(obj, space, outputs), getattr(obj, "original_name", name)
+    elif kind == "an ONNX model":
+        function, name = OnnxFunction(obj, space, outputs), printable(obj.path.name)
+    elif kind == "a d3rlpy algorithm":
+        function = D3rlpyFunction(obj, space)
+    else:
+        from gym_ope.policies.estimators import EstimatorFunction
 
-    return CallablePolicy(EstimatorFunction(obj, space), space, True, False, type(obj).__name__)
+        function, samples_only = EstimatorFunction(obj, space), False
+    return CallablePolicy(function, space, True, samples_only, name, outputs)
+
+
+def _agent(obj: Any, deterministic: bool, options: dict[str, Any]) -> Policy:
+    from gym_ope.policies.sb3.agent import AgentPolicy, refuse_held_noise
+    from gym_ope.policies.sb3.zoo import Rewrapped, ZooRun
+
+    statistics, n_frames, wrappers = options["vec_normalize"], options["frame_stack"], None
+    if isinstance(obj, ZooRun):
+        statistics = obj.statistics if statistics is None else statistics
+        n_frames = obj.frame_stack if n_frames is None else n_frames
+        obj, wrappers = obj.model, None if options["wrapped"] else obj.wrappers()
+    if not deterministic:
+        refuse_held_noise(obj)
+    policy = AgentPolicy(obj, statistics, n_frames, bool(options["wrapped"]))
+    return policy if wrappers is None else Rewrapped(policy, wrappers)

@@ -12,10 +12,10 @@ from gym_ope.errors import PolicyError
 from gym_ope.policies import validation
 from gym_ope.policies.distributions import Distribution
 from gym_ope.policies.distributions.discrete import choices
-from gym_ope.policies.features import feature_matrix
+from gym_ope.policies.features import NamedInputs, feature_matrix
 
 
-class EstimatorFunction:
+class EstimatorFunction(NamedInputs):
     """Samples from `predict_proba`, whose classes are actions, or else follows `predict`."""
 
     def __init__(self, estimator: Any, action_space: Space) -> None:
@@ -26,6 +26,8 @@ class EstimatorFunction:
                 f"The {type(estimator).__name__} is not fitted. Fit it to observations and actions."
             ) from error
         self._estimator, self._space = estimator, action_space
+        if hasattr(estimator, "feature_names_in_"):
+            self.names = list(estimator.feature_names_in_)
         gives_probabilities = hasattr(estimator, "predict_proba")
         self._columns = self._class_columns() if gives_probabilities else None
 
@@ -42,15 +44,12 @@ class EstimatorFunction:
         return validation.from_probabilities(tables, self._space)
 
     def _features(self, observations: Batch) -> Any:
-        width = getattr(self._estimator, "n_features_in_", None)
-        names = getattr(self._estimator, "feature_names_in_", None)
-        if names is None:
-            return feature_matrix(observations, width)
+        if self.names is None:
+            return feature_matrix(observations, getattr(self._estimator, "n_features_in_", None))
         import pandas as pd
 
-        if isinstance(observations, dict) and set(names) <= observations.keys():
-            return pd.DataFrame({name: observations[name].ravel() for name in names})
-        return pd.DataFrame(feature_matrix(observations, width), columns=names)
+        columns = self.columns(observations, self.names)
+        return pd.DataFrame({name: column.ravel() for name, column in columns.items()})
 
     def _class_columns(self) -> list[Array]:
         """For each component of the action, the column of each class. Unseen actions get 0."""

@@ -1,6 +1,7 @@
 """A policy made deterministic, then given Gaussian noise, then mixed with uniform actions."""
 
-from typing import Any
+import copy
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from gymnasium.spaces import Box
@@ -10,6 +11,9 @@ from gym_ope.errors import PolicyError
 from gym_ope.policies import validation
 from gym_ope.policies.base import Context, Decision, Policy
 from gym_ope.policies.distributions import Distribution, point_mass, with_epsilon, with_noise
+
+if TYPE_CHECKING:
+    from gym_ope.data import Dataset
 
 
 class Modified(Policy):
@@ -33,6 +37,17 @@ class Modified(Policy):
         self.base.check_observation_space(space)
         self._checked_space = space
         self._follow_base()
+
+    def check_masks(self, masks: Array | None) -> None:
+        self.base.check_masks(masks)
+
+    def for_log(self, data: "Dataset") -> Policy:
+        super().for_log(data)
+        if (base := self.base.for_log(data)) is self.base:
+            return self
+        twin = copy.copy(self)
+        twin.base = base
+        return twin
 
     def decide(self, context: Context) -> Decision:
         distribution, memory = self.base.decide(context)
@@ -65,7 +80,7 @@ class Modified(Policy):
     def _follow_base(self) -> None:
         """Take over what the base learns as it runs, such as that it samples its actions."""
         self.observation_space = self.base.observation_space
-        self.samples_only = self.base.samples_only
+        self.samples_only = self.base.samples_only and not self.deterministic
         name = self.base.description
         if self.deterministic:
             name = name.removesuffix(", sampling").removesuffix(", deterministic")

@@ -1,6 +1,8 @@
 """Find the policy that a path or a `module:name` string stands for."""
 
 import sys
+import zipfile
+from contextlib import suppress
 from functools import reduce
 from importlib import import_module
 from os import PathLike, fspath
@@ -11,28 +13,49 @@ import numpy as np
 
 from gym_ope.errors import PolicyError
 from gym_ope.extras import needs_extra
+from gym_ope.policies.exports import OnnxFile, import_package
 
 
 def load_object(source: str | PathLike[str]) -> Any:
-    """The model in a zip, the table in a .npy file, or the object named by `module:name`."""
+    """The model or table in a file, an RL Zoo run, or the object named by `module:name`."""
     text = fspath(source)
     for path in (Path(text), Path(f"{text}.zip")):
         if path.is_file() and path.suffix != ".py":
-            return _load_table(path) if path.suffix == ".npy" else _load_model(path)
+            return _load_file(path)
+    if configs := sorted(Path(text).glob("*/config.yml")):
+        with needs_extra("sb3", f"Loading {text}"):
+            from gym_ope.policies.sb3.zoo import load_run
+
+            return load_run(configs[0].parent)
     module, _, name = text.rpartition(":")
     if module and all(part.isidentifier() for part in name.split(".")) and name[-4:] != ".zip":
         return _import_object(module, name)
     raise PolicyError(
-        f"There is no saved policy at {text!r}. Give a Stable-Baselines3 zip, a .npy table, or "
-        "module:function."
+        f"There is no saved policy at {text!r}. Give a Stable-Baselines3 zip, the folder of one "
+        "RL Zoo run, an ONNX, TorchScript or d3rlpy file, a .npy table, or module:function."
     )
 
 
-def _load_model(path: Path) -> Any:
+def _load_file(path: Path) -> Any:
+    if path.suffix == ".npy":
+        return _load_table(path)
+    if path.suffix == ".onnx":
+        return OnnxFile(path)
+    if path.suffix == ".d3":
+        return import_package("d3rlpy", path).load_learnable(str(path), device="cpu:0")
+    if _is_torchscript(path):
+        return import_package("torch", path).jit.load(path, map_location="cpu")
     with needs_extra("sb3", f"Loading {path}"):
         from gym_ope.policies.sb3.archive import load_model
 
     return load_model(path)
+
+
+def _is_torchscript(path: Path) -> bool:
+    """It is a zip too, and has no suffix of its own."""
+    with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        return any(name.endswith("/constants.pkl") for name in archive.namelist())
+    return False
 
 
 def _load_table(path: Path) -> Any:

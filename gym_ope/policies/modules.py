@@ -1,6 +1,6 @@
-"""A plain torch module as a batched function."""
+"""A torch module, plain or TorchScript, as a batched function."""
 
-import math
+import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,29 +12,27 @@ from gymnasium.spaces import Box, MultiBinary
 from gym_ope.batches import Array, Batch, Space, map_leaves
 from gym_ope.errors import PolicyError
 from gym_ope.policies import validation
-from gym_ope.policies.distributions import ClippedGaussian, Distribution, from_logits
-from gym_ope.policies.distributions.discrete import choices, off_and_on, split_components
+from gym_ope.policies.distributions import ClippedGaussian, Distribution
 from gym_ope.policies.features import feature_matrix
-
-_OUTPUTS = ("logits", "probabilities", "actions")
+from gym_ope.policies.outputs import NetworkOutputs, from_scores
 
 
 class ModuleFunction:
-    """Runs the module in evaluation mode, without gradients, and reads what it returns.
-
-    `outputs` says what a tensor holds. If it is None, the first batch settles it.
-    """
+    """Runs the module in evaluation mode, without gradients, and reads what it returns."""
 
     def __init__(self, module: torch.nn.Module, action_space: Space, outputs: str | None) -> None:
-        if outputs not in (None, *_OUTPUTS):
-            raise PolicyError(f"outputs={outputs!r} is unknown. Give one of {_OUTPUTS}.")
-        self._module, self._space, self._outputs = module, action_space, outputs
-        layers = (m for m in module.modules() if next(m.parameters(False), None) is not None)
-        self._first_layer = next(layers, None)
+        if isinstance(action_space, MultiBinary) and _class(module) in ("Sequential", "Linear"):
+            last = _class(list(module.modules())[-1])
+            outputs = outputs or {"Sigmoid": "probabilities", "Linear": "logits"}.get(last)
+        self._module, self._space = module, action_space
+        self._outputs = NetworkOutputs(outputs, action_space)
 
     def __call__(self, observations: Batch) -> Array | Distribution:
         with _evaluating(self._module), torch.no_grad():
             output = self._module(self._tensors(observations))
+        if isinstance(output, tuple | list):
+            is_integer = torch.is_tensor(output[0]) and not output[0].is_floating_point()
+            output = self._outputs.first(output, not is_integer)
         if isinstance(output, torch.distributions.Distribution):
             return self._from_distribution(output)
         if not isinstance(output, torch.Tensor):
@@ -42,62 +40,35 @@ class ModuleFunction:
                 f"The module returned a {type(output).__name__}. Return one tensor or a torch "
                 "distribution, or wrap the module in a function that picks the actor's output."
             )
-        if isinstance(self._space, Box) or not output.is_floating_point():
-            return np.asarray(output.cpu().numpy())
-        values = _numpy(output)
-        self._outputs = self._outputs or self._recognise(values)
-        return values if self._outputs == "actions" else self._from_scores(values, self._outputs)
+        is_real = output.is_floating_point()
+        return self._outputs.read(_numpy(output) if is_real else output.cpu().numpy())
+
+    def __getstate__(self) -> dict[str, Any]:
+        """TorchScript cannot be pickled, so it goes to a worker in its own format."""
+        if not isinstance(self._module, torch.jit.ScriptModule):
+            return vars(self)
+        torch.jit.save(self._module, saved := io.BytesIO())
+        return {**vars(self), "_module": saved}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if isinstance(saved := state["_module"], io.BytesIO):
+            self._module = torch.jit.load(io.BytesIO(saved.getvalue()))
 
     def _tensors(self, observations: Batch) -> Any:
-        layer = self._first_layer
+        modules = self._module.modules()
+        layer: Any = next((m for m in modules if next(m.parameters(False), None) is not None), None)
         weights = next(self._module.parameters(), torch.zeros(()))
         is_state = isinstance(observations, np.ndarray) and observations.ndim == 1
-        if is_state and isinstance(layer, torch.nn.Linear):
-            observations = feature_matrix(observations, layer.in_features)
+        if is_state and _class(layer) == "Linear":
+            observations = feature_matrix(observations, layer.weight.shape[1])
 
         def convert(leaf: Array) -> torch.Tensor:
-            indexes = leaf.dtype.kind in "iu" and isinstance(layer, torch.nn.Embedding)
+            indexes = leaf.dtype.kind in "iu" and _class(layer) == "Embedding"
             dtype = torch.long if indexes else weights.dtype
             return torch.as_tensor(leaf).to(weights.device, dtype)
 
         return map_leaves(convert, observations)
-
-    def _recognise(self, values: Array) -> str:
-        if isinstance(self._space, MultiBinary):
-            last = list(self._module.modules())[-1]
-            if isinstance(last, torch.nn.Sigmoid | torch.nn.Linear) and isinstance(
-                self._module, torch.nn.Sequential | torch.nn.Linear
-            ):
-                return "probabilities" if isinstance(last, torch.nn.Sigmoid) else "logits"
-            raise PolicyError(
-                "The module's floats could be the logits, the probabilities or the values of "
-                f"MultiBinary actions. Say which with as_policy(..., outputs=...): {_OUTPUTS}."
-            )
-        blocks = split_components(self._columns(values), self._space)
-        sums = np.array([block.sum(axis=1) for block in blocks])
-        normalised = (values >= 0).all() and (abs(sums - 1) <= validation.SUM_TOLERANCE).all()
-        return "probabilities" if normalised else "logits"
-
-    def _columns(self, values: Array) -> Array:
-        sizes = choices(self._space)[0]
-        width = len(sizes) if isinstance(self._space, MultiBinary) else sum(sizes)
-        if values.ndim < 2 or math.prod(values.shape[1:]) != width:
-            raise PolicyError(
-                f"The module returned the shape {values.shape}, but {self._space} needs {width} "
-                "logits or probabilities for each observation. Return those, or integer actions."
-            )
-        return values.reshape(len(values), width)
-
-    def _from_scores(self, values: Array, kind: str) -> Distribution:
-        values, bits = self._columns(values), isinstance(self._space, MultiBinary)
-        if kind == "logits":
-            logits = off_and_on(values) if bits else values
-            for block in split_components(logits, self._space):
-                validation.finite(block.max(axis=1))  # -inf rules one action out, which is fine.
-            return from_logits(logits, self._space)
-        if bits:
-            values = np.stack([1 - values, values], axis=-1).reshape(len(values), -1)
-        return validation.from_probabilities(split_components(values, self._space), self._space)
 
     def _from_distribution(self, output: torch.distributions.Distribution) -> Distribution:
         kinds, space = torch.distributions, self._space
@@ -111,16 +82,22 @@ class ModuleFunction:
                     validation.finite(mean).reshape(shape), std.reshape(shape), space
                 )
         elif isinstance(output, kinds.Categorical | kinds.Bernoulli) and not isinstance(space, Box):
-            return self._from_scores(_numpy(output.probs), "probabilities")
+            return from_scores(_numpy(output.probs), "probabilities", space)
         raise PolicyError(
             f"The module returned {output}, which does not fit {space}. Return a Categorical, "
             "a Bernoulli or a Normal with one entry for each action dimension."
         )
 
 
+def _class(module: Any) -> str:
+    """The name of the torch class that the module extends, or was compiled from."""
+    own = (kind.__name__ for kind in type(module).__mro__ if kind.__module__.startswith("torch."))
+    return str(getattr(module, "original_name", next(own, "")))
+
+
 @contextmanager
 def _evaluating(module: torch.nn.Module) -> Iterator[None]:
-    training = [part for part in module.modules() if part.training]
+    training = [part for part in module.modules() if getattr(part, "training", False)]
     if training:
         module.eval()
     try:

@@ -19,6 +19,7 @@ from gym_ope.policies.distributions.discrete import (
 
 # Loose enough for a float32 softmax, and too tight for probabilities rounded by hand.
 SUM_TOLERANCE = 1e-5
+_OTHER_SCORES = 'For a function that returns other scores, pass outputs="logits" or "values".'
 _ACTION_SPACES = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, spaces.Box)
 
 
@@ -97,8 +98,8 @@ def probabilities(values: Array, label: Callable[[int], str]) -> Array:
     refuse_rows(
         ~(values >= 0),
         lambda row: (
-            f"{label(row)} hold a negative number or NaN: {values[row]}. Give probabilities; "
-            "apply a softmax to logits, and an argmax to action values."
+            f"{label(row)} hold a negative number or NaN: {values[row]}. Give probabilities. "
+            + _OTHER_SCORES
         ),
     )
     totals = values.sum(axis=1, keepdims=True)
@@ -106,7 +107,7 @@ def probabilities(values: Array, label: Callable[[int], str]) -> Array:
         np.abs(totals - 1) > SUM_TOLERANCE,
         lambda row: (
             f"{label(row)} sum to {totals[row, 0]:.6g}, not 1: {values[row]}. Divide them by "
-            "their sum; apply a softmax to logits, and an argmax to action values."
+            f"their sum. {_OTHER_SCORES}"
         ),
     )
     return np.asarray(values / totals)

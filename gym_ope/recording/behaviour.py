@@ -63,8 +63,10 @@ def stated_logarithm(propensity: float, space: Space, episode: int, step: int) -
     return math.log(propensity)
 
 
-def fitted_policy(obj: Any, observation_space: Space, action_space: Space) -> Policy:
-    policy = as_policy(obj, action_space)
+def fitted_policy(
+    obj: Any, observation_space: Space, action_space: Space, **options: Any
+) -> Policy:
+    policy = as_policy(obj, action_space, **options)
     policy.check_observation_space(observation_space)
     return policy
 
@@ -73,18 +75,25 @@ class Behaviour:
     """Follows a policy through the episodes of a batch of envs.
 
     With `reads_shown`, it reads what wrappers above the log make of the observations.
+    `options` go to `as_policy`.
     """
 
     def __init__(
-        self, obj: Any, observation_space: Space, action_space: Space, reads_shown: bool = False
+        self,
+        obj: Any,
+        observation_space: Space,
+        action_space: Space,
+        reads_shown: bool = False,
+        **options: Any,
     ) -> None:
         self.reads_shown = reads_shown
-        self.policy = fitted_policy(obj, observation_space, action_space)
+        self.policy = fitted_policy(obj, observation_space, action_space, **options)
         self.is_stateful = self.policy.uses_step or self.policy.uses_memory
         self.latest = self.policy.last_prediction  # one that has been used is never used again
         # False once an action has differed from the policy's draw. Later matches may be chance.
         self.acts_itself = True
-        self._model = obj if hasattr(obj, "get_vec_normalize_env") else None
+        # A policy freezes its statistics, but those of a model move as the loop runs.
+        self._agent: Any = self.policy if hasattr(obj, "get_vec_normalize_env") else None
         self._memory: Batch = None
         self._actions: Array | None = None
         self._asked = False
@@ -144,9 +153,8 @@ class Behaviour:
         """The propensities of actions that were chosen without the policy's `predict`."""
         if self.policy.samples_only:
             return UNKNOWN
-        normaliser = self._model and self._model.get_vec_normalize_env()
-        if normaliser and normaliser.training:  # a policy freezes the statistics, which move
-            self.policy = as_policy(self._model)
+        if self._agent is not None:
+            self._agent.refresh_statistics()
         # The first question finds out whether a function samples. Its draws must not show.
         with nullcontext() if self._asked else seeded_globals(0):
             distribution, spread = self._decide(view, live)
@@ -157,6 +165,7 @@ class Behaviour:
 
     def _decide(self, view: View, live: Array | None) -> tuple[Distribution, Array | None]:
         """The distribution of the live rows, and which of them stands for each row."""
+        self.policy.check_masks(view[2])
         if self.policy.uses_memory:
             view = (*view, self._memory, self._actions)
         spread = None

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import gymnasium as gym
@@ -14,11 +15,14 @@ from joblib import Parallel, delayed, effective_n_jobs
 from joblib.parallel import ThreadingBackend, get_active_backend
 
 from gym_ope.data import Dataset
+from gym_ope.data.truncation import end_truncated, shows_time_limit
 from gym_ope.policies.randomness import seeded_globals
 from gym_ope.progress import track
 from gym_ope.recording.behaviour import Behaviour
+from gym_ope.recording.clock import Clock, clock_for
 from gym_ope.recording.facts import Facts, check_count, is_vec_env
 from gym_ope.recording.lanes import Lanes
+from gym_ope.recording.native import Factory, limited
 from gym_ope.recording.steps import chosen_keys
 from gym_ope.recording.tape import Tape
 from gym_ope.recording.venues import Venue, arrange
@@ -44,10 +48,11 @@ def collect(
     log depends on `seed` and not on `n_jobs`.
 
     Args:
-        env_or_id: An id, an env with its wrappers, a Gymnasium vector env or an SB3 `VecEnv`.
+        env_or_id: An id, an env with its wrappers, a Gymnasium vector env, an SB3 `VecEnv`, or
+            a function that makes a new env at each call, whose episodes are independent.
         policy: Anything that `as_policy` takes.
-        n_jobs: Worker processes, which share out the copies of a single env. None means one,
-            unless `joblib.parallel_config` says otherwise.
+        n_jobs: Worker processes, which share out the episodes of a stock env or a function.
+            None means one, unless `joblib.parallel_config` says otherwise.
         info_keys: The entries of each step's `info` to keep.
         horizon: A time limit to put on a single env.
 
@@ -55,35 +60,48 @@ def collect(
     >>> len(data), data.horizon, bool(data.finished.all())
     (50, 100, True)
     """
-    with opened(env_or_id, horizon) as env:
-        logs = play(env, policy, n_episodes, seed, n_jobs, lambda data: data, info_keys)
+    with opened(env_or_id, horizon) as (env, factory):
+        logs = play(env, factory, policy, n_episodes, seed, n_jobs, lambda data: data, info_keys)
+    # The last wave has seen the most of any frame skip.
+    limit = max(logs[-1].horizon, *(int(log.lengths.max()) for log in logs))
+    logs = [replace(log, horizon=limit) for log in logs]
     data = logs[0] if len(logs) == 1 else Dataset.concatenate(logs)
-    longest, cut = int(data.lengths.max()), data.truncated[data.offsets[1:] - 1]
-    # An env that always truncates itself before its stated limit has the shorter one.
-    is_shorter = cut.any() and (data.lengths[cut] == longest).all()
-    return replace(data, horizon=longest) if is_shorter else data
+    if shows_time_limit(data):  # the env counts its own steps
+        return end_truncated(replace(data, horizon=int(data.lengths.max())))
+    return end_truncated(data, at_horizon_too=not data.horizon_declared)
 
 
 @contextmanager
-def opened(env_or_id: Any, horizon: int | None = None) -> Iterator[Any]:
-    """The env itself, or one made from an id and closed afterwards, within `horizon` steps."""
-    is_made = isinstance(env_or_id, str | EnvSpec)
-    env = gym.make(env_or_id) if is_made else env_or_id
-    if not (isinstance(env, gym.Env | VectorEnv) or is_vec_env(env)):
-        raise TypeError(f"{env!r:.100} is not an env. Give an id, an env or a vector env.")
+def opened(env_or_id: Any, horizon: int | None = None) -> Iterator[tuple[Any, Factory | None]]:
+    """The env within `horizon` steps, and the user's factory. An env made here is closed."""
+    factory = env_or_id if callable(env_or_id) and not _is_env(env_or_id) else None
+    env = gym.make(env_or_id) if isinstance(env_or_id, str | EnvSpec) else env_or_id
+    env = factory() if factory else env
+    is_made = env is not env_or_id
+    if not _is_env(env):
+        raise TypeError(
+            f"{env!r:.100} is not an env. Give an id, an env, a vector env or a function that "
+            "makes one."
+        )
     if horizon is not None:
         if not isinstance(env, gym.Env):
             raise ValueError("horizon needs a single env. Make a vector env with its time limit.")
-        env = gym.wrappers.TimeLimit(env, check_count("horizon", horizon))
+        horizon = check_count("horizon", horizon)
+        env = gym.wrappers.TimeLimit(env, horizon)
     try:
-        yield env
+        yield env, partial(limited, factory, horizon) if factory else None
     finally:
         if is_made:
             env.close()
 
 
+def _is_env(obj: Any) -> bool:
+    return isinstance(obj, gym.Env | VectorEnv) or is_vec_env(obj)
+
+
 def play(
     env: Any,
+    factory: Factory | None,
     policy: Any,
     n_episodes: int,
     seed: int | None,
@@ -94,7 +112,7 @@ def play(
     """Play the episodes in waves, each with its own seed, and `digest` each wave's log."""
     n_episodes = check_count("n_episodes", n_episodes)
     keys = chosen_keys(info_keys)
-    player = _Player(*arrange(env, policy, n_episodes, bool(keys)), keys, digest)
+    player = _Player(*arrange(env, factory, policy, n_episodes, bool(keys)), keys, digest)
     sizes = _wave_sizes(n_episodes, player.venue.wave_size, player.facts.horizon)
     waves = list(zip(sizes, np.random.SeedSequence(seed).spawn(len(sizes)), strict=True))
     n_workers = min(_count_processes(n_jobs), len(waves))
@@ -129,17 +147,23 @@ class _Player(Generic[Result]):
 
     def run(self, waves: Iterable[tuple[int, np.random.SeedSequence]]) -> list[Result]:
         made: list[Any] = []
+        clocks: list[Clock | None] = []
         try:
-            return [self.digest(self._wave(size, seeds, made)) for size, seeds in waves]
+            return [self.digest(self._wave(size, seeds, made, clocks)) for size, seeds in waves]
         finally:
             for env in made:
                 env.close()
 
-    def _wave(self, size: int, seeds: np.random.SeedSequence, made: list[Any]) -> Dataset:
+    def _wave(
+        self, size: int, seeds: np.random.SeedSequence, made: list[Any], clocks: list[Clock | None]
+    ) -> Dataset:
         policy, n_lanes = self.behaviour.policy, self.venue.n_lanes or size
         quotas = (size + np.arange(n_lanes)[::-1]) // n_lanes
         lanes = Lanes(Tape(self.facts), n_lanes, copy.copy(self.behaviour), self.info_keys, quotas)
         feed, rng = self.venue.feed(lanes, made), np.random.default_rng(seeds)
+        if not clocks:
+            clocks.append(clock_for(feed.env, self.facts.horizon))
+        lanes.tape.clock = clocks[0]
         env_seed, global_seed = rng.integers(2**31 - n_lanes, size=2).tolist()
         samples_only = policy.samples_only
         with seeded_globals(global_seed):
@@ -155,7 +179,7 @@ class _Player(Generic[Result]):
                         f"An episode ran past {LONGEST_EPISODE:,} steps in an env with no time "
                         "limit. Pass horizon=..., or make the env with max_episode_steps=...."
                     )
-        return lanes.tape.dataset()
+        return lanes.tape.as_recorded()
 
 
 def _wave_sizes(n_episodes: int, most: int, horizon: int | None) -> list[int]:

@@ -2,16 +2,18 @@
 
 import math
 import re
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from numbers import Integral
 from typing import Any
 
 import gymnasium as gym
 from gymnasium.vector import AsyncVectorEnv, VectorEnv, VectorWrapper
 
-from gym_ope.batches import Space
+from gym_ope.batches import Space, leaf_spaces
+from gym_ope.data.validation import require_array_space
+from gym_ope.extras import private
 
 # Wrappers go by name, since that is all that another process tells about them.
 _KEEP_REWARDS = {
@@ -19,6 +21,7 @@ _KEEP_REWARDS = {
     *("RecordEpisodeStatistics", "RecordVideo", "RenderCollection", "HumanRendering"),
     *("FrameStackObservation", "TimeAwareObservation", "DictInfoToList", "RecordVectorEnv"),
     *("Monitor", "ActionMasker", "VecMonitor", "VecCheckNan", "RecordVecEnv"),
+    *("FlattenObservation", "TransformObservation", "ClipAction", "RescaleAction"),
 }
 _STEPS_THAT_KEEP_REWARDS = {
     gym.Wrapper.step,
@@ -28,8 +31,8 @@ _STEPS_THAT_KEEP_REWARDS = {
     gym.vector.VectorObservationWrapper.step,
     gym.vector.VectorActionWrapper.step,
 }
-# Frame-skipping wrappers, and the attribute that says how many steps they take at a time.
-_SKIPS = {"MaxAndSkipObservation": "_skip", "MaxAndSkipEnv": "_skip", "RepeatAction": "num_repeats"}
+_KNOWN_PACKAGES = ("gymnasium.", "stable_baselines3.", "sb3_contrib.", "gym_ope.")
+_MONITORS = {"Monitor", "VecMonitor"}
 
 
 @dataclass(frozen=True)
@@ -41,10 +44,6 @@ class Facts:
     horizon: int | None = None
     env_id: str | None = None
     reward_range: tuple[float, float] | None = None
-
-    def with_horizon(self, horizon: int | None) -> "Facts":
-        """These facts with the user's own time limit, if there is one."""
-        return self if horizon is None else replace(self, horizon=check_count("horizon", horizon))
 
 
 def check_count(name: str, value: Any) -> int:
@@ -83,24 +82,23 @@ def caller(env: Any) -> Callable[..., Sequence[Any]] | None:
 
 
 def describe(env: Any) -> Facts:
-    if isinstance(env, gym.Env):
-        return _single(env)
-    observation_space, action_space = (
-        (env.single_observation_space, env.single_action_space)
-        if isinstance(env, VectorEnv)
-        else (env.observation_space, env.action_space)
-    )
-    blank = Facts(observation_space, action_space)
-    if local_envs(env):
-        parts = [_single(part) for part in local_envs(env)]
+    """`horizon` is the time limit as the env states it. Under a frame skip, a `Clock` lowers it."""
+    is_vector = isinstance(env, VectorEnv)
+    observation_space = env.single_observation_space if is_vector else env.observation_space
+    action_space = env.single_action_space if is_vector else env.action_space
+    for space in (action_space, *leaf_spaces(observation_space)):
+        require_array_space("observations or actions", space)
+    stacks, blank = _wrappers(env), Facts(observation_space, action_space)
+    _warn_of_other_rewards(stacks[0])
+    if isinstance(env, gym.Env) or local_envs(env):
+        parts = [_single(part, blank) for part in local_envs(env) or [env]]
     elif call := caller(env):
         parts = _remote(call, blank)
     else:
         parts = [_native(env.unwrapped, blank)]
-    *wrappers, _ = layers(env)
     shared = ("horizon", "env_id", "reward_range")
     limits, ids, ranges = ({getattr(part, name) for part in parts} for name in shared)
-    has_range = None not in ranges and all(map(_keeps_rewards, wrappers))
+    has_range = None not in ranges and all(is_plain for stack in stacks for _, is_plain in stack)
     return replace(
         blank,
         horizon=None if None in limits else max(limits),
@@ -109,43 +107,80 @@ def describe(env: Any) -> Facts:
     )
 
 
-def _single(env: gym.Env[Any, Any]) -> Facts:
-    *wrappers, core = layers(env)
-    is_raw = all(map(_keeps_rewards, wrappers))
-    return Facts(
-        env.observation_space,
-        env.action_space,
-        horizon=_limit([(type(w).__name__, partial(getattr, w)) for w in wrappers], core.spec),
-        env_id=core.spec and core.spec.id,
-        reward_range=_finite(getattr(core, "reward_range", None)) if is_raw else None,
+def may_skip_frames(env: Any) -> bool:
+    return not all(is_plain for _, is_plain in _wrappers(env)[0])
+
+
+def time_limits(env: gym.Env[Any, Any]) -> list[Any]:
+    """The `TimeLimit` wrappers, and those like them that only add a way to end."""
+    return [
+        layer
+        for layer in layers(env)
+        if isinstance(layer, gym.wrappers.TimeLimit)
+        or ("TimeLimit" in type(layer).__name__ and hasattr(layer, "_max_episode_steps"))
+    ]
+
+
+def remote_attribute(call: Callable[..., Sequence[Any]], name: str) -> Sequence[Any]:
+    present = call("has_wrapper_attr", name)
+    return call("get_wrapper_attr", name) if all(present) else [None] * len(present)
+
+
+def _wrappers(env: Any) -> list[list[tuple[str, bool]]]:
+    """Each sub-env's wrappers, outermost first, and whether they pass on each step and reward."""
+    *outer, _ = layers(env)
+    above = [(type(wrapper).__name__, _keeps_rewards(wrapper)) for wrapper in outer]
+    if isinstance(env, gym.Env):
+        return [above]
+    if local_envs(env):
+        return [above + _wrappers(part)[0] for part in local_envs(env)]
+    texts = call("__str__") if (call := caller(env)) else [""]
+    return [above + [(n, n in _KEEP_REWARDS) for n in _names(text)[0][:-1]] for text in texts]
+
+
+def _warn_of_other_rewards(wrappers: list[tuple[str, bool]]) -> None:
+    monitor = next((place for place, (name, _) in enumerate(wrappers) if name in _MONITORS), 0)
+    if changing := [name for name, is_plain in wrappers[:monitor] if not is_plain]:
+        warnings.warn(
+            f"The rewards that {changing[0]} returns are the ones scored. If it changes them, "
+            "they differ from those of evaluate_policy, which reads the Monitor beneath it. To "
+            "score those, leave the wrapper out.",
+            stacklevel=2,
+        )
+
+
+def _single(env: gym.Env[Any, Any], blank: Facts) -> Facts:
+    core = env.unwrapped
+    limits = [private(wrapper, "_max_episode_steps") for wrapper in time_limits(env)]
+    limits += [core.spec.max_episode_steps] if core.spec and core.spec.max_episode_steps else []
+    return replace(
+        blank,
+        horizon=int(min(limits)) if limits else None,
+        env_id=core.spec.id if core.spec else None,
+        reward_range=_finite(getattr(core, "reward_range", None)),
     )
 
 
 def _remote(call: Callable[..., Sequence[Any]], blank: Facts) -> list[Facts]:
     """Only text and numbers are asked for, since a failure to pickle would kill the worker."""
-
-    def attribute(name: str) -> Sequence[Any]:
-        present = call("has_wrapper_attr", name)
-        return call("get_wrapper_attr", name) if all(present) else [None] * len(present)
-
-    values = {name: attribute(name) for name in ("_max_episode_steps", *_SKIPS.values())}
-    parts = []
-    for lane, (text, bounds) in enumerate(
-        zip(call("__str__"), attribute("reward_range"), strict=True)
-    ):
-        names = re.findall(r"<([^<>]+)", text)
-        env_id = names.pop() if names and not names[-1].endswith(" instance") else None
-        own = {name: column[lane] for name, column in values.items()}
-        is_raw = bool(names) and _KEEP_REWARDS.issuperset(names[:-1])
-        parts.append(
-            replace(
-                blank,
-                horizon=_limit([(name, own.get) for name in names], None),
-                env_id=env_id,
-                reward_range=_finite(bounds) if is_raw else None,
-            )
+    limits, ranges = (remote_attribute(call, n) for n in ("_max_episode_steps", "reward_range"))
+    return [
+        replace(
+            blank,
+            horizon=int(limit) if limit and "TimeLimit" in text else None,
+            env_id=_names(text)[1],
+            reward_range=_finite(bounds),
         )
-    return parts
+        for text, limit, bounds in zip(call("__str__"), limits, ranges, strict=True)
+    ]
+
+
+def _names(text: str) -> tuple[list[str], str | None]:
+    """The classes and the id in an env's text, such as '<TimeLimit<CartPoleEnv<CartPole-v1>>>'."""
+    names = re.findall(r"<([^<>]+)", text)
+    return (
+        (names[:-1], names[-1]) if names and not names[-1].endswith(" instance") else (names, None)
+    )
 
 
 def _native(core: Any, blank: Facts) -> Facts:
@@ -159,19 +194,10 @@ def _native(core: Any, blank: Facts) -> Facts:
     )
 
 
-def _limit(wrappers: list[tuple[str, Callable[..., Any]]], spec: Any) -> int | None:
-    """The tightest time limit, in steps of the outermost wrapper."""
-    limit = spec and spec.max_episode_steps
-    for name, attribute in reversed(wrappers):
-        if own := attribute("_max_episode_steps", None) if "TimeLimit" in name else None:
-            limit = min(limit or own, own)
-        elif limit and name in _SKIPS:
-            limit = math.ceil(limit / attribute(_SKIPS[name]))
-    return int(limit) if limit else None
-
-
 def _keeps_rewards(wrapper: Any) -> bool:
-    return type(wrapper).__name__ in _KEEP_REWARDS or type(wrapper).step in _STEPS_THAT_KEEP_REWARDS
+    kind = type(wrapper)
+    is_known = kind.__name__ in _KEEP_REWARDS and kind.__module__.startswith(_KNOWN_PACKAGES)
+    return is_known or kind.step in _STEPS_THAT_KEEP_REWARDS
 
 
 def _finite(bounds: Any) -> tuple[float, float] | None:

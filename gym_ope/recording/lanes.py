@@ -129,6 +129,8 @@ class Lanes:
             self.tape.records.append(steps.without_idle() if is_sparse else steps)
         self.steps = self.steps + self._strides
         (ended,) = (terminated | truncated).nonzero()
+        if self.tape.clock and self._strides[0] and 0 not in ended:
+            self.tape.tick(int(self.steps[0]))
         if len(ended):
             if self._predictor:
                 self._predictor.restart(ended)

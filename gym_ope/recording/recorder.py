@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from gym_ope.data import Dataset
-from gym_ope.data.dataset import PathName
 from gym_ope.recording.behaviour import Behaviour
 from gym_ope.recording.facts import Facts
 from gym_ope.recording.lanes import Lanes
@@ -33,16 +32,11 @@ class LaneRecorder(Recorder):
         self._lanes.set_propensity(propensity)
 
     def _open(
-        self,
-        facts: Facts,
-        n_lanes: int,
-        behaviour: Behaviour | None,
-        path: PathName | None,
-        info_keys: Sequence[str],
+        self, tape: Tape, n_lanes: int, behaviour: Behaviour | None, info_keys: Sequence[str]
     ) -> None:
-        self._tape = Tape(facts, path)
-        self._tape.close_with(self)
-        self._lanes = Lanes(self._tape, n_lanes, behaviour, chosen_keys(info_keys))
+        self._tape = tape
+        tape.close_with(self)
+        self._lanes = Lanes(tape, n_lanes, behaviour, chosen_keys(info_keys))
 
 
 def follow(obj: Any, facts: Facts) -> Behaviour | None:

@@ -12,13 +12,12 @@ from numpy import ndarray  # a lookup in `np` at every step would show
 from gym_ope.batches import Array
 from gym_ope.data.dataset import PathName
 from gym_ope.recording.behaviour import Behaviour, stated_logarithm
-from gym_ope.recording.facts import describe, is_vec_env, layers
+from gym_ope.recording.facts import is_vec_env, layers
 from gym_ope.recording.frozen import freezer, thaw
 from gym_ope.recording.masks import mask_reader
 from gym_ope.recording.recorder import Recorder, follow
 from gym_ope.recording.steps import chosen_keys, pick_infos
 from gym_ope.recording.tape import Tape
-from gym_ope.recording.trail import Trail
 from gym_ope.recording.vector import RecordVectorEnv
 
 
@@ -60,11 +59,11 @@ class RecordTrajectories(Recorder, gym.Wrapper[Any, Any, Any, Any]):
         horizon: int | None = None,
     ) -> None:
         gym.Wrapper.__init__(self, env)
-        facts = describe(env).with_horizon(horizon)
+        self._tape = Tape.of(env, horizon, path)
+        facts = self._tape.facts
         self._info_keys = chosen_keys(info_keys)
         self._behaviour = follow(behaviour, facts)
-        self._trail = Trail(facts)
-        self._tape = Tape(facts, path, self._trail)
+        self._trail = self._tape.keep_trail()
         self._tape.close_with(self)
         self._records = self._trail.records
         self._freeze_observation = freezer(facts.observation_space)
@@ -123,7 +122,10 @@ class RecordTrajectories(Recorder, gym.Wrapper[Any, Any, Any, Any]):
         if terminated or truncated:
             self._trail.end(terminated, truncated)
             self._end()
-        elif info or self._mask is not None:  # a mask comes in the info, or at every step
+            return result
+        if self._tape.clock:
+            self._tape.tick(self._step)
+        if info or self._mask is not None:  # a mask comes in the info, or at every step
             self._mask = self._read_mask(info)
         return result
 

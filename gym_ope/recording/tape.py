@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from gym_ope.batches import leaf_spaces
 from gym_ope.data import Dataset, LogWriter, load
 from gym_ope.data.combine import IDENTITY
 from gym_ope.data.dataset import PathName
 from gym_ope.data.pieces import step_bytes
 from gym_ope.data.storage import require_match
-from gym_ope.data.validation import ARRAY_SPACES
+from gym_ope.data.truncation import end_truncated
 from gym_ope.errors import LogError
 from gym_ope.recording.behaviour import Propensities
-from gym_ope.recording.facts import Facts
+from gym_ope.recording.clock import Clock, clock_for
+from gym_ope.recording.facts import Facts, check_count, describe
 from gym_ope.recording.steps import Steps, join
 from gym_ope.recording.trail import Trail
 
@@ -33,25 +33,42 @@ class Tape:
     """Holds the steps of running episodes, and of ended ones until they are written.
 
     Recorders append a `Steps` to `records` for each step of a batch, unless they keep a `trail`.
+    They tick the `clock` while there is one, which then settles the horizon.
     """
 
     def __init__(
-        self, facts: Facts, path: PathName | None = None, trail: Trail | None = None
+        self, facts: Facts, path: PathName | None = None, clock: Clock | None = None
     ) -> None:
-        _refuse_unstorable(facts)
-        self.facts = facts
-        self.records: list[Any] = trail.records if trail else []
-        self._trail = trail
+        self.facts, self.clock = facts, clock
+        self.records: list[Any] = []
+        self._trail: Trail | None = None
         self._blocks: list[Steps] = []
         self._running: set[int] = set()
         self._n_started = self._n_waiting = self._n_held = self._n_written = 0
-        self._writer = None if path is None else _writer_for(path, facts)
+        self._writer = None if path is None else _writer_for(path, facts, clock is None)
         self._parts: list[PathName] = []
         self._sealed: list[Dataset] = []
         self._has_forgotten = False
         self._written_at = time.monotonic()
         width = step_bytes(facts.observation_space, facts.action_space)
         self._part_steps = min(PART_STEPS, PART_BYTES // width)
+
+    @classmethod
+    def of(cls, env: Any, horizon: int | None, path: PathName | None) -> "Tape":
+        """A tape for `env`, with the user's own time limit if there is one."""
+        facts = describe(env)
+        if horizon is not None:
+            return cls(replace(facts, horizon=check_count("horizon", horizon)), path)
+        return cls(facts, path, clock_for(env, facts.horizon))
+
+    def keep_trail(self) -> Trail:
+        self._trail = Trail(self.facts)
+        self.records = self._trail.records
+        return self._trail
+
+    def tick(self, step: int) -> None:
+        if self.clock and self.clock.tick(step):
+            self._settle()
 
     def start(self, count: int) -> range:
         """The ids of `count` new episodes."""
@@ -105,14 +122,25 @@ class Tape:
             raise LogError("The log is empty. Reset the env and take a step first.")
         return logs[0] if len(logs) == 1 else Dataset.concatenate(logs)
 
+    def as_recorded(self) -> Dataset:
+        """The steps of a tape that has stored nothing, with the env's own flags."""
+        self._compact()
+        self._settle()
+        return join(self._blocks).to_dataset(self.facts)
+
     def _close_in(self, process: int) -> None:
         if os.getpid() == process:  # a forked child holds a copy of its parent's steps
             self.close()
 
+    def _settle(self) -> None:
+        if self.clock:
+            self.facts, self.clock = replace(self.facts, horizon=self.clock.horizon), None
+
     def _is_due(self) -> bool:
         # Running episodes are copied at each write, so a write waits for as many ended steps.
         enough = max(min(self._part_steps, _GROWTH * self._n_written), self._n_held)
-        return self._n_waiting >= enough or time.monotonic() - self._written_at > PART_SECONDS
+        is_full = self._n_waiting >= (self._part_steps if self.clock else enough)
+        return is_full or time.monotonic() - self._written_at > PART_SECONDS
 
     def _compact(self) -> None:
         if self.records:
@@ -124,6 +152,7 @@ class Tape:
         self._compact()
         if not self._blocks:
             return
+        self._settle()
         steps = join(self._blocks)
         self._blocks = [steps]
         running = np.isin(steps.episode, list(self._running))
@@ -141,6 +170,8 @@ class Tape:
             raise fault
 
     def _store(self, data: Dataset) -> None:
+        # With no stated limit, a longer episode may yet come.
+        data = end_truncated(data, at_horizon_too=not data.horizon_declared)
         if self._writer:
             self._parts.append(self._writer.append(data))
         else:
@@ -171,17 +202,9 @@ def _is_sound(steps: Steps, facts: Facts) -> bool:
     return True
 
 
-def _writer_for(path: PathName, facts: Facts) -> LogWriter:
+def _writer_for(path: PathName, facts: Facts, knows_horizon: bool) -> LogWriter:
     """A log of another env is refused now, before any episode is played for it."""
     writer = LogWriter(path)
-    require_match(writer.path, {key: getattr(facts, key, None) for key in IDENTITY})
+    known = [key for key in IDENTITY if knows_horizon or key != "horizon"]
+    require_match(writer.path, {key: getattr(facts, key, None) for key in known})
     return writer
-
-
-def _refuse_unstorable(facts: Facts) -> None:
-    for space in (facts.action_space, *leaf_spaces(facts.observation_space)):
-        if not isinstance(space, ARRAY_SPACES):
-            raise LogError(
-                f"A log cannot hold elements of {space}. Wrap the env so that it uses Box, "
-                "Discrete, MultiDiscrete or MultiBinary; observations may be a Dict or Tuple."
-            )

@@ -14,14 +14,16 @@ from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize
 from gym_ope.batches import Array, Batch, Space
 from gym_ope.data.dataset import PathName
 from gym_ope.errors import LogError, UnknownProbabilitiesError
+from gym_ope.extras import private
 from gym_ope.policies import training_distribution
+from gym_ope.policies.sb3.inputs import UNDERSTOOD
 from gym_ope.recording.behaviour import UNKNOWN, Propensities, propensities
-from gym_ope.recording.facts import caller, describe, layers
+from gym_ope.recording.facts import caller, layers
 from gym_ope.recording.lanes import Lanes
 from gym_ope.recording.recorder import Recorder
 from gym_ope.recording.steps import chosen_keys
 from gym_ope.recording.tape import Tape
-from gym_ope.recording.vec_env import VecFeed, overhearing, raw_layer
+from gym_ope.recording.vec_env import RecordVecEnv, VecFeed, overhearing, raw_layer
 
 
 class RecordTraining(Recorder, BaseCallback):
@@ -59,6 +61,11 @@ class RecordTraining(Recorder, BaseCallback):
             raise LogError("The log is empty. Pass this callback to model.learn first.")
         return self._lanes.tape
 
+    @property
+    def _shown(self) -> Batch:
+        """What the model last saw. No callback is told before the first step."""
+        return private(self.model, "_last_obs")
+
     def close(self) -> None:
         """Write the episodes that were running when `learn` returned, as unfinished ones."""
         self._listening.close()
@@ -72,10 +79,11 @@ class RecordTraining(Recorder, BaseCallback):
         self._listening.close()
         self._borrowed_at = -1
         env, raw = self.training_env, raw_layer(self.training_env)
-        if self._lanes is None or self.model._last_obs is not self._left_at:
+        if self._lanes is None or self._shown is not self._left_at:
             self._lanes = self._new_lanes(env)
             self._feed = VecFeed(env, self._lanes)
-            self._feed.hear_reset(_unprepared(self.model._last_obs, env), self._fresh_lanes(env))
+            if (first := _unprepared(self._shown, env)) is not None:
+                self._feed.hear_reset(first, self._fresh_lanes(env))
         listen = self._listening.enter_context
         # A VecNormalize passes actions on unchanged, and must stay picklable for checkpoints.
         acting = env.venv if isinstance(env, VecNormalize) else env
@@ -90,15 +98,16 @@ class RecordTraining(Recorder, BaseCallback):
     def _on_training_end(self) -> None:
         """Running episodes stay open, since `learn(reset_num_timesteps=False)` carries them on."""
         self._listening.close()
-        self._left_at = self.model._last_obs
+        self._left_at = self._shown
         self.flush()
 
     def _new_lanes(self, env: VecEnv) -> Lanes:
-        facts = describe(raw_layer(env)).with_horizon(self._horizon)
         if self._lanes is None:
-            tape = Tape(facts, self._path)
+            tape = Tape.of(raw_layer(env), self._horizon, self._path)
             tape.close_with(self)
-        elif (tape := self._tape).facts == facts:
+            self._facts = tape.facts
+        elif Tape.of(raw_layer(env), self._horizon, None).facts == self._facts:
+            tape = self._tape
             self._lanes.close()
         else:
             raise LogError("This callback has logged another env. Make a new one for this env.")
@@ -126,7 +135,7 @@ class RecordTraining(Recorder, BaseCallback):
     def _propensities(self, actions: Array, masks: Array | None) -> Propensities:
         masks = masks if self.locals.get("use_masking") else None
         try:
-            drawn = training_distribution(self.model, self.model._last_obs, masks, stepped=False)
+            drawn = training_distribution(self.model, self._shown, masks, stepped=False)
         except UnknownProbabilitiesError as error:
             if not self._has_warned:
                 self._has_warned = True
@@ -146,12 +155,17 @@ def _on_bounds(actions: Array, space: Space) -> Array:
 
 
 def _unprepared(observations: Batch, env: VecEnv) -> Batch:
-    """The raw observations behind those of a reset that came before any callback could listen."""
+    """The raw observations behind those of a reset that came before any callback could listen.
+
+    None if a custom wrapper may have changed them. Each env is then logged from its next episode.
+    """
     raw = raw_layer(env)
     for layer in takewhile(lambda layer: layer is not raw, layers(env)):
         space = layer.venv.observation_space
         if isinstance(layer, VecNormalize):
             observations = layer.get_original_obs()
+        elif observations is None or type(layer) not in UNDERSTOOD | {RecordVecEnv}:
+            observations = None
         elif isinstance(layer, VecFrameStack):
             observations = _newest_frame(observations, layer.stacked_obs, space)
         elif isinstance(layer, VecTransposeImage) and not layer.skip:

@@ -12,18 +12,21 @@ from stable_baselines3.common.vec_env import (
     VecFrameStack,
     VecNormalize,
     VecTransposeImage,
+    is_vecenv_wrapped,
 )
 
 from gym_ope.batches import Array, Batch, map_leaves
 from gym_ope.data.dataset import PathName
-from gym_ope.policies import Policy, as_policy
+from gym_ope.policies import Policy
+from gym_ope.policies.sb3.inputs import custom_wrappers
 from gym_ope.recording.behaviour import Behaviour
 from gym_ope.recording.endings import Endings
-from gym_ope.recording.facts import describe, layers
+from gym_ope.recording.facts import layers
 from gym_ope.recording.lanes import Lanes, Outcome
 from gym_ope.recording.masks import lane_mask_reader
 from gym_ope.recording.recorder import LaneRecorder
 from gym_ope.recording.steps import pick_infos
+from gym_ope.recording.tape import Tape
 
 # Each target policy applies its own form of these, so the log holds what lies beneath them.
 _PREPARING = (VecNormalize, VecFrameStack, VecTransposeImage)
@@ -36,17 +39,16 @@ def raw_layer(venv: VecEnv) -> VecEnv:
 
 def follow_through(obj: Any, venv: VecEnv) -> Behaviour:
     """A behaviour reads what `venv` returns, unless it is a `Policy` that prepares its own."""
-    kinds = {type(layer) for layer in layers(venv)}
-    if isinstance(obj, BaseAlgorithm) and kinds & {VecNormalize, VecFrameStack}:
-        normalised, stacked = VecNormalize in kinds, VecFrameStack in kinds
-        obj = as_policy(
-            obj, vec_normalize=False if normalised else None, frame_stack=1 if stacked else None
-        )
-        reads_shown = True
-    else:
-        reads_shown = raw_layer(venv) is not venv and not _prepares_its_input(obj)
+    reads_shown = raw_layer(venv) is not venv and not _prepares_its_input(obj)
+    options: dict[str, Any] = {}
+    if isinstance(obj, BaseAlgorithm):
+        options = {
+            "vec_normalize": False if is_vecenv_wrapped(venv, VecNormalize) else None,
+            "frame_stack": 1 if is_vecenv_wrapped(venv, VecFrameStack) else None,
+            "wrapped": set(map(type, custom_wrappers(obj))) <= set(map(type, layers(venv))),
+        }
     space = (venv if reads_shown else raw_layer(venv)).observation_space
-    return Behaviour(obj, space, venv.action_space, reads_shown)
+    return Behaviour(obj, space, venv.action_space, reads_shown, **options)
 
 
 def _prepares_its_input(obj: Any) -> bool:
@@ -64,25 +66,25 @@ class VecFeed:
     """
 
     def __init__(self, venv: VecEnv, lanes: Lanes) -> None:
-        self._venv, self._lanes, self._raw = venv, lanes, raw_layer(venv)
+        self.env, self._lanes, self._raw = venv, lanes, raw_layer(venv)
         self._endings = Endings(venv, self._raw.observation_space)
         self._read_masks = lane_mask_reader(venv, venv.action_space)
 
     def reset(self) -> Any:
         with overhearing(self._raw, "reset", self.hear_reset):
-            observations = self._venv.reset()
+            observations = self.env.reset()
         self._note_shown(observations)
         return observations
 
     def step_wait(self) -> Any:
         with overhearing(self._raw, "step_wait", self.hear_step):
-            result = self._venv.step_wait()
+            result = self.env.step_wait()
         self._note_shown(result[0])
         self._lanes.tape.write_if_due()
         return result
 
     def hear_reset(self, observations: Batch, rows: Array | None = None) -> None:
-        self._show(map_leaves(np.array, observations), self._venv.unwrapped.reset_infos)
+        self._show(map_leaves(np.array, observations), self.env.unwrapped.reset_infos)
         self._lanes.begin(rows)
 
     def hear_step(self, result: Any) -> None:
@@ -95,7 +97,7 @@ class VecFeed:
             finals = self._endings.restore(observations, ended, ends)
             for row in ended:
                 truncated[row] = infos[row].get("TimeLimit.truncated", False)
-                latest[row] = self._venv.unwrapped.reset_infos[row]
+                latest[row] = self.env.unwrapped.reset_infos[row]
         picked = pick_infos(infos, self._lanes.info_keys)
         terminated = np.logical_and(dones, ~truncated)
         self._lanes.record(Outcome(np.array(rewards), finals, terminated, truncated, picked))
@@ -104,18 +106,18 @@ class VecFeed:
             self._lanes.begin(ended)
 
     def start(self, seed: int) -> None:
-        self._venv.seed(seed)
+        self.env.seed(seed)
         self.reset()
 
     def advance(self, actions: Array) -> None:
-        self._venv.step_async(actions)
+        self.env.step_async(actions)
         self.step_wait()
 
     def _show(self, observations: Batch, infos: Sequence[Any]) -> None:
         self._lanes.show(observations, self._read_masks(infos))
 
     def _note_shown(self, observations: Batch) -> None:
-        if self._raw is not self._venv and self._lanes.behaviour:
+        if self._raw is not self.env and self._lanes.behaviour:
             self._lanes.shown = map_leaves(np.array, observations)
 
 
@@ -153,9 +155,9 @@ class RecordVecEnv(LaneRecorder, VecEnvWrapper):
         horizon: int | None = None,
     ) -> None:
         VecEnvWrapper.__init__(self, env)
+        tape = Tape.of(raw_layer(env), horizon, path)
         followed = None if behaviour is None else follow_through(behaviour, env)
-        facts = describe(raw_layer(env)).with_horizon(horizon)
-        self._open(facts, env.num_envs, followed, path, info_keys)
+        self._open(tape, env.num_envs, followed, info_keys)
         self._feed = VecFeed(env, self._lanes)
 
     def reset(self) -> Any:

@@ -10,19 +10,21 @@ from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from gym_ope.batches import Array, map_leaves
 from gym_ope.data.dataset import PathName
 from gym_ope.recording.endings import Endings
-from gym_ope.recording.facts import describe
 from gym_ope.recording.lanes import Lanes, Outcome
 from gym_ope.recording.masks import lane_mask_reader
 from gym_ope.recording.recorder import LaneRecorder, follow
 from gym_ope.recording.steps import pick_infos
+from gym_ope.recording.tape import Tape
 
 
 class VectorFeed:
     """Runs a vector env, and tells `lanes` what happens in it."""
 
     def __init__(self, env: VectorEnv[Any, Any, Any], lanes: Lanes) -> None:
-        self._env, self._lanes = env, lanes
-        self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        self.env, self._lanes = env, lanes
+        # In older Gymnasiums, and in ALE, vector envs of one class share their metadata.
+        stated = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+        self._mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", stated))
         self._read_masks = lane_mask_reader(env, env.single_action_space)
         is_array = env.single_observation_space.shape is not None
         self._copy: Any = np.array if is_array else partial(map_leaves, np.array)
@@ -32,7 +34,7 @@ class VectorFeed:
 
     def reset(self, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
         mask = (options or {}).get("reset_mask")  # the env removes it from the options
-        observations, infos = result = self._env.reset(seed=seed, options=options)
+        observations, infos = result = self.env.reset(seed=seed, options=options)
         masks, rows = self._read_masks(infos), None
         if mask is not None:
             rows = np.flatnonzero(mask)
@@ -45,7 +47,7 @@ class VectorFeed:
 
     def step(self, actions: Any) -> Any:
         lanes = self._lanes
-        observations, rewards, terminated, truncated, infos = result = self._env.step(actions)
+        observations, rewards, terminated, truncated, infos = result = self.env.step(actions)
         observations = finals = self._copy(observations)
         terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)
         own_infos = _by_lane(infos, lanes.info_keys, len(lanes)) if lanes.info_keys else []
@@ -108,8 +110,8 @@ class RecordVectorEnv(LaneRecorder, VectorWrapper):
         horizon: int | None = None,
     ) -> None:
         VectorWrapper.__init__(self, env)
-        facts = describe(env).with_horizon(horizon)
-        self._open(facts, env.num_envs, follow(behaviour, facts), path, info_keys)
+        tape = Tape.of(env, horizon, path)
+        self._open(tape, env.num_envs, follow(behaviour, tape.facts), info_keys)
         self._feed = VectorFeed(env, self._lanes)
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:

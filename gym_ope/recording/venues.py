@@ -1,32 +1,37 @@
 """Where `collect` plays its episodes: the quickest batch of envs that acts like the one given."""
 
+import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from typing import Any, Protocol
 
 import gymnasium as gym
+import joblib
 import numpy as np
 from gymnasium.vector import VectorEnv
 
 from gym_ope.batches import Array
 from gym_ope.policies import as_policy
-from gym_ope.recording import copies
 from gym_ope.recording.behaviour import Behaviour
-from gym_ope.recording.facts import Facts, describe, is_vec_env
+from gym_ope.recording.facts import Facts, describe, is_vec_env, layers
 from gym_ope.recording.frozen import freezer, thaw
 from gym_ope.recording.lanes import Lanes, Outcome
 from gym_ope.recording.masks import mask_reader, stack_masks
-from gym_ope.recording.native import Maker, native_form
+from gym_ope.recording.native import Factory, Maker, native_form, twin_factory
 from gym_ope.recording.steps import pick_infos
 from gym_ope.recording.vector import VectorFeed
 
 _NATIVE_LANES = 2048
 _FEWEST_COPIES, _MOST_COPIES = 32, 128
-_BYTES_OF_COPIES = 256 * 2**20
+_FAR_SEED = 2**30 + 12345  # unlike any that an env may have been built with
+_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _ROUNDS_A_WAVE = 256
 
 
 class Feed(Protocol):
+    env: Any  # the vector env, or the first of the single ones
+
     def start(self, seed: int) -> None: ...
 
     def advance(self, actions: Array) -> None: ...
@@ -49,7 +54,7 @@ class Venue(ABC):
 
 
 def arrange(
-    env: Any, policy: Any, n_episodes: int, keeps_infos: bool
+    env: Any, factory: Factory | None, policy: Any, n_episodes: int, keeps_infos: bool
 ) -> tuple[Venue, Facts, Behaviour]:
     if is_vec_env(env):
         from gym_ope.recording.vec_env import VecFeed, follow_through, raw_layer
@@ -63,11 +68,27 @@ def arrange(
         venue = _Given(env.num_envs, lambda lanes: VectorFeed(env, lanes))
     elif not keeps_infos and (make := native_form(env, facts.horizon)):
         venue = _Native(make)
-    elif plan := copies.blueprint(env):
-        venue = _Copies(plan, n_episodes)
+    elif twins := twin_factory(env, facts.horizon):
+        # Four waves where there are episodes enough, so that workers have something to share.
+        venue = _Copies(twins, min(max(-(-n_episodes // 4), _FEWEST_COPIES), _MOST_COPIES))
+    elif factory and _makes_independent_envs(factory):
+        venue = _Copies(factory, _FEWEST_COPIES)
     else:
         venue = _Given(1, lambda lanes: _SideBySide([env], lanes))
     return venue, facts, behaviour
+
+
+def _makes_independent_envs(factory: Factory) -> bool:
+    """False if two of its envs are one, or hold generators that would make the same draws."""
+    with closing(factory()) as first, closing(factory()) as second:
+        shared = _generator_states(first, _FAR_SEED) & _generator_states(second, _FAR_SEED + 1)
+        return first.unwrapped is not second.unwrapped and not shared
+
+
+def _generator_states(env: gym.Env[Any, Any], seed: int) -> set[str]:
+    env.reset(seed=seed)
+    values = (value for layer in layers(env) for value in vars(layer).values())
+    return {joblib.hash(value) for value in values if isinstance(value, _GENERATORS)}
 
 
 class _Given(Venue):
@@ -90,14 +111,11 @@ class _Native(Venue):
 
 
 class _Copies(Venue):
-    def __init__(self, plan: copies.Blueprint, n_episodes: int) -> None:
-        self._plan = plan
-        # Four waves where there are episodes enough, so that workers have something to share.
-        wanted = min(max(-(-n_episodes // 4), _FEWEST_COPIES), _MOST_COPIES)
-        self.wave_size = max(min(wanted, _BYTES_OF_COPIES // len(plan.pickled)), 1)
+    def __init__(self, make: Factory, wave_size: int) -> None:
+        self._make, self.wave_size = make, wave_size
 
     def feed(self, lanes: Lanes, made: list[Any]) -> Feed:
-        made += [self._plan.make() for _ in range(len(lanes) - len(made))]
+        made += [self._make() for _ in range(len(lanes) - len(made))]
         return _SideBySide(made[: len(lanes)], lanes)
 
 
@@ -107,6 +125,7 @@ class _SideBySide:
     def __init__(self, envs: Sequence[gym.Env[Any, Any]], lanes: Lanes) -> None:
         self._envs, self._lanes, self._space = envs, lanes, envs[0].observation_space
         self._freeze = freezer(self._space)
+        self.env = envs[0]
         self._mask_readers = [mask_reader(env) for env in envs]
         self._observations: list[Any] = [None] * len(envs)
         self._masks: list[Array | None] = [None] * len(envs)

@@ -6,6 +6,7 @@ import sb3_contrib
 import stable_baselines3 as sb3
 import torch
 from gymnasium import spaces
+from stable_baselines3.common.vec_env import VecEnvWrapper
 
 from gym_ope.batches import count_rows
 from gym_ope.policies import Context, decide
@@ -67,6 +68,17 @@ class Noise(gym.Env):
     def _observe(self):
         self.seen.append(self.observation_space.sample())
         return copy.deepcopy(self.seen[-1])
+
+
+class Mirror(VecEnvWrapper):
+    """Changes the observations' values, and not their space."""
+
+    def reset(self):
+        return -self.venv.reset()
+
+    def step_wait(self):
+        observations, *rest = self.venv.step_wait()
+        return -observations, *rest
 
 
 def make_model(name, env=None, network="MlpPolicy", **settings):

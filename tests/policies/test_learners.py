@@ -4,14 +4,17 @@ import pytest
 import torch
 from gymnasium import spaces
 from scipy import special, stats
+from sklearn.compose import make_column_transformer
 from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from sklearn.svm import LinearSVC
 from sklearn.tree import DecisionTreeClassifier
 from torch import nn
 
+from gym_ope import Dataset
 from gym_ope.errors import PolicyError
+from gym_ope.evaluators import PDIS
 from gym_ope.policies import as_policy
 from tests.policies.support import THREE, TORQUE, at_start, vectors
 
@@ -136,3 +139,26 @@ def test_bad_estimators_are_refused():
         as_policy(LogisticRegression().fit(STATES, np.where(LABELS, "a", "b")), THREE)
     with pytest.raises(PolicyError, match="reads 3 features, but an observation has 2"):
         at_start(as_policy(LogisticRegression().fit(STATES, LABELS), THREE), STATES[:, :2])
+
+
+def test_named_features_are_matched_to_a_tables_columns_and_labels():
+    frame = pd.DataFrame({"pulse": STATES[:, 0], "age": STATES[:, 1], "spare": STATES[:, 2]})
+    frame["ward"] = np.where(STATES[:, 2] > 0, "east", "west")
+    actions = (frame["pulse"] > 0) * 1 + (frame["ward"] == "west")
+    encoder = make_column_transformer((OneHotEncoder(), ["ward"]), remainder="passthrough")
+    model = make_pipeline(encoder, DecisionTreeClassifier(random_state=0))
+    policy = as_policy(model.fit(frame[["pulse", "age", "ward"]], actions), THREE, epsilon=0.3)
+    frame = frame.assign(episode=range(40), step=0, action=actions, reward=1.0, propensity=0.8)
+    for columns in (["pulse", "age", "ward"], ["ward", "spare", "age", "pulse"]):
+        data = Dataset.from_dataframe(frame, observations=columns)
+        assert PDIS().evaluate(data, policy).value == pytest.approx(1)
+    with pytest.raises(PolicyError, match=r"fitted on the columns \['age'\]"):
+        PDIS().evaluate(
+            Dataset.from_dataframe(frame, observations=["pulse", "spare", "ward"]), policy
+        )
+
+
+def test_an_envs_numbers_go_by_the_names_of_to_dataframe():
+    frame = pd.DataFrame({"observation_2": STATES[:, 2], "observation_0": STATES[:, 0]})
+    policy = as_policy(DecisionTreeClassifier(random_state=0).fit(frame, LABELS), THREE)
+    np.testing.assert_array_equal(at_start(policy, STATES).mode(), LABELS)

@@ -31,6 +31,9 @@ def test_a_saved_model_is_recognised_and_matches_its_agent(name, tmp_path):
     expected = model.predict(STATES, deterministic=True)[0]
     np.testing.assert_allclose(greedy.predict(STATES)[0], expected, atol=1e-5)
     np.testing.assert_allclose(at_start(policy, STATES).mode(), expected, atol=1e-5)
+    bare = pickle.loads(cloudpickle.dumps(as_policy(model.policy)))
+    np.testing.assert_allclose(at_start(bare, STATES).mode(), expected, atol=1e-5)
+    assert not bare.samples_only
     assert at_start(policy, STATES[:0]).mode().shape == expected[:0].shape
 
 
@@ -158,14 +161,14 @@ def test_sb3s_own_evaluation_loop_runs_a_policy():
 
 
 @pytest.mark.parametrize("name", ["PPO", "SAC"])
-def test_gsde_is_refused_unless_it_is_redrawn_at_every_step(name):
-    rarely = {"train_freq": 4} if name == "SAC" else {}
-    model = make_model(name, Noise(TORQUE), use_sde=True, **rarely)
-    with pytest.raises(UnknownProbabilitiesError, match="gSDE, whose noise persists"):
-        as_policy(model)
+@pytest.mark.parametrize("every", [-1, 1])
+def test_gsde_is_not_taken_to_sample_since_predict_never_redraws_it(name, every):
+    model = make_model(name, Noise(TORQUE), use_sde=True, sde_sample_freq=every)
+    np.testing.assert_array_equal(model.predict(STATES)[0], model.predict(STATES)[0])
+    for agent in (model, model.policy):
+        with pytest.raises(UnknownProbabilitiesError, match="gSDE, whose noise persists"):
+            as_policy(agent)
     assert check_policy(model, deterministic=True, n_draws=100).p_value == 1
-    model.sde_sample_freq = 1
-    assert check_policy(model, n_draws=400, n_states=3).p_value > 1e-6
 
 
 def test_loading_and_checking_leave_the_global_generators_alone(tmp_path):
@@ -188,8 +191,6 @@ def test_models_that_do_not_fit_are_refused():
         as_policy(model, spaces.Discrete(4))
     with pytest.raises(PolicyError, match="action space is Box"):
         as_policy(make_model("SAC"), spaces.Box(-1, 1, (2,)))
-    with pytest.raises(PolicyError, match="Pass the model itself"):
-        as_policy(model.policy)
     for space in (spaces.Box(0, 1, (4,)), spaces.Tuple([THREE]), spaces.Dict(x=THREE), THREE):
         with pytest.raises(PolicyError, match="observation space"):
             as_policy(model).check_observation_space(space)

@@ -71,6 +71,27 @@ class Pictured(gym.ObservationWrapper):
         return np.tile(np.array([*observation, 7], np.uint8), (8, 7, 1))
 
 
+class Repeat(gym.Wrapper):
+    """A frame skip that no library knows. An episode's steps go through `counts` in turn."""
+
+    def __init__(self, env, counts=(2,)):
+        super().__init__(env)
+        self.counts = counts
+
+    def reset(self, **options):
+        self.n_steps = 0
+        return self.env.reset(**options)
+
+    def step(self, action):
+        total, self.n_steps = 0.0, self.n_steps + 1
+        for _ in range(self.counts[(self.n_steps - 1) % len(self.counts)]):
+            observation, reward, terminated, truncated, info = self.env.step(action)
+            total += reward
+            if terminated or truncated:
+                break
+        return observation, total, terminated, truncated, info
+
+
 def limited(kind=Counter, limit=5, **options):
     return gym.wrappers.TimeLimit(kind(**options), limit)
 

@@ -1,6 +1,5 @@
 import os
 import threading
-import tracemalloc
 from functools import partial
 
 import gymnasium as gym
@@ -13,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gym_ope import RecordTrajectories, as_policy, collect, true_value
-from gym_ope.recording import collection, venues
+from gym_ope.recording import collection
 from tests.recording.support import (
     SLANTED,
     UNIFORM,
@@ -38,7 +37,7 @@ class Locked(Counter):
 
 def vectors(make):
     kinds = {m.name: partial(SyncVectorEnv, [make] * 3, autoreset_mode=m) for m in AutoresetMode}
-    return kinds | {"async": partial(AsyncVectorEnv, [make] * 2), "copies": make}
+    return kinds | {"async": partial(AsyncVectorEnv, [make] * 2), "copies": lambda: make}
 
 
 SOURCES = vectors(limited) | {"itself": partial(limited, Locked)}
@@ -65,7 +64,7 @@ def test_the_log_has_exactly_the_episodes_asked_for(source, n_episodes):
 @pytest.mark.parametrize("source", ["copies", "vector"])
 def test_short_episodes_are_not_favoured(source):
     make = partial(limited, limit=20, lengths=[1, 20])
-    env = make() if source == "copies" else SyncVectorEnv([make] * 200)
+    env = make if source == "copies" else SyncVectorEnv([make] * 200)
     data = collect(env, lambda _: [1, 0, 0], 400, seed=0)
     assert (data.lengths == 20).mean() == pytest.approx(0.5, abs=0.1)  # four standard errors
 
@@ -79,10 +78,10 @@ def test_returns_agree_with_the_exact_value(env_id):
 
 
 @pytest.mark.parametrize("env_id", ["FrozenLake-v1", "SparseGrid-v0"])
-@pytest.mark.parametrize(("wrap", "n_episodes"), [(gym.Wrapper, 99), (lambda env: env, 2100)])
-def test_the_log_depends_on_the_seed_and_not_on_the_workers(env_id, wrap, n_episodes):
-    env = wrap(gym.make(env_id))
-    table = SLANTED[: env.observation_space.n]
+@pytest.mark.parametrize(("is_factory", "n_episodes"), [(True, 99), (False, 2100)])
+def test_the_log_depends_on_the_seed_and_not_on_the_workers(env_id, is_factory, n_episodes):
+    env = (lambda: gym.Wrapper(gym.make(env_id))) if is_factory else gym.make(env_id)
+    table = SLANTED[: gym.make(env_id).observation_space.n]
     data = collect(env, table, n_episodes, seed=3)
     assert_same(data, collect(env, table, n_episodes, seed=3, n_jobs=2))
     assert data.lengths.tolist() != collect(env, table, n_episodes, seed=4).lengths.tolist()
@@ -101,7 +100,9 @@ def test_workers_follow_joblibs_configuration(config, n_jobs, is_shared):
     def place(_):
         return hash((os.getpid(), threading.get_ident())) % 2**32
 
-    env = gym.wrappers.TransformReward(gym.make("FrozenLake-v1"), place)
+    def env():
+        return gym.wrappers.TransformReward(gym.make("FrozenLake-v1"), place)
+
     with joblib.parallel_config(**config):
         places = set(collect(env, UNIFORM, 64, n_jobs=n_jobs).rewards)
     assert (places != {place(0)}) == is_shared
@@ -150,7 +151,7 @@ def test_wrappers_options_and_edits_are_honoured():
 
 
 def test_the_native_vector_form_is_used_and_follows_the_single_env(monkeypatch):
-    copied = collect(gym.Wrapper(gym.make("CartPole-v1")), COIN, 500, seed=0)
+    copied = collect(lambda: gym.Wrapper(gym.make("CartPole-v1")), COIN, 500, seed=0)
     monkeypatch.delattr(type(gym.make("CartPole-v1").unwrapped), "step")
     native = collect("CartPole-v1", COIN, 2000, seed=0)
     error = copied.lengths.std() * np.sqrt(1 / 500 + 1 / 2000)
@@ -158,7 +159,7 @@ def test_the_native_vector_form_is_used_and_follows_the_single_env(monkeypatch):
     assert (native.env_id, native.horizon) == ("CartPole-v1", 500)
 
 
-def test_a_wrapper_that_closes_over_its_env_reads_its_own_copy():
+def test_a_wrapper_that_closes_over_its_env_reads_that_env():
     inner = limited()
     env = gym.wrappers.TransformReward(inner, lambda _: float(inner.unwrapped.buffer[0]))
     data = collect(env, by_step, 10)
@@ -208,17 +209,46 @@ def test_envs_that_copies_would_misrepresent_are_run_themselves():
     assert set(collect(edited, by_step, 9).lengths) == {4}
 
 
-def test_the_copies_of_a_large_env_fit_in_a_fixed_budget(monkeypatch):
-    monkeypatch.setattr(venues, "_BYTES_OF_COPIES", 4 * 10**6)
-    env = limited()
-    env.unwrapped.scratch, env.unwrapped.table = np.zeros(10**6, bool), np.zeros(4 * 10**6, bool)
-    env.unwrapped.table.flags.writeable = False
-    tracemalloc.start()
-    data = collect(env, by_step, 100)
-    _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    assert len(data) == 100
-    assert peak < 20 * 10**6  # 32 whole copies would take 160 MB
+class Lottery(Counter):
+    """Pays only at its 40th step, by a generator of its own."""
+
+    def __init__(self, seed=None):
+        super().__init__(lengths=[40])
+        self.rng, self.n_resets = np.random.default_rng(seed), 0
+
+    def reset(self, **options):
+        self.n_resets += 1
+        return super().reset(**options)
+
+    def step(self, action):
+        observation, _, ended, *rest = super().step(action)
+        return observation, 0.5 + (ended and self.rng.random() < 0.5), ended, *rest
+
+
+@pytest.mark.parametrize("given", ["env", "id", "twins", "the same env"])
+def test_a_private_generator_is_never_shared(given, monkeypatch):
+    env = limited(Lottery, 40, seed=0)
+    spec = gym.envs.registration.EnvSpec("Lottery-v0", Lottery, kwargs={"seed": 0})
+    monkeypatch.setitem(gym.registry, spec.id, spec)
+    source = {
+        "env": env,
+        "id": spec.id,
+        "twins": partial(limited, Lottery, 40, seed=0),
+        "the same env": lambda: env,
+    }[given]
+    wins = collect(source, by_step, 20, seed=0).returns() - 20
+    np.testing.assert_array_equal(wins, np.random.default_rng(0).random(20) < 0.5)
+
+
+def test_a_factorys_envs_play_side_by_side_within_the_horizon():
+    made = []
+
+    def factory():
+        made.append(Lottery(seed=len(made)))
+        return made[-1]
+
+    assert collect(factory, by_step, 64, horizon=3).lengths.tolist() == [3] * 64
+    assert max(env.n_resets for env in made) == 2
 
 
 def test_a_recorder_inside_the_env_sees_every_episode():
@@ -239,7 +269,7 @@ def test_an_env_that_is_copied_is_left_as_it_was():
 def test_masks_are_obeyed_and_logged(source):
     env = vectors(partial(limited, MaskedCounter))[source]()
     data = collect(env, allowed, 10, seed=0)
-    env.close()
+    getattr(env, "close", dict)()
     np.testing.assert_array_equal(data.masks, np.arange(3) != data.steps[:, None] % 3)
     np.testing.assert_allclose(np.exp(data.log_propensities), 0.5)
 
@@ -279,5 +309,7 @@ def test_bad_arguments_are_refused():
             collect("FrozenLake-v1", UNIFORM, count)
     with pytest.raises(TypeError, match="not an env"):
         collect(UNIFORM, "FrozenLake-v1", 1)
+    with pytest.raises(TypeError, match="not an env"):
+        collect(lambda: None, UNIFORM, 1)
     with pytest.raises(ValueError, match="single env"):
         collect(SyncVectorEnv([limited]), by_step, 1, horizon=3)

@@ -1,12 +1,15 @@
 """`collect` steps arrays wherever that is sure to be the same env, and nowhere else."""
 
+from dataclasses import replace
+
 import gymnasium as gym
 import numpy as np
 import pytest
+from gymnasium.envs.classic_control import CartPoleEnv
 from stable_baselines3.common.monitor import Monitor, load_results
 
 from gym_ope import as_policy, collect
-from gym_ope.recording.native import native_form
+from gym_ope.recording.native import native_form, twin_factory
 from tests.recording.support import UNIFORM
 
 TOY_TEXT = [
@@ -25,7 +28,7 @@ def uniform(env):
 @pytest.mark.parametrize(("env_id", "options"), TOY_TEXT)
 def test_toy_text_envs_run_from_their_tables_by_the_same_law(env_id, options, monkeypatch):
     env = gym.make(env_id, max_episode_steps=12, **options)
-    stepped = collect(gym.Wrapper(env), uniform(env), 400, seed=0)
+    stepped = collect(lambda: gym.Wrapper(gym.make(env.spec)), uniform(env), 400, seed=0)
     monkeypatch.delattr(type(env.unwrapped), "step")
     data = collect(env, uniform(env), 2000, seed=0)
 
@@ -89,3 +92,45 @@ def test_what_tables_or_arguments_do_not_show_rules_arrays_out():
     heavy.unwrapped.gravity = 20.0
     assert native_form(heavy, 10) is None
     assert native_form(gym.make("Taxi-v4", fickle_passenger=True), 10) is None
+
+
+def edit(name, value):
+    return lambda core: setattr(core, name, value)
+
+
+@pytest.mark.parametrize(
+    ("env_id", "package", "change"),
+    [
+        ("Pendulum-v1", "gymnasium", edit("g", 1.0)),
+        ("Acrobot-v1", "gymnasium", edit("LINK_MASS_2", 3.0)),
+        ("Acrobot-v1", "gymnasium", edit("_terminal", lambda: False)),
+        ("Blackjack-v1", "gymnasium", edit("sab", False)),
+        ("Ant-v5", "mujoco", edit("_terminate_when_unhealthy", False)),
+        ("Hopper-v5", "mujoco", lambda core: core.model.body_mass.fill(9)),
+        ("LunarLander-v3", "Box2D", edit("gravity", -3.0)),
+        ("BipedalWalker-v3", "Box2D", lambda core: setattr(core.world, "gravity", (0, -3))),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:builtin type:DeprecationWarning")
+def test_a_stock_env_has_twins_until_it_is_edited(env_id, package, change):
+    pytest.importorskip(package)
+    env = gym.make(env_id)
+    env.reset(seed=1)
+    env.step(env.action_space.sample())
+    twin = twin_factory(env, 10)()
+    np.testing.assert_equal(twin.reset(seed=2)[0], env.reset(seed=2)[0])
+    change(env.unwrapped)
+    assert twin_factory(env, 10) is None
+
+
+def test_a_subclass_or_a_patched_class_runs_itself(monkeypatch):
+    class Doubled(CartPoleEnv):
+        def step(self, action):
+            observation, reward, *rest = stock_step(self, action)
+            return observation, 2 * reward, *rest
+
+    stock_step = CartPoleEnv.step
+    env = gym.make(replace(gym.spec("CartPole-v1"), entry_point=Doubled))
+    assert set(collect(env, uniform(env), 3).rewards) == {2}
+    monkeypatch.setattr(CartPoleEnv, "step", Doubled.step)
+    assert set(collect("CartPole-v1", uniform(env), 3).rewards) == {2}

@@ -1,50 +1,70 @@
-"""An SB3 model as a `Policy`."""
+"""An SB3 model, or its bare policy network, as a `Policy`."""
 
-import copy
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common.utils import set_random_seed
 
-from gym_ope.batches import Array, Batch, Space, leaf_spaces, map_leaves, take
+from gym_ope.batches import Array, Batch, Space, leaf_spaces, map_leaves, stack, take
 from gym_ope.errors import PolicyError, UnknownProbabilitiesError
 from gym_ope.policies import validation
 from gym_ope.policies.base import Context, Decision, Policy
-from gym_ope.policies.batching import blank
+from gym_ope.policies.batching import blank, samples
 from gym_ope.policies.distributions.discrete import choices
 from gym_ope.policies.history import require_memory
 from gym_ope.policies.sb3.archive import generators_preserved
-from gym_ope.policies.sb3.inputs import Input, Inputs, by_key
-from gym_ope.policies.sb3.networks import family_of, model_decision
+from gym_ope.policies.sb3.inputs import Input, Inputs, by_key, frozen_statistics
+from gym_ope.policies.sb3.networks import (
+    actor_of,
+    family_of,
+    model_decision,
+    network_of,
+    predicts_as_stock,
+)
+from gym_ope.policies.sb3.predicting import Inquiry, OwnPredict, seeded
 
 # The deepest frame stack that the message for a mismatched space will suggest.
 _DEEPEST_STACK = 64
-_NEEDED_TO_ACT = {"policy", "observation_space", "action_space", "exploration_rate", "use_sde"}
+_N_PROBES = 8
+_NEEDED_TO_ACT = {"policy", "observation_space", "action_space", "exploration_rate"}
+_ONLY_FOR_TRAINING = {"env", "_vec_normalize_env", "replay_buffer", "rollout_buffer", "_logger"}
 
 
 class AgentPolicy(Policy):
     """What `model.predict` does with raw observations, once they are normalised and stacked.
 
-    The weights and DQN's exploration rate are the model's own, and follow further training.
+    The distribution is read from the network only if `predict` is SB3's own and agrees with it.
+    Otherwise `predict` is called for each row, and the policy can only be sampled. The weights
+    and DQN's exploration rate are the model's own, and follow further training.
     """
 
     def __init__(
-        self, model: Any, vec_normalize: Any = None, frame_stack: int | None = None
+        self,
+        model: Any,
+        vec_normalize: Any = None,
+        frame_stack: int | None = None,
+        wrapped: bool = False,
     ) -> None:
         refuse_nonzero_start(model)
-        if any(weights.isnan().any() for weights in model.policy.parameters()):
+        network = network_of(model)
+        if any(weights.isnan().any() for weights in network.parameters()):
             raise PolicyError(
                 "The model's weights hold NaN. Use a checkpoint from before it diverged."
             )
-        self.model, self.inputs = model, Inputs(model, vec_normalize, frame_stack)
+        self.model, self.inputs = model, Inputs(model, vec_normalize, frame_stack, wrapped)
         self.action_space = model.action_space
         # Stacked frames hide the raw space until an env or a log names it.
         stacks = self.inputs.n_frames > 1
         self.observation_space = None if stacks else model.observation_space
-        self._family = family_of(model.policy)
+        self._family = family_of(network)
         self.uses_mask = self._family == "maskable"
         self.uses_memory = stacks or self._family == "recurrent"
+        seen = samples(model.observation_space, _N_PROBES, np.random.default_rng(0))
+        probes = Inquiry(stack(seen, model.observation_space), None, self._blank_lstm(_N_PROBES))
+        with generators_preserved():
+            is_readable = predicts_as_stock(model) and self._agrees_with_predict(probes)
+            self._own = None if is_readable else OwnPredict(probes, model)
+        self.samples_only = not is_readable
         self.description = self._describe()
 
     def check_observation_space(self, space: Space) -> None:
@@ -53,6 +73,20 @@ class AgentPolicy(Policy):
             raise validation.observation_mismatch(own, space, self._stacking_remedy(space))
         self.observation_space = space
 
+    def check_masks(self, masks: Array | None) -> None:
+        if self.uses_mask and masks is None:
+            raise PolicyError(
+                "The model acts under action masks, and the log or env has none. Give the env an "
+                "action_masks method, or name the table's columns with masks=... when reading it. "
+                "Where every action is allowed, give masks that are all true."
+            )
+
+    def refresh_statistics(self) -> None:
+        """Catch up with the model's own VecNormalize, if that is in use and still moving."""
+        own = self.model.get_vec_normalize_env()
+        if self.inputs.normalised and own is not None and own.training:
+            self.inputs.use(frozen_statistics(own))
+
     def decide(self, context: Context) -> Decision:
         if not len(context):  # SB3's networks cannot reshape an empty batch.
             one = self.decide(Context(blank(context.observations, 1), np.zeros(1, np.int64)))
@@ -60,51 +94,62 @@ class AgentPolicy(Policy):
         observations, frames, lstm = self._prepare(context)
         masks = context.masks if self.uses_mask else None
         masks = validation.masks(masks, len(context), self.action_space)
-        distribution, lstm = model_decision(self.model, self._family, observations, masks, lstm)
+        if self._own is None:
+            distribution, lstm = model_decision(self.model, self._family, observations, masks, lstm)
+        else:
+            distribution, lstm = self._own.decide(self.model, Inquiry(observations, masks, lstm))
         return Decision(distribution, (frames, lstm) if self.uses_memory else None)
 
     def agent_actions(
         self, context: Context, draws: int, rng: np.random.Generator, deterministic: bool = False
     ) -> Array:
+        if self._own is not None:
+            return super().agent_actions(context, draws, rng, deterministic)
         observations, _, lstm = self._prepare(context)
-        options: dict[str, Any] = {"deterministic": deterministic}
-        if lstm is not None:
-            options["state"] = tuple(np.ascontiguousarray(part.swapaxes(0, 1)) for part in lstm)
-        if self.uses_mask and context.masks is not None:
-            options["action_masks"] = context.masks.copy()
-        # DQN draws from its action space's generator, which the user's model keeps untouched.
-        model = copy.copy(self.model)
-        model.action_space = copy.deepcopy(model.action_space)
-        actions = []
-        with generators_preserved():
-            seed = int(rng.integers(2**31))
-            set_random_seed(seed)
-            model.action_space.seed(seed)
-            for _ in range(draws):
-                if model.use_sde and not deterministic:
-                    model.policy.reset_noise()  # As training does before every step.
-                actions.append(model.predict(observations, **options)[0])
-        return np.stack(actions)
+        inquiry = Inquiry(observations, context.masks if self.uses_mask else None, lstm)
+        with seeded(self.model, rng) as model:
+            return np.stack([inquiry.put(model, deterministic)[0] for _ in range(draws)])
+
+    def _agrees_with_predict(self, probes: Inquiry) -> bool:
+        try:
+            theirs, _ = probes.put(self.model, deterministic=True)
+        except Exception:  # A custom network may reject made-up observations, which shows nothing.
+            return True
+        try:
+            ours, _ = model_decision(self.model, self._family, *probes)
+        except UnknownProbabilitiesError:
+            return False
+        if isinstance(self.action_space, spaces.Box):
+            return np.allclose(ours.mode(), theirs, rtol=1e-3, atol=1e-3)
+        # Rounding may break a near tie either way.
+        return np.allclose(ours.log_prob(theirs), ours.log_prob(ours.mode()), atol=1e-4)
+
+    def _blank_lstm(self, n_rows: int) -> Batch:
+        if self._family != "recurrent":
+            return None
+        layers, _, width = network_of(self.model).lstm_hidden_state_shape
+        return (np.zeros((n_rows, layers, width), np.float32),) * 2
 
     def _prepare(self, context: Context) -> tuple[Batch, Batch, Batch]:
         """The network's observations, the frames to keep, and the LSTM state to start from."""
         if not self.uses_memory:
             return *self.inputs.build(context.observations, None, None), None
         require_memory(context)
-        starts, network = context.steps == 0, self.model.policy
+        starts = context.steps == 0
         frames, lstm = (None, None) if context.memory is None else context.memory
         observations, frames = self.inputs.build(context.observations, starts, frames)
         if lstm is not None:
             lstm = map_leaves(lambda part: np.where(starts[:, None, None], 0, part), lstm)
-        elif self._family == "recurrent":
-            layers, _, width = network.lstm_hidden_state_shape
-            lstm = (np.zeros((len(context), layers, width), np.float32),) * 2
-        return observations, frames, lstm
+        return observations, frames, lstm or self._blank_lstm(len(context))
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out the env and the buffers, which a worker neither needs nor can unpickle."""
+        if self.model is network_of(self.model):
+            return vars(self)
+        state = vars(self.model)
+        kept = _NEEDED_TO_ACT if self._own is None else state.keys() - _ONLY_FOR_TRAINING
         model = object.__new__(type(self.model))
-        vars(model).update({k: v for k, v in vars(self.model).items() if k in _NEEDED_TO_ACT})
+        vars(model).update({name: value for name, value in state.items() if name in kept})
         return {**vars(self), "model": model}
 
     def _is_batch(self, observation: Batch, episode_start: Any) -> bool:
@@ -118,8 +163,9 @@ class AgentPolicy(Policy):
         words = [type(self.model).__name__]
         words += ["normalised observations"] * self.inputs.normalised
         words += [f"{self.inputs.n_frames} frames"] * (self.inputs.n_frames > 1)
-        samples = self._family != "greedy" or hasattr(self.model, "exploration_rate")
-        return ", ".join([*words, "sampling" if samples else "deterministic"])
+        words += ["by its own predict"] * self.samples_only
+        draws = self._family != "greedy" or hasattr(self.model, "exploration_rate")
+        return ", ".join([*words, "sampling" if draws or self.samples_only else "deterministic"])
 
     def _stacking_remedy(self, space: Space) -> str:
         own, raw = leaf_spaces(self.model.observation_space)[0], leaf_spaces(space)[0]
@@ -132,19 +178,12 @@ class AgentPolicy(Policy):
         return ""
 
 
-def refuse_persistent_noise(model: Any) -> None:
-    """gSDE has per-step probabilities only if its noise matrix is redrawn before every step."""
-    if not model.use_sde or model.sde_sample_freq == 1:
-        return
-    if hasattr(model, "train_freq"):
-        redrawn = model.train_freq.frequency == 1 and model.train_freq.unit.value == "step"
-    else:
-        redrawn = model.n_steps == 1
-    if not redrawn:
+def refuse_held_noise(model: Any) -> None:
+    if getattr(actor_of(network_of(model)), "use_sde", False):
         raise UnknownProbabilitiesError(
-            "The model explores with gSDE, whose noise persists from step to step, so its actions "
-            "have no per-step probabilities. Use as_policy(model, deterministic=True), with "
-            "noise=... to explore, or train with sde_sample_freq=1."
+            "The model explores with gSDE, whose noise persists: its predict repeats one draw for "
+            "ever, and does not sample. Use as_policy(model, deterministic=True), with noise=... "
+            "to explore."
         )
 
 

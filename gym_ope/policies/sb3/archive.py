@@ -1,5 +1,6 @@
 """Load a saved SB3 model, whose zip does not name its algorithm."""
 
+import copy
 import json
 import pickle
 import random
@@ -37,7 +38,15 @@ _SIGNATURES = (
 )
 # Acting needs neither a replay buffer's memory nor the training schedules, which often fail to
 # unpickle under another version of Python.
-_UNUSED = {"buffer_size": 1, "learning_rate": 0.0, "lr_schedule": None, "clip_range": 0.0}
+_UNUSED: dict[str, Any] = {
+    "buffer_size": 1,
+    "replay_buffer_class": None,
+    "replay_buffer_kwargs": {},
+    "optimize_memory_usage": False,
+    "learning_rate": 0.0,
+    "lr_schedule": None,
+    "clip_range": 0.0,
+}
 
 
 def load_model(path: Path) -> Any:
@@ -47,12 +56,17 @@ def load_model(path: Path) -> Any:
         with needs_extra("sb3", "Its algorithm"):
             algorithm = getattr(import_module(package), name)
         with generators_preserved():
-            return algorithm.load(path, device="cpu", custom_objects=_UNUSED)
+            return algorithm.load(path, device="cpu", custom_objects=copy.deepcopy(_UNUSED))
     except (ImportError, RuntimeError, zipfile.BadZipFile, pickle.UnpicklingError) as error:
-        raise PolicyError(
-            f"Cannot load {path}: {error}. Check that the file is whole, and that any custom "
-            "network's module can be imported."
-        ) from error
+        raise unloadable(path, error) from error
+
+
+def unloadable(path: Path, error: Exception) -> PolicyError:
+    remedy = "Check that the file is whole, and that any custom class's module can be imported."
+    missing = str(getattr(error, "name", "")).partition(".")[0]
+    if missing == "gym" or "shimmy" in str(error):
+        remedy = "It was saved with the old gym package. To load it, run: pip install gym shimmy"
+    return PolicyError(f"Cannot load {path}: {str(error).rstrip('.')}. {remedy}")
 
 
 @contextmanager
@@ -74,7 +88,7 @@ def _settings(path: Path) -> dict[str, Any]:
     except (OSError, zipfile.BadZipFile, KeyError, ValueError, TypeError) as error:
         raise PolicyError(
             f"{path} is not a saved Stable-Baselines3 model: {error}. Give the zip that "
-            "model.save wrote."
+            "model.save wrote. For a torch module, pass the module, or save it with torch.jit.save."
         ) from error
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium.spaces import Box
+from stable_baselines3.common import distributions as sb3
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.torch_layers import FlattenExtractor, MlpExtractor
 from stable_baselines3.dqn.policies import DQNPolicy, QNetwork
@@ -18,7 +19,13 @@ from torch import nn
 from gym_ope.batches import Array, Batch
 
 _LAYERS = {nn.Linear, nn.Tanh, nn.ReLU}
+_HEADS = {
+    *(sb3.CategoricalDistribution, sb3.MultiCategoricalDistribution),
+    *(sb3.BernoulliDistribution, sb3.DiagGaussianDistribution),
+}
 _METHODS = {
+    "extract_features",
+    "obs_to_tensor",
     "forward",
     "forward_actor",
     "_predict",
@@ -49,7 +56,7 @@ def dense_outputs(network: Any, observations: Batch) -> Array | None:
 
 def _layers(network: Any) -> list[Any]:
     if type(network) is ActorCriticPolicy and type(network.mlp_extractor) is MlpExtractor:
-        if network.use_sde or network.squash_output:
+        if type(network.action_dist) not in _HEADS or network.squash_output:
             return []
         body: Any = network.mlp_extractor
         extractor, stack, head = (
@@ -71,10 +78,13 @@ def _layers(network: Any) -> list[Any]:
 
 
 def _untouched(modules: Iterable[nn.Module]) -> bool:
-    """Hooks and patched methods, as from pruning, change what a module computes."""
+    """Hooks and patched methods, as from pruning, change what a module computes.
+
+    torch has no public list of hooks. If it drops these, every network runs in torch.
+    """
     return not any(
-        module._forward_hooks
-        or module._forward_pre_hooks
+        getattr(module, "_forward_hooks", True)
+        or getattr(module, "_forward_pre_hooks", True)
         or not vars(module).keys().isdisjoint(_METHODS)
         for module in modules
     )

@@ -1,7 +1,8 @@
 """Rebuild what a network saw in training from raw observations: statistics and stacked frames."""
 
 import pickle
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
@@ -9,17 +10,26 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from gymnasium import spaces
-from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common import vec_env
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.preprocessing import is_image_space
-from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize, unwrap_vec_wrapper
+from stable_baselines3.common.vec_env import VecEnvWrapper, VecFrameStack, VecNormalize
 
 from gym_ope.batches import Array, Batch, Space
 from gym_ope.errors import PolicyError
+from gym_ope.extras import private
 from gym_ope.policies import validation
+from gym_ope.policies.sb3.archive import unloadable
 
 Shape: TypeAlias = tuple[int, ...]
 # VecFrameStack joins frames on the first or the last axis; Gymnasium's stack adds a new one.
 Joint: TypeAlias = Literal["first", "last", "new"]
+# Wrappers that are rebuilt here, or leave the values alone.
+UNDERSTOOD = {
+    *(VecNormalize, VecFrameStack, vec_env.VecTransposeImage, vec_env.VecExtractDictObs),
+    *(vec_env.VecMonitor, vec_env.VecCheckNan, vec_env.VecVideoRecorder),
+}
 
 
 @dataclass(frozen=True)
@@ -112,10 +122,14 @@ class Input:
 class Inputs:
     """Every array that a model's network reads, by Dict key or under None."""
 
-    def __init__(self, model: Any, vec_normalize: Any, frame_stack: int | None) -> None:
+    def __init__(
+        self, model: Any, vec_normalize: Any, frame_stack: int | None, wrapped: bool
+    ) -> None:
         self.n_frames = _frame_count(model, frame_stack)
         statistics = _statistics(model, vec_normalize)
         self.normalised = bool(statistics)
+        rebuilt = (VecNormalize,) * self.normalised + (VecFrameStack,) * (self.n_frames > 1)
+        _refuse_custom_wrappers(model, wrapped, rebuilt)
         self.parts = {
             key: Input(space, self.n_frames, statistics.pop(key, None))
             for key, space in by_key(model.observation_space).items()
@@ -125,6 +139,9 @@ class Inputs:
                 f"The VecNormalize statistics are not for {model.observation_space}. "
                 "Pass the statistics saved with this model."
             )
+
+    def use(self, statistics: dict[Any, Statistics]) -> None:
+        self.parts = {k: replace(p, statistics=statistics.get(k)) for k, p in self.parts.items()}
 
     def accepts(self, space: Space) -> bool:
         raw = by_key(space)
@@ -150,52 +167,128 @@ def by_key(value: Any) -> dict[Any, Any]:
     return dict(value.items()) if isinstance(value, dict | spaces.Dict) else {None: value}
 
 
-def _frame_count(model: Any, frame_stack: int | None) -> int:
-    if frame_stack is None:
-        wrapper: Any = unwrap_vec_wrapper(model.get_env(), VecFrameStack)
-        return 1 if wrapper is None else int(wrapper.stacked_obs.n_stack)
-    if not isinstance(frame_stack, int | np.integer) or frame_stack < 1:
-        raise PolicyError(f"frame_stack={frame_stack} is not a count. Give 1 for no stacking.")
-    return int(frame_stack)
+def custom_wrappers(model: Any) -> list[VecEnvWrapper]:
+    """The wrappers of the model's own env whose effect on observations is not known."""
+    found, seen = [], set()
+    for layer in _wrappers(model):
+        kind = type(layer)
+        is_again = kind in (VecNormalize, VecFrameStack) and kind in seen
+        if is_again or not (kind in UNDERSTOOD or kind.__module__.startswith("gym_ope.")):
+            found.append(layer)
+        seen.add(kind)
+    return found
 
 
-def _statistics(model: Any, source: Any) -> dict[Any, Statistics]:
-    if source is None:
-        source = _own_vec_normalize(model)
-    elif isinstance(source, str | PathLike):
-        source = _unpickle(Path(source))
-    if source is None or source is False:
-        return {}
-    if not isinstance(source, VecNormalize):
-        raise PolicyError(
-            f"vec_normalize holds a {type(source).__name__}. Give a VecNormalize, the file that "
-            "its save method wrote, or False."
-        )
-    if not source.norm_obs:
-        return {}
+def frozen_statistics(source: VecNormalize) -> dict[Any, Statistics]:
     return {
         key: Statistics(rms.mean.copy(), np.sqrt(rms.var + source.epsilon), source.clip_obs)
         for key, rms in by_key(source.obs_rms).items()
     }
 
 
-def _own_vec_normalize(model: Any) -> VecNormalize | None:
-    wrapper: VecNormalize | None = unwrap_vec_wrapper(model.get_env(), VecNormalize)
-    # On-policy algorithms set `_last_original_obs` only under VecNormalize, and save it.
-    lost = isinstance(model, OnPolicyAlgorithm) and model._last_original_obs is not None
-    if wrapper is None and lost:
+def _wrappers(model: Any) -> Iterator[VecEnvWrapper]:
+    env = getattr(model, "env", None)
+    while isinstance(env, VecEnvWrapper):
+        yield env
+        env = env.venv
+
+
+def _own(model: Any, kind: type) -> Any:
+    return next((layer for layer in _wrappers(model) if isinstance(layer, kind)), None)
+
+
+def _refuse_custom_wrappers(model: Any, wrapped: bool, rebuilt: tuple[type, ...]) -> None:
+    """A log holds what lies beneath the `rebuilt` wrappers, so nothing unknown may lie above."""
+    if not (custom := custom_wrappers(model)):
+        return
+    name, layers = type(custom[0]).__name__, list(_wrappers(model))
+    problem = f"The model reads its env through {name}, which may change the observations."
+    if any(isinstance(layer, rebuilt) for layer in layers[layers.index(custom[0]) :]):
+        raise PolicyError(
+            f"{problem} No log holds that change, as it comes after normalising or stacking. "
+            "Pass a function that prepares a raw observation and calls model.predict. If the "
+            "wrapper changes none, pass model.policy, with vec_normalize and frame_stack."
+        )
+    if not wrapped:
+        raise PolicyError(
+            f"{problem} If it does not, or if the log or env has it too, pass wrapped=True. "
+            "Otherwise pass a function that makes the change and calls model.predict."
+        )
+
+
+def _frame_count(model: Any, frame_stack: int | None) -> int:
+    if frame_stack is None:
+        wrapper = _own(model, VecFrameStack)
+        return 1 if wrapper is None else int(wrapper.stacked_obs.n_stack)
+    if not isinstance(frame_stack, int | np.integer) or frame_stack < 1:
+        raise PolicyError(f"frame_stack={frame_stack} is not a count. Give 1 for no stacking.")
+    return int(frame_stack)
+
+
+def _statistics(model: Any, given: Any) -> dict[Any, Statistics]:
+    source = _unpickle(Path(given)) if isinstance(given, str | PathLike) else given
+    if source is None:
+        source = _own(model, VecNormalize)
+    elif source is not False and type(source) is not VecNormalize:
+        raise PolicyError(
+            f"vec_normalize holds a {type(source).__name__}. Give a VecNormalize, the file that "
+            "its save method wrote, or False."
+        )
+    if source is None and _shows_normalisation(model):
         raise PolicyError(
             "The model was trained under VecNormalize, whose statistics are not saved with it. "
             'Pass as_policy(model, vec_normalize="vecnormalize.pkl"), or vec_normalize=False if '
             "the observations need no normalising."
         )
-    return wrapper
+    if source is None or source is False or not source.norm_obs:
+        return {}
+    moments = by_key(source.obs_rms).values()
+    if any(_is_fresh(rms, source.num_envs, model, given is None) for rms in moments):
+        raise PolicyError(
+            "The VecNormalize has seen too few observations to be the one that the model was "
+            "trained under. Restore that one with VecNormalize.load, or pass it or its file as "
+            "vec_normalize."
+        )
+    return frozen_statistics(source)
+
+
+def _is_fresh(rms: Any, n_envs: int, model: Any, is_attached: bool) -> bool:
+    """Whether these moments cannot have come from the model's training."""
+    n_steps = getattr(model, "num_timesteps", 0)
+    if n_steps and is_attached:
+        # `load` and `set_env` forget the last observation. A model that has one trained here.
+        return private(model, "_last_obs") is None and bool(rms.count < n_steps / 2)
+    is_untouched = not rms.mean.any() and (rms.var == 1).all()
+    return bool(n_steps and (is_untouched or 1 <= rms.count < min(n_envs + 1, n_steps)))
+
+
+def _shows_normalisation(model: Any) -> bool:
+    """A model saves its last observation both as the env gave it and as the network saw it."""
+    if not isinstance(model, BaseAlgorithm) or private(model, "_last_original_obs") is None:
+        return False
+    if not isinstance(model, OffPolicyAlgorithm):
+        return True  # Only off-policy algorithms keep the first without VecNormalize.
+    raws, shown = (by_key(private(model, name)) for name in ("_last_original_obs", "_last_obs"))
+    return any(
+        _looks_normalised(raws[key], shown[key], space)
+        for key, space in by_key(model.observation_space).items()
+        if isinstance(space, spaces.Box) and shown.get(key) is not None
+    )
+
+
+def _looks_normalised(raw: Array, shown: Array, space: spaces.Box) -> bool:
+    if raw.dtype != shown.dtype or raw.shape != shown.shape:
+        return True
+    outside = [((each < space.low) | (each > space.high)).any() for each in (raw, shown)]
+    return bool(outside[1] and not outside[0])
 
 
 def _unpickle(path: Path) -> Any:
     try:
         with path.open("rb") as file:
             return pickle.load(file)
+    except ImportError as error:
+        raise unloadable(path, error) from error
     except (OSError, EOFError, pickle.UnpicklingError) as error:
         raise PolicyError(
             f"Cannot read VecNormalize statistics from {path}: {error}. Give the file that "

@@ -6,8 +6,10 @@ import numpy as np
 import torch
 from gymnasium.spaces import Box, MultiBinary
 from stable_baselines3.common import distributions as sb3
+from stable_baselines3.common.policies import BasePolicy
 
 from gym_ope.batches import Array, Batch, Space, map_leaves
+from gym_ope.errors import UnknownProbabilitiesError
 from gym_ope.policies import validation
 from gym_ope.policies.base import Decision
 from gym_ope.policies.distributions import (
@@ -18,10 +20,15 @@ from gym_ope.policies.distributions import (
     from_logits,
     point_mass,
 )
-from gym_ope.policies.distributions.discrete import off_and_on
+from gym_ope.policies.distributions.discrete import choices, off_and_on
 from gym_ope.policies.sb3.dense import dense_outputs
 
 Family: TypeAlias = Literal["recurrent", "maskable", "actor-critic", "gaussian actor", "greedy"]
+_STOCK = ("stable_baselines3.", "sb3_contrib.")
+_CUSTOM_HEAD = (
+    "The network draws its actions in a way of its own, so their probabilities are not known. "
+    "Use one of Stable-Baselines3's distributions, squashed only if squash_output is set."
+)
 _NAN = (
     "The network returned NaN. Check the observation, and whether the policy's weights "
     "have diverged."
@@ -35,8 +42,31 @@ def family_of(network: Any) -> Family:
         return "maskable"
     if hasattr(network, "get_distribution"):
         return "actor-critic"
-    actor = getattr(network, "actor", None)
-    return "gaussian actor" if hasattr(actor, "get_action_dist_params") else "greedy"
+    return "gaussian actor" if hasattr(actor_of(network), "get_action_dist_params") else "greedy"
+
+
+def network_of(model: Any) -> Any:
+    """The policy network of a model, or a bare one itself."""
+    return model if isinstance(model, BasePolicy) else model.policy
+
+
+def actor_of(network: Any) -> Any:
+    return getattr(network, "actor", network)
+
+
+def is_stock(owner: Any, *methods: str) -> bool:
+    """Whether those of these methods that `owner` has are still SB3's own."""
+    found = (getattr(owner, name) for name in methods if hasattr(owner, name))
+    homes = (getattr(method, "__globals__", {}).get("__name__", "") for method in found)
+    return vars(owner).keys().isdisjoint(methods) and all(h.startswith(_STOCK) for h in homes)
+
+
+def predicts_as_stock(model: Any) -> bool:
+    """Whether `predict` draws from the distribution that `model_decision` reads."""
+    network = network_of(model)
+    if family_of(network) == "gaussian actor" and not is_stock(actor_of(network), "forward"):
+        return False
+    return is_stock(model, "predict") and is_stock(network, "predict", "_predict", "unscale_action")
 
 
 def model_decision(
@@ -46,18 +76,18 @@ def model_decision(
 
     `observations` are as the network's env would return them, and `lstm` has its rows first.
     """
-    network = model.policy
+    network = network_of(model)
     if network.training:
         network.set_training_mode(False)
     epsilon = float(getattr(model, "exploration_rate", 0.0))
     if (outputs := dense_outputs(network, observations)) is not None:
         return Decision(_from_outputs(network, family, outputs, epsilon))
+    if family == "greedy":
+        actions, _ = network.predict(observations, deterministic=True)
+        return Decision(_greedy(network.action_space, actions, epsilon))
     tensors, _ = network.obs_to_tensor(observations)
     try:
         with torch.no_grad():
-            if family == "greedy":
-                actions = _numpy(network._predict(tensors, deterministic=True))
-                return Decision(_greedy(network, actions, epsilon))
             return _stochastic(network, family, tensors, masks, lstm)
     except ValueError as error:
         # torch.distributions refuses NaN parameters, without saying in which row.
@@ -70,7 +100,9 @@ def _from_outputs(network: Any, family: Family, outputs: Array, epsilon: float) 
     space = network.action_space
     validation.refuse_rows(np.isnan(outputs), lambda _: _NAN)
     if family == "greedy":
-        return _greedy(network, outputs if isinstance(space, Box) else outputs.argmax(1), epsilon)
+        if not isinstance(space, Box):
+            return _greedy(space, outputs.argmax(1), epsilon)
+        return _greedy(space, network.unscale_action(outputs.reshape(-1, *space.shape)), epsilon)
     if not isinstance(space, Box):
         return _from_logits(outputs, space)
     mean = validation.finite(outputs).reshape(-1, *space.shape)
@@ -81,43 +113,51 @@ def _from_outputs(network: Any, family: Family, outputs: Array, epsilon: float) 
 def _stochastic(
     network: Any, family: Family, tensors: Any, masks: Array | None, lstm: Batch
 ) -> Decision:
-    space = network.action_space
     if family == "recurrent":
         states = map_leaves(lambda part: _layers_first(part, network.device), lstm)
         starts = torch.zeros(len(lstm[0]), device=network.device)
         head, states = network.get_distribution(tensors, states, starts)
-        return Decision(_read(head, space), tuple(_numpy(part).swapaxes(0, 1) for part in states))
+        return Decision(_read(head, network), tuple(_numpy(part).swapaxes(0, 1) for part in states))
     if family == "maskable":
         allowed = None if masks is None else masks.copy()
-        return Decision(_read(network.get_distribution(tensors, action_masks=allowed), space))
+        return Decision(_read(network.get_distribution(tensors, action_masks=allowed), network))
     if family == "actor-critic":
-        return Decision(_read(network.get_distribution(tensors), space))
-    mean, log_std, extras = network.actor.get_action_dist_params(tensors)
-    head = network.actor.action_dist.proba_distribution(mean, log_std, **extras)
-    return Decision(_read(head, space))
+        return Decision(_read(network.get_distribution(tensors), network))
+    actor = actor_of(network)
+    mean, log_std, extras = actor.get_action_dist_params(tensors)
+    return Decision(_read(actor.action_dist.proba_distribution(mean, log_std, **extras), network))
 
 
-def _greedy(network: Any, actions: Array, epsilon: float) -> Distribution:
+def _greedy(space: Space, actions: Array, epsilon: float) -> Distribution:
     """A network with one action a state. DQN's epsilon gets a coin for each row."""
-    space = network.action_space
     if not isinstance(space, Box):
-        return Categorical.greedy(actions, int(space.n), epsilon=epsilon)
-    actions = validation.finite(actions).reshape(len(actions), *space.shape)
-    return point_mass(network.unscale_action(actions) if network.squash_output else actions, space)
+        return Categorical.greedy(actions, choices(space)[0][0], epsilon=epsilon)
+    return point_mass(validation.finite(actions), space)
 
 
-def _read(head: Any, space: Space) -> Distribution:
+def _read(head: Any, network: Any) -> Distribution:
     """Copy the numbers out of one of SB3's distribution objects, which its next call reuses."""
+    space = network.action_space
+    if not is_stock(head, "get_actions", "sample", "mode", "actions_from_params"):
+        raise UnknownProbabilitiesError(_CUSTOM_HEAD)
     parts = head.distributions if hasattr(head, "distributions") else head.distribution
     if isinstance(space, Box):
         squashed = isinstance(head, sb3.SquashedDiagGaussianDistribution)
         squashed = squashed or getattr(head, "bijector", None) is not None
+        # SB3 rescales to the bounds by the network's flag, whatever the head does.
+        is_scaled = squashed == network.squash_output or (squashed and _is_unit(space))
+        if not is_scaled or type(parts) is not torch.distributions.Normal:
+            raise UnknownProbabilitiesError(_CUSTOM_HEAD)
         mean, std = (_numpy(p).reshape(-1, *space.shape) for p in (parts.loc, parts.scale))
         kind = SquashedGaussian if squashed else ClippedGaussian
         return kind(validation.finite(mean), std, space)
     if isinstance(parts, list):
         return from_logits(np.concatenate([_numpy(p.logits) for p in parts], axis=1), space)
     return _from_logits(_numpy(parts.logits), space)
+
+
+def _is_unit(space: Box) -> bool:
+    return bool((space.low == -1).all() and (space.high == 1).all())
 
 
 def _from_logits(logits: Array, space: Space) -> Distribution:
