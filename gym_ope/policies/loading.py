@@ -1,5 +1,6 @@
 """Find the policy that a path or a `module:name` string stands for."""
 
+import pickle
 import sys
 import zipfile
 from contextlib import suppress
@@ -42,13 +43,20 @@ def _load_file(path: Path) -> Any:
     if path.suffix == ".onnx":
         return OnnxFile(path)
     if path.suffix == ".d3":
-        return import_package("d3rlpy", path).load_learnable(str(path), device="cpu:0")
+        return _load_d3rlpy(path)
     if _is_torchscript(path):
         return import_package("torch", path).jit.load(path, map_location="cpu")
     with needs_extra("sb3", f"Loading {path}"):
         from gym_ope.policies.sb3.archive import load_model
 
     return load_model(path)
+
+
+def _load_d3rlpy(path: Path) -> Any:
+    try:
+        return import_package("d3rlpy", path).load_learnable(str(path), device="cpu:0")
+    except (pickle.UnpicklingError, EOFError) as error:
+        raise PolicyError(f"Cannot load {path}: {error} Give the file that save wrote.") from error
 
 
 def _is_torchscript(path: Path) -> bool:

@@ -163,6 +163,7 @@ def _single(env: gym.Env[Any, Any], blank: Facts) -> Facts:
 
 def _remote(call: Callable[..., Sequence[Any]], blank: Facts) -> list[Facts]:
     """Only text and numbers are asked for, since a failure to pickle would kill the worker."""
+    private(gym.wrappers.TimeLimit(gym.Env(), 1), "_max_episode_steps")  # fails here, not there
     limits, ranges = (remote_attribute(call, n) for n in ("_max_episode_steps", "reward_range"))
     return [
         replace(

@@ -11,6 +11,7 @@ import pytest
 import torch
 import yaml
 from gymnasium import spaces
+from sb3_contrib.common.wrappers import TimeFeatureWrapper
 from scipy import special
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 from torch import nn
@@ -136,10 +137,10 @@ def zoo_run(folder, wrappers, wrap):
 
 def test_a_zoo_run_brings_its_wrappers_statistics_and_frames(tmp_path):
     def wrap(env):
-        return gym.wrappers.DelayObservation(gym.wrappers.TimeAwareObservation(env), 1)
+        return gym.wrappers.DelayObservation(TimeFeatureWrapper(env), 1)
 
     names = [
-        "gymnasium.wrappers.TimeAwareObservation",
+        "sb3_contrib.common.wrappers.TimeFeatureWrapper",
         {"gymnasium.wrappers.DelayObservation": {"delay": 1}},
     ]
     model = zoo_run(tmp_path, names, wrap)
@@ -155,10 +156,12 @@ def test_a_zoo_run_brings_its_wrappers_statistics_and_frames(tmp_path):
         replay(as_policy(tmp_path), *twice).distribution.mode(), twice[1], atol=1e-4
     )
     with pytest.raises(PolicyError, match="wrapped=True"):
-        collect(wrap(raw), tmp_path, 1)
+        collect(wrap(gym.make("Pendulum-v1")), tmp_path, 1)
     logs = [
         collect(gym.Wrapper(raw), as_policy(tmp_path), 1, seed=0, horizon=6),
-        collect(wrap(raw), as_policy(tmp_path, wrapped=True), 1, seed=0, horizon=6),
+        collect(
+            wrap(gym.make("Pendulum-v1")), as_policy(tmp_path, wrapped=True), 1, seed=0, horizon=6
+        ),
     ]
     np.testing.assert_allclose(logs[0].actions, logs[1].actions, atol=1e-5)
 

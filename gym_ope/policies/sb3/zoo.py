@@ -83,6 +83,7 @@ class _Playback(gym.Env[Any, Any]):
     def __init__(self, real: gym.Env[Any, Any]) -> None:
         self.observation_space, self.action_space = real.observation_space, real.action_space
         self.spec = real.spec
+        self.raw_space = copy.deepcopy(real.observation_space)  # some wrappers overwrite the env's
         self.observation: Any = None
         self.actions: list[Any] = []
 
@@ -102,13 +103,13 @@ class Rewrapped(Policy):
     def __init__(self, base: Policy, wrappers: Any) -> None:
         self.base, self._wrappers = base, wrappers
         self.action_space = base.action_space
-        self.observation_space = wrappers.unwrapped.observation_space
+        self.observation_space = wrappers.unwrapped.raw_space
         self.uses_mask, self.samples_only = base.uses_mask, base.samples_only
         self.description = base.description.replace(", ", ", with the run's wrappers, ", 1)
         base.check_observation_space(wrappers.observation_space)
 
     def check_observation_space(self, space: Space) -> None:
-        if not validation.same_layout(self._wrappers.unwrapped.observation_space, space):
+        if not validation.same_layout(self._wrappers.unwrapped.raw_space, space):
             remedy = "If the run's wrappers have been applied already, pass wrapped=True."
             raise validation.observation_mismatch(self.observation_space, space, remedy)
 
