@@ -121,6 +121,7 @@ class Remembering(Dynamics):
     def __init__(self, log: HistoryLog, model: Dynamics) -> None:
         super().__init__(model.transitions)
         self._history, self._model, self.is_slow = log.history, model, model.is_slow
+        self.is_drawn = model.is_drawn
         self.name, self.is_ensemble, self.own_error = model.name, model.is_ensemble, model.own_error
 
     def predict(self, query: Query) -> Outcome:

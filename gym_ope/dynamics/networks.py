@@ -57,7 +57,10 @@ class Table:
     def features(self, inputs: Inputs) -> Array:
         ranks = inputs.states @ self.transitions.coordinates.ranks
         parts = [inputs.states, inputs.actions, ranks, inputs.actions @ self._traits]
-        return np.hstack(parts, dtype=np.float32).clip(-_FURTHEST, _FURTHEST)
+        columns = np.hstack(parts, dtype=np.float32).clip(-_FURTHEST, _FURTHEST)
+        if inputs.items is None:
+            return columns
+        return np.hstack([columns, inputs.items[:, None]], dtype=np.float32)
 
     def _rows(self, rows: Array) -> tuple[Array, Array, Array]:
         transitions, data = self.transitions, self.transitions.log.data
@@ -98,7 +101,15 @@ class Networks:
         pools = [rows if len(rows) else np.arange(len(table.inputs)) for rows in others]
         targets = table.number_targets, table.flag_targets, table.entries
         log = transitions.log
-        self._fit = Columns(table.inputs, *targets, pools, design, log.training.device, log.seed)
+        self._fit = Columns(
+            table.inputs,
+            *targets,
+            pools,
+            design,
+            log.training.device,
+            log.seed,
+            transitions.n_items,
+        )
 
     def __call__(self, inputs: Inputs, members: Array) -> Step:
         table = self._table

@@ -23,11 +23,13 @@ from gym_ope.dynamics.fitting import models_of
 from gym_ope.dynamics.history import HistoryLog
 from gym_ope.dynamics.neighbours import searcher
 from gym_ope.dynamics.simulation import Rollouts, explore
+from gym_ope.inference.constants import NOTICEABLE_MASS
 from gym_ope.inference.ladder import Balance, Residuals
 from gym_ope.nuisance.features import RadialBasis, time_basis
 from gym_ope.nuisance.log import Log
 from gym_ope.nuisance.problem import Problem
 from gym_ope.nuisance.ratios import ActionWeights
+from gym_ope.nuisance.states import number_actions
 
 MOST_ROWS, _MOST_VALUES = 400_000, 2**27  # of the log, and of its observations
 _SIMULATED_ROWS = 12_000
@@ -125,6 +127,8 @@ def correction(
     # So does the correction among many actions, where models share strength across them.
     full = weights.ratios[rows]
     tempered = 1 + (full - 1) / max(full.std(), 1)
+    if count := models_of(log).transitions.n_items:
+        tempered = _item_ratios(data, rows, simulated, count)
     shares_strength = models_of(log).transitions.n_cells == 1
     balance = Balance(features.logged_pairs, tempered if shares_strength else full)
     ratios, left = balance.ratios(totals), errors - balance.fitted(errors)
@@ -147,6 +151,16 @@ def correction(
     return Correction(
         float((ratios * errors).sum()), influence - influence.mean(), ratios[:, 0], residuals
     )
+
+
+def _item_ratios(data: Dataset, rows: Array, simulated: Dataset, count: int) -> Array:
+    """Features cannot tell so many items apart, so each row weighs as the target uses its item."""
+    logged, wanted = (
+        number_actions(x, data.action_space) for x in (data.actions[rows], simulated.actions)
+    )
+    ratios = np.bincount(wanted, minlength=count)[logged] / np.bincount(logged)[logged]
+    ratios = ratios * len(logged) / len(wanted)
+    return np.asarray(ratios + max(1 - ratios.mean(), NOTICEABLE_MASS))
 
 
 def _misses(log: Log, model: Dynamics) -> Array:

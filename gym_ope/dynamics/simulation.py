@@ -19,7 +19,7 @@ MOST_ROLLOUTS = 20_000
 _FEWEST_STARTS = 16
 _REPEATED = 32  # starts that run twice, to show whether rollouts are random
 _MOST_REPEATS = 40
-_MOST_VALUES = 2**26  # of stored observations
+_MOST_VALUES = 2**24  # of stored observations
 _NEGLIGIBLE_DISCOUNT = 1e-12
 
 

@@ -1,20 +1,21 @@
 """The logged transitions that a dynamics model learns from, and how they are resampled."""
 
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
 from gym_ope.batches import Array, chunks, concatenate, leaves, some_rows, take
 from gym_ope.learners.cross_fitting import FOLDS, Examples, Inputs
-from gym_ope.learners.encoder import Encoder
+from gym_ope.learners.encoder import MOST_LEVELS, Encoder
 from gym_ope.nuisance.features import narrow_encoder
 from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.screening import telling_columns
 from gym_ope.nuisance.states import count_actions, number_actions
 
 MOST_ROWS = 20_000
 _MOST_CELLS = 8
-_SAMPLE_VALUES = 2**24
+_SAMPLE_VALUES = 2**23
 
 
 def state_encoder(log: Log) -> Encoder:
@@ -23,7 +24,7 @@ def state_encoder(log: Log) -> Encoder:
     most = max(_SAMPLE_VALUES // sum(leaf[0].size for leaf in leaves(data.observations)), 256)
     rows = some_rows(data.n_steps, min(most, 50_000) // 2, log.rng("coordinates"))
     sample = concatenate([take(data.observations, rows), take(data.next_observations, rows)])
-    return Encoder(sample, data.observation_space)
+    return Encoder(sample, data.observation_space, screen=partial(telling_columns, log))
 
 
 class Transitions:
@@ -40,6 +41,7 @@ class Transitions:
         self.training = folds != np.arange(-1, FOLDS)[:, None]
         count = count_actions(data.action_space)
         self.n_cells = count if count is not None and count <= _MOST_CELLS else 1
+        self.n_items = count if count is not None and count > MOST_LEVELS else 0
         self.actions = narrow_encoder(data.actions, data.action_space, log.rng("actions"))
 
     @cached_property
@@ -57,7 +59,9 @@ class Transitions:
 
     def inputs(self, states: Array, actions: Array) -> Inputs:
         if self.n_cells == 1:
-            return Inputs(states, self.actions.encode(actions), np.zeros(len(states), np.int64))
+            items = number_actions(actions, self.log.data.action_space) if self.n_items else None
+            encoded = self.actions.encode(actions)
+            return Inputs(states, encoded, np.zeros(len(states), np.int64), items)
         cells = number_actions(actions, self.log.data.action_space)
         return Inputs(states, np.eye(self.n_cells)[cells], cells)
 

@@ -15,7 +15,8 @@ from gym_ope.dynamics.history import HistoryLog, history_model, with_history, wi
 from gym_ope.dynamics.replay import replay
 from gym_ope.dynamics.residuals import correction
 from gym_ope.dynamics.simulation import member_gaps, roll_out
-from gym_ope.evaluators.simulated import outside_the_data, rollout_evidence
+from gym_ope.evaluators.fitted_values import fitted_q_evidence
+from gym_ope.evaluators.simulated import outside_the_data, redrawn_actions, rollout_evidence
 from gym_ope.evaluators.table import (
     MOST_TESTED,
     clustered_surprises,
@@ -26,19 +27,30 @@ from gym_ope.evaluators.weighted import weighted_evidence
 from gym_ope.inference import Bound, Concern, Evidence, ladder
 from gym_ope.inference.conclusion import interval_of, width_of
 from gym_ope.inference.constants import (
+    ENOUGH_EPISODES,
     ENSEMBLE_ERROR,
-    ERROR_MEMORY,
     NOTICEABLE_MASS,
     SUSPICIOUS,
     TOO_FEW_EPISODES,
+    TOO_MUCH_MASS,
+    WEAK_CORRELATION,
 )
 from gym_ope.inference.evidence import OUTSIDE, UNTRIED, mixture
+from gym_ope.nuisance.fitting import fit_chosen_values
 from gym_ope.nuisance.learners import suits_ridge
 from gym_ope.nuisance.problem import Problem
+from gym_ope.nuisance.ratios import lacking_mass
+from gym_ope.nuisance.states import count_actions
 from gym_ope.nuisance.tabulation import is_tabular
+from gym_ope.policies.distributions.discrete import MANY_ACTIONS
 
 _MOST_REFITS = 3
 _TRAIT = "a hidden trait"  # which no trace of the past gives a model
+_NO_DYNAMICS = Concern(
+    "caution",
+    "No model can draw these observations as the target reads them, so the answer rests on a "
+    "fitted Q-function. Log the few numbers behind the observations if you can.",
+)
 
 
 class Checked(NamedTuple):
@@ -129,9 +141,30 @@ class Referee:
 
     @property
     def is_bandit(self) -> bool:
-        """With one step and ratios there are no dynamics to fit, and every rung is DR."""
+        """With one step and ratios there are no dynamics to fit, and every rung is DR.
+
+        Among thousands of items, few rows match the target, and a model must share strength.
+        """
         is_weighable = self.problem.log.is_one_step and self.problem.target.has_density
+        is_weighable &= (count_actions(self.problem.data.action_space) or 0) <= MANY_ACTIONS
         return is_weighable and not self.uses_table and self.weighted is not None
+
+    @cached_property
+    def cannot_simulate(self) -> bool:
+        """Whether the target would act differently on observations as a model draws them."""
+        problem = self.problem
+        if self.is_bandit or self.uses_table or len(problem.data) < ENOUGH_EPISODES:
+            return False
+        return 1 - (1 - redrawn_actions(problem)) ** problem.data.lengths.mean() > TOO_MUCH_MASS
+
+    @cached_property
+    def fitted_q(self) -> Evidence:
+        """A network's Q, which needs no model of the observations."""
+        problem = self.problem
+        values = fit_chosen_values(problem, problem.log.folds(2), "neural")
+        evidence = replace(fitted_q_evidence(problem, values), limits=problem.log.returns.possible)
+        untried = {UNTRIED: Bound(0, 0, lacking_mass(problem))}
+        return evidence.adding(_NO_DYNAMICS, bounds=untried).noting(method=f"Q from {values.name}")
 
     @cached_property
     def evidence(self) -> Evidence:
@@ -139,7 +172,7 @@ class Referee:
         if self.is_bandit:
             assert self.weighted is not None
             return self.weighted
-        return self.against_weights(self.model.evidence)
+        return self.against_weights(self.fitted_q if self.cannot_simulate else self.model.evidence)
 
     def against_weights(self, evidence: Evidence) -> Evidence:
         """The top rung. No correction takes a value out of the possible range."""
@@ -280,13 +313,14 @@ def _against_past(
     """A model's `own_error` lasts from step to step, so the past predicts a little of it."""
     if not residuals.steps.any():
         return Checked(evidence, {}, problem)
-    margin = own_error * ERROR_MEMORY * sqrt(len(tested.steps))
+    margin = own_error * WEAK_CORRELATION * sqrt(len(tested.steps))
     tests = {trace: max(z - margin, 0.0) for trace, z in ladder.history_tests(tested).items()}
     if is_tabular(problem):
         tests[_TRAIT, 0] = clustered_surprises(problem)
     statistic = ladder.strongest(list(tests.values()))
     scores = ladder.past_bias(residuals, len(problem.data))
-    checked = ladder.checked_against_past(evidence, scores, statistic, spread, margin)
+    found = ladder.PastTests(statistic, len(tested.steps), margin)
+    checked = ladder.checked_against_past(evidence, scores, found, spread)
     share = min(statistic / sqrt(len(tested.steps)), 1.0)
     return Checked(
         checked.noting(history_evidence=statistic, history_dependence=share), tests, problem

@@ -1,18 +1,17 @@
 """Fitted Q evaluation."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
-
-import numpy as np
 
 from gym_ope.evaluators.base import Evaluator
 from gym_ope.evaluators.checking import referee_of
 from gym_ope.evaluators.checks import concluded
-from gym_ope.inference import Estimate, Evidence, ladder
+from gym_ope.evaluators.fitted_values import fitted_q_evidence
+from gym_ope.inference import Estimate
 from gym_ope.nuisance.fitting import check_regressor, fit_chosen_values
 from gym_ope.nuisance.problem import Problem
 from gym_ope.nuisance.tabulation import is_tabular
-from gym_ope.nuisance.values import Fitted, bellman_residuals
+from gym_ope.nuisance.values import Fitted
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,25 +38,10 @@ class FQE(Evaluator[Estimate]):
         if self.regressor is None and is_tabular(problem):
             return concluded(problem, referee.evidence)
         check_regressor(self.regressor)
-        posed = problem if referee.is_bandit else referee.model.posed
+        posed = problem if referee.is_bandit or referee.cannot_simulate else referee.model.posed
         if self.regressor is None:
             values: Fitted = posed.held_out_values()
         else:
             values = fit_chosen_values(posed, posed.log.everything, self.regressor)
-        evidence = referee.spanned_by(_corrected(problem, values))
+        evidence = referee.spanned_by(fitted_q_evidence(problem, values))
         return concluded(problem, evidence.noting(method=f"Q from {values.name}"))
-
-
-def _corrected(problem: Problem, values: Fitted) -> Evidence:
-    """`v_0`, plus the residuals under the action's ratio and the past ones' to first order."""
-    log, data, shifts = problem.log, problem.data, problem.action_weights.shifts
-    starts, count = values.control.v[data.offsets[:-1]], len(data)
-    weights = log.discounts[data.steps] * (1 + shifts) * (1 + ladder.so_far(shifts, data.steps))
-    scores = ladder.by_episode(
-        weights * bellman_residuals(log, values.control), data.episodes, count
-    )
-    value, bias = float(starts.mean()), float(scores.mean())
-    model = Evidence(value=value, influence=starts - value, size=count)
-    evidence = ladder.with_bias(model, bias, scores - bias, log.returns.deviation)
-    possible = float(np.clip(evidence.value, *log.returns.possible))
-    return replace(evidence, value=possible).noting(model_value=value)

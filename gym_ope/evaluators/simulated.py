@@ -21,7 +21,7 @@ from gym_ope.nuisance.log import Log
 from gym_ope.nuisance.problem import Problem
 from gym_ope.nuisance.ratios import lacking_mass
 
-_REDRAWN = Concern(
+_ACTS_DIFFERENTLY = Concern(
     "caution",
     "The target acts differently on the model's images than on logged ones. "
     "Log the state behind the images if you can.",
@@ -110,10 +110,10 @@ def outside_the_data(
     if inf in map(abs, limits) and bound.mass > NOTICEABLE_MASS:
         bound = Bound(inf, inf, bound.mass)
     bounds = {OUTSIDE: bound, UNTRIED: Bound(0, 0, _untried_mass(problem, model))}
-    if model.is_drawn and (changed := _redrawn_actions(problem)):
+    if model.is_drawn and (changed := redrawn_actions(problem)):
         mass = float(1 - ((1 - changed) ** simulated.lengths).mean())
         bounds["images"] = Bound(*shift_across(limits, mass), mass)
-        evidence = evidence.adding(*[_REDRAWN] * (mass > NOTICEABLE_MASS))
+        evidence = evidence.adding(*[_ACTS_DIFFERENTLY] * (mass > NOTICEABLE_MASS))
     evidence = replace(evidence, limits=limits).adding(bounds=bounds)
     return evidence.noting(rollout_distance=found.distance)
 
@@ -139,9 +139,11 @@ def _limits(log: Log, simulated: Dataset) -> Pair:
     return -inf if below else low, inf if above else high
 
 
-def _redrawn_actions(problem: Problem) -> float:
+def redrawn_actions(problem: Problem) -> float:
     """How much the target's actions change when it is shown images as the model draws them."""
     transitions = models_of(problem.log).transitions
+    if not transitions.coordinates.is_reduced:
+        return 0.0
     coordinates, rows = (
         transitions.coordinates,
         transitions.rows[:: len(transitions.rows) // 256 + 1],

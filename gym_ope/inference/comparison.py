@@ -7,6 +7,7 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from gym_ope.errors import printable
 from gym_ope.inference.estimate import Estimate, readable
 from gym_ope.inference.joint import Difference, Joint, simultaneous_level
 from gym_ope.inference.uncertainty import Pair
@@ -177,7 +178,7 @@ class Comparison(Mapping[Any, Estimate]):
 
     def __repr__(self) -> str:
         table = aligned([self.HEADINGS, *self.cells()])
-        return "\n".join([table, self.conclusion, *self._doubts()])
+        return "\n".join([table, *map(printable, [self.conclusion, *self._doubts()])])
 
     def _repr_html_(self) -> str:
         from gym_ope.reporting.markup import comparison_html
@@ -239,5 +240,6 @@ class Comparison(Mapping[Any, Estimate]):
 
 def aligned(rows: Sequence[Sequence[str]]) -> str:
     """Rows of text as a table. Nothing in them is cut short or read as markup."""
+    rows = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -145,7 +145,7 @@ def _too_few(evidence: Evidence) -> Concern:
     size, count = evidence.size, len(evidence.influence)
     remedy = "Log with a policy nearer the target."
     share = size / count
-    needed = ENOUGH_EPISODES * (2 - share) / share if share else inf
+    needed = ENOUGH_EPISODES * (2 - min(share, 0.9)) / share if share else inf
     is_telling = size >= min(TOO_FEW_EPISODES, count) - 1e-6
     if needed < (evidence.grows_until or (inf if is_telling else 0)):
         more = ceil(needed - count - 1e-6)

@@ -15,5 +15,5 @@ SHARED_ERROR = 0.3
 FAR = 2.5
 # An ensemble's error in value, as a share of how far its members are from it.
 ENSEMBLE_ERROR = 0.6
-# The correlation with the past that a network's own errors have, even where nothing is hidden.
-ERROR_MEMORY = 0.05
+# A correlation with the past that a network's own errors have, even where nothing is hidden.
+WEAK_CORRELATION = 0.05

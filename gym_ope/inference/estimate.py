@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from gym_ope.batches import Array
+from gym_ope.errors import printable
 from gym_ope.inference.betting import betting_lower_bound
 from gym_ope.inference.conclusion import conclude
 from gym_ope.inference.evidence import (
@@ -195,7 +196,7 @@ class Estimate:
             f"  {self.verdict}: {self.reason}",
             *(f"  also: {warning}" for warning in self.warnings[1:]),
         ]
-        return "\n".join(lines)
+        return "\n".join(map(printable, lines))
 
     def _repr_html_(self) -> str:
         from gym_ope.reporting.markup import estimate_html

@@ -24,6 +24,7 @@ from gym_ope.inference.constants import (
     SURPRISING,
     SUSPICIOUS,
     TOO_FEW_EPISODES,
+    WEAK_CORRELATION,
 )
 from gym_ope.inference.evidence import Check, Concern, Evidence, deviations, difference, mixture
 
@@ -198,26 +199,42 @@ def doubt_of(statistic: float) -> float:
     return float(np.clip((statistic - SUSPICIOUS) / (SURPRISING - SUSPICIOUS), 0, 1))
 
 
+class PastTests(NamedTuple):
+    """The strongest `statistic` of the tests on so many `rows`, past the `margin` that a model's
+    own error accounts for."""
+
+    statistic: float
+    rows: int
+    margin: float = 0.0
+
+    @property
+    def blindness(self) -> float:
+        """The chance that they would miss a weak correlation with the past."""
+        return float(ndtr(SURPRISING - WEAK_CORRELATION * np.sqrt(self.rows)))
+
+
 def checked_against_past(
-    model: Evidence, scores: Array, tests: float, spread: float, margin: float = 0.0
+    model: Evidence, scores: Array, tests: PastTests, spread: float
 ) -> Evidence:
     """Climb the two rungs of `past_bias`, as far as their `scores` or the `tests` ask.
 
-    `spread` is the standard deviation of a return, and `margin` the statistic that the model's own
-    error accounts for. Some doubt remains, and more of the second order if the first was needed.
+    `spread` is the standard deviation of a return. Doubt remains where a test has little power,
+    and about the second order wherever the first was needed.
     """
     gap, noise = _mean_and_error(scores[0])
     if noise == inf:
         return replace(model, checks=(*model.checks, Check("the past", 0.0, 0.0)))
-    statistic = max(tests, abs(gap) / noise - margin if noise else 0.0)
+    statistic = max(tests.statistic, abs(gap) / noise - tests.margin if noise else 0.0)
     matters = hypot(gap, noise) > max(model.standard_error, 1e-6 * abs(model.value))
     scale = max(spread, model.standard_error)
     power = float(ndtr(scale / 2 / noise - SUSPICIOUS)) if matters and noise else 1.0
-    # However noisy the rung, what passed its tests is doubted by a part of the spread at most.
-    likely = SHARED_ERROR * scale
-    remaining = REMAINING_DOUBT * (likely / hypot(likely, gap, noise)) ** 2 if scale else 0.0
+    # A rung with no power leaves room for a bias as large as its noise: up to the spread where
+    # the tests are blind too, and a small part of it where they are not.
+    blind, likely = tests.blindness, SHARED_ERROR * scale
+    room, little = ((x / hypot(x, gap, noise)) ** 2 if scale else 0.0 for x in (scale, likely))
+    remaining = REMAINING_DOUBT * max(little, blind) + (blind * (1 - power)) ** 2 * room
     share = doubt_of(statistic) ** 2 * _worth(noise, scale)
-    reach = 1.0 if statistic > _FOUND else _worth(noise, likely)
+    reach = 1.0 if statistic > _FOUND else max(_worth(noise, likely), blind)
     climbed = _climbed(
         model, _moved(model, scores[0]), "the past", statistic, share, remaining, reach
     )

@@ -127,7 +127,11 @@ def _extended(
 
     def features(inputs: Inputs) -> Array:
         out = np.empty((len(inputs.cells), n_plain + len(penalties)))
-        out[:, 0], out[:, 1:first_state], out[:, first_state:n_plain] = 1, *inputs[1::-1]
+        out[:, 0], out[:, 1:first_state], out[:, first_state:n_plain] = (
+            1,
+            inputs.actions,
+            inputs.states,
+        )
         fill(np.minimum(np.maximum(examples.variables(inputs), low), high), out[:, n_plain:])
         return out
 

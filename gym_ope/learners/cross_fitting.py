@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from gym_ope.batches import Array
+from gym_ope.batches import Array, take
 
 FOLDS = 5
 
@@ -26,14 +26,18 @@ def random_folds(n_episodes: int, count: int, rng: np.random.Generator) -> Split
 
 
 class Inputs(NamedTuple):
-    """What a regression sees. `cells` numbers the action where there are few, and is else 0."""
+    """What a regression sees. `cells` numbers the action where there are few, and is else 0.
+
+    `items` numbers it where there are too many for a column each.
+    """
 
     states: Array
     actions: Array
     cells: Array
+    items: Array | None = None
 
     def take(self, rows: Array | slice) -> "Inputs":
-        return Inputs(self.states[rows], self.actions[rows], self.cells[rows])
+        return Inputs(*take(tuple(self), rows))
 
     def joined(self) -> Array:
         return np.concatenate([self.states, self.actions], axis=1)

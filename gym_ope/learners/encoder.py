@@ -1,6 +1,7 @@
 """Observations and actions of any space as standardised vectors, and back."""
 
 import math
+from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple
 
@@ -21,7 +22,7 @@ from gym_ope.batches import (
 
 WIDEST = 512  # more columns than this are reduced to principal components
 _COMPONENTS = 64
-_MOST_LEVELS = 128
+MOST_LEVELS = 128
 _SAMPLE = 2000
 _ROUNDING = 1e-4  # a chance so small is an error of arithmetic
 
@@ -59,6 +60,8 @@ class Leaf(NamedTuple):
 class Encoder:
     """Standardised numbers and one-hot categories; principal components where those are many.
 
+    `screen(encoder)` names the columns, the most telling first, that are then kept as they are.
+
     Attributes:
         sample: Some of the rows that it was fitted on, encoded.
         numeric: Which columns are numbers.
@@ -66,7 +69,13 @@ class Encoder:
         entries: For each column, the entry of the observation that it stands for.
     """
 
-    def __init__(self, sample: Batch, space: Space | None, most_numbers: int = WIDEST) -> None:
+    def __init__(
+        self,
+        sample: Batch,
+        space: Space | None,
+        most_numbers: int = WIDEST,
+        screen: Callable[["Encoder"], Array] | None = None,
+    ) -> None:
         arrays, self._space = leaves(sample), space
         kinds = [None] * len(arrays) if space is None else leaf_spaces(space)
         self._leaves = [
@@ -86,7 +95,10 @@ class Encoder:
         self._counts = varies & ~self.binary & (raw == np.rint(raw)).all(axis=0)
         self._axes: Array | None = None
         if raw.shape[1] > WIDEST or self.numeric.sum() > most_numbers:
-            self._reduce(raw, min(most_numbers, _COMPONENTS))
+            count = min(most_numbers, _COMPONENTS)
+            self._reduce(
+                raw, count, np.zeros(0, int) if screen is None else screen(self)[: count // 2]
+            )
         self.width = len(self.numeric)
         self.sample = self.encode(take(sample, slice(None, None, -(-len(raw) // _SAMPLE))))
 
@@ -145,21 +157,26 @@ class Encoder:
         steps = np.floor((raw[:, columns] - low) / gaps + lift)
         raw[:, columns] = low + gaps * np.where(binary, steps.clip(0, 1), steps)
 
-    def _reduce(self, raw: Array, count: int) -> None:
+    def _reduce(self, raw: Array, count: int, kept: Array) -> None:
         """Scaled so that the first component has deviation 1."""
         from sklearn.utils.extmath import randomized_svd
 
-        standard = (raw - self.mean) / self.scale
-        _, sizes, axes = randomized_svd(standard, count, n_iter=2, random_state=0)
-        self._axes = axes[: max(np.count_nonzero(sizes > 1e-6 * sizes[0]), 1)]
-        self.scale = self.scale * (sizes[0] / np.sqrt(len(raw)) or 1.0)
+        raw -= self.mean
+        raw /= self.scale
+        raw[:, kept] = 0
+        _, sizes, axes = randomized_svd(raw, count - len(kept), n_iter=2, random_state=0)
+        axes = axes[: max(np.count_nonzero(sizes > 1e-6 * sizes[0]), 1)]
+        is_kept = kept[:, None] == np.arange(raw.shape[1])
+        self._axes = np.vstack([is_kept, axes])
+        factor = sizes[0] / np.sqrt(len(raw)) or 1.0
+        self.scale = self.scale * np.where(is_kept.any(axis=0), 1.0, factor)
         self.entries = np.arange(len(self._axes))
         self.numeric, self.binary = self.entries >= 0, self.entries < 0
 
 
 def common_levels(column: Array) -> Array:
     levels, counts = np.unique(column, return_counts=True)
-    return np.sort(levels[np.argsort(-counts, kind="stable")[:_MOST_LEVELS]])
+    return np.sort(levels[np.argsort(-counts, kind="stable")[:MOST_LEVELS]])
 
 
 def _levels(leaf: Array, space: Space | None) -> list[Array] | None:

@@ -34,10 +34,13 @@ class Columns:
         design: Design,
         device: str,
         seed: int,
+        n_items: int = 0,
     ) -> None:
         self._width = width = numbers.shape[1]
         sizes = inputs.shape[1], 2 * width + flags.shape[1]
-        self._networks = networks = Ensemble(len(pools), sizes, design, device, seed)
+        self._networks = networks = Ensemble(
+            len(pools), sizes, design, device, seed, items=(n_items, len(inputs))
+        )
         self._same = entries[:, None] == np.unique(entries)
         self._is_binary = self._same.sum(axis=0) == 1
         same, is_binary = networks.tensor(self._same), networks.tensor(self._is_binary)

@@ -17,6 +17,7 @@ from gym_ope.progress import track
 _WARM_UP = 0.05  # the share of the updates over which the rate rises; it then falls to 0
 _SMALLEST_MAP, _IMAGE_FEATURES = 5, 64
 _ROUND, _PATIENCE = 10, 5  # updates between scores, and scores without progress
+_TRAITS = 4
 _CHUNK = 1024  # rows whose activations stay in the processor's cache
 
 
@@ -24,6 +25,8 @@ class Ensemble:
     """`count` networks with a linear path beside each. They start at 0 everywhere.
 
     With the (channels, height, width) of an `image`, convolutions add its features to the inputs.
+    With `items`, their number and that of the rows, the last input numbers an item. It stands for
+    a few traits, which are learned under a standard normal prior.
     """
 
     def __init__(
@@ -34,6 +37,7 @@ class Ensemble:
         device: str,
         seed: int,
         image: tuple[int, ...] | None = None,
+        items: tuple[int, int] = (0, 1),
     ) -> None:
         self.count, self.design, self.device = count, design, checked_device(device)
         self.rng = rng = np.random.default_rng(seed)
@@ -51,6 +55,8 @@ class Ensemble:
             channels, sides = more, [max(side // stride, 1) for side in sides]
         self._summary = [drawn(channels * math.prod(sides), _IMAGE_FEATURES, 1.0)] if image else []
         n_inputs += _IMAGE_FEATURES * len(self._summary)
+        self._traits = [drawn(1, items[0] * _TRAITS, 0.1)] if items[0] else []
+        self._n_rows, n_inputs = items[1], n_inputs + (_TRAITS - 1) * len(self._traits)
         units, gain = (2 * width, 0.3) if design.is_sparse else (width, 0.5)
         self._first = drawn(n_inputs, units, gain), drawn(1, units, 0.3)
         self._hidden = [
@@ -59,7 +65,7 @@ class Ensemble:
         self._last, self._linear = drawn(width, n_outputs, 0), drawn(n_inputs, n_outputs, 0)
         self.levels = drawn(1, n_outputs, 0)
         hidden = (part for layer in self._hidden for part in layer)
-        seeing = [*(weights for weights, _ in self._filters), *self._summary]
+        seeing = [*(weights for weights, _ in self._filters), *self._summary, *self._traits]
         self._weights = [*self._first, *hidden, *seeing, self._last, self._linear, self.levels]
         self._precision = _precision(self.device.type) if width > 64 else torch.float32
 
@@ -83,6 +89,10 @@ class Ensemble:
     def forward(self, inputs: Tensor, own: slice = slice(None)) -> Tensor:
         """(networks, rows, inputs) to (networks, rows, outputs)."""
         kind = self._precision
+        for traits in self._traits:
+            places = inputs[..., -1:].long() * _TRAITS + torch.arange(_TRAITS, device=self.device)
+            found = traits[own, 0].gather(1, places.flatten(1)).view_as(places)
+            inputs = torch.cat([inputs[..., :-1], found], dim=2)
         values = torch.baddbmm(self._first[1][own], inputs, self._first[0][own]).to(kind)
         values = torch.mul(*values.chunk(2, dim=2)) if self.design.is_sparse else silu(values)
         for weights, biases in self._hidden:
@@ -110,7 +120,8 @@ class Ensemble:
                         best = [each.detach().clone() for each in self._weights]
                     elif len(scores) - np.argmin(scores) > _PATIENCE:
                         break
-                gradients = torch.autograd.grad(loss(), self._weights)
+                prior = sum(each.square().sum() / (2 * self._n_rows) for each in self._traits)
+                gradients = torch.autograd.grad(loss() + prior, self._weights)
                 done = (update + 0.5) / design.updates
                 if design.is_sparse:
                     self._penalise(gradients, design.lasso * min(4 * done, 1))

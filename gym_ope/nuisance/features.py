@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from itertools import combinations_with_replacement
 from typing import TYPE_CHECKING
 
@@ -18,6 +20,7 @@ from gym_ope.batches import (
     take,
 )
 from gym_ope.learners.encoder import Encoder, common_levels
+from gym_ope.nuisance.screening import telling_columns
 from gym_ope.nuisance.states import count_actions, number_actions
 from gym_ope.policies import Distribution
 
@@ -28,14 +31,24 @@ _SAMPLE, _MOST_DIMENSIONS = 2000, 48
 DRAWS = 16
 
 
-def narrow_encoder(batch: Batch, space: Space | None, rng: np.random.Generator) -> Encoder:
+def narrow_encoder(
+    batch: Batch,
+    space: Space | None,
+    rng: np.random.Generator,
+    screen: Callable[[Encoder], Array] | None = None,
+) -> Encoder:
     """With few enough columns for a basis of their products."""
     sample = take(batch, some_rows(count_rows(batch), _SAMPLE, rng))
-    return Encoder(sample, space, _MOST_DIMENSIONS)
+    return Encoder(sample, space, _MOST_DIMENSIONS, screen)
 
 
 def encode_observations(log: Log) -> Encoder:
-    return narrow_encoder(log.data.observations, log.data.observation_space, log.rng("encoder"))
+    return narrow_encoder(
+        log.data.observations,
+        log.data.observation_space,
+        log.rng("encoder"),
+        partial(telling_columns, log),
+    )
 
 
 class RadialBasis:

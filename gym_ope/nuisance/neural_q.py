@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -15,6 +16,7 @@ from gym_ope.learners.designs import value_design
 from gym_ope.learners.encoder import WIDEST, Encoder
 from gym_ope.learners.network import Ensemble
 from gym_ope.nuisance.features import narrow_encoder, time_basis
+from gym_ope.nuisance.screening import telling_columns
 from gym_ope.nuisance.values import Fitted, empty_control
 
 if TYPE_CHECKING:
@@ -45,7 +47,10 @@ class Observations:
         columns = [np.zeros((count, 0))]
         if arrays:
             sample = take(tuple(arrays), some_rows(count, 10_000, log.rng("encoder")))
-            columns.append(Encoder(sample, spaces.Tuple(kinds)).encode(tuple(arrays)))
+            screen = None if places else partial(telling_columns, log)
+            columns.append(
+                Encoder(sample, spaces.Tuple(kinds), screen=screen).encode(tuple(arrays))
+            )
         if problem.policy.uses_memory:
             columns.append(problem.state_inputs(np.arange(count))[:, log.encoder.width :])
         if problem.policy.uses_step:

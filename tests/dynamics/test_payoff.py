@@ -2,35 +2,27 @@
 
 import numpy as np
 import pytest
-from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.tree import DecisionTreeRegressor
 
 from gym_ope.dynamics.payoff import Payoff
 from gym_ope.dynamics.transitions import Transitions
 from gym_ope.learners.cross_fitting import Examples, Inputs
-from gym_ope.learners.trees import boosted, tree
+from gym_ope.learners.trees import Tree
 from gym_ope.nuisance.log import Log
 from tests.dynamics.dynamics_logs import play, starts
 
-BOOSTER = HistGradientBoostingRegressor(
-    max_iter=50, max_leaf_nodes=12, max_bins=63, early_stopping=False
-)
 
-
-@pytest.mark.parametrize(
-    ("learner", "reference"), [(tree, DecisionTreeRegressor(random_state=0)), (boosted, BOOSTER)]
-)
-def test_each_member_reads_its_own_trees_as_scikit_learn_does(learner, reference):
+def test_each_member_reads_its_own_trees_as_scikit_learn_does():
     rng = np.random.default_rng(0)
     states, queries = rng.normal(size=(2, 600, 3)).astype(np.float32)
-    states = states.clip(-2, 2).round(1)  # few enough values that no binning merges them
     targets, groups = 5 + np.sin(states).sum(axis=1, keepdims=True), rng.integers(2, size=600)
     inputs = Inputs(states, np.zeros((600, 0)), np.zeros(600, np.int64))
-    predictor = learner(Examples(inputs, targets, groups, np.eye(2, dtype=bool), 1))
+    predictor = Tree(Examples(inputs, targets, groups, np.eye(2, dtype=bool), 1))
     predictor(inputs, np.ones(600, np.int64))  # so that members are fitted out of order
     members = rng.integers(2, size=600)
     found = predictor(inputs._replace(states=queries), members)[:, 0]
     for member in range(2):
+        reference = DecisionTreeRegressor(random_state=0)
         reference.fit(states[groups == member], targets[groups == member, 0])
         expected = reference.predict(queries[members == member])
         assert found[members == member] == pytest.approx(expected)

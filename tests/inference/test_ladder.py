@@ -109,7 +109,7 @@ def test_the_interval_widens_smoothly_as_a_higher_rung_disagrees():
     found = [
         Estimate.of(
             ladder.checked_against_past(
-                mean_of(base), np.array([noise + gap, 0 * noise]), 0.0, 10.0
+                mean_of(base), np.array([noise + gap, 0 * noise]), ladder.PastTests(0.0, 400), 10.0
             )
         )
         for gap in gaps

@@ -8,7 +8,9 @@ from gym_ope.policies.distributions.base import Distribution, Rowwise
 from gym_ope.policies.distributions.composite import Mixture, Noisy
 from gym_ope.policies.distributions.continuous import ClippedGaussian, UniformBox
 from gym_ope.policies.distributions.discrete import (
+    MANY_ACTIONS,
     Categorical,
+    Certain,
     choices,
     from_parts,
     split_components,
@@ -20,6 +22,8 @@ def point_mass(actions: Array, space: Space) -> Rowwise:
     if isinstance(space, Box):
         inside = np.minimum(np.maximum(actions, space.low), space.high)
         return ClippedGaussian(inside, np.zeros(()), space)
+    if isinstance(space, Discrete) and space.n > MANY_ACTIONS:
+        return Certain(actions, space)
     if isinstance(space, Discrete):
         return Categorical.greedy(actions - space.start, int(space.n), int(space.start))
     sizes, starts = choices(space)

@@ -16,6 +16,7 @@ from gym_ope.policies.distributions.base import Rowwise
 
 # Up to this many actions, listing them all is cheaper than picking out the ones in use.
 _MOST_LISTED = 64
+MANY_ACTIONS, _MOST_CELLS = 1024, 2**24  # beyond which no row is written out for each action
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +69,12 @@ class Categorical(Rowwise):
         if len(self) == 1:  # `predict` in a loop, where NumPy's overhead would dominate
             sums = list(accumulate(self.table[0 if self.rows is None else self.rows[0]].tolist()))
             return np.array([bisect(sums, rng.random() * sums[-1]) + self.start])
+        if self.table.shape[1] > MANY_ACTIONS:
+            ends = self.table.cumsum(dtype=np.float64)
+            rows, width = self._index(), self.table.shape[1]
+            low, high = np.r_[0, ends[width - 1 :: width]][np.array([rows, rows + 1])]
+            cells = np.searchsorted(ends, low + rng.random(len(rows)) * (high - low), "right")
+            return np.asarray(np.minimum(cells - rows * width, width - 1) + self.start)
         totals = self._by_row(self.table.cumsum(axis=1))
         levels = rng.random((len(totals), 1)) * totals[:, -1:]
         return np.asarray((totals <= levels).sum(axis=1) + self.start)
@@ -112,6 +119,8 @@ class Categorical(Rowwise):
         return Categorical(table, None, self.start, modes).take(rows)
 
     def support(self, rng: np.random.Generator, draws: int) -> tuple[Array, Array]:
+        if self.table.shape[1] > MANY_ACTIONS and len(self) * self.table.shape[1] > _MOST_CELLS:
+            return super().support(rng, draws)
         actions = np.arange(self.table.shape[1]) + self.start
         return np.broadcast_to(actions, self.probabilities.shape), self.probabilities
 
@@ -131,6 +140,34 @@ class Categorical(Rowwise):
 
     def _by_row(self, values: Array) -> Array:
         return values if self.rows is None else values.take(self.rows, axis=0)
+
+
+@dataclass(frozen=True, eq=False)
+class Certain(Rowwise):
+    """Row i takes `actions[i]`, out of too many Discrete ones for a table."""
+
+    actions: Array
+    space: spaces.Discrete
+    row_fields = ("actions",)
+
+    def __len__(self) -> int:
+        return len(self.actions)
+
+    @property
+    def probabilities(self) -> Array:
+        return _greedy_rows(self.actions - self.space.start, int(self.space.n), 0.0)
+
+    def sample(self, rng: np.random.Generator) -> Array:
+        return self.mode()
+
+    def log_prob(self, actions: Array) -> Array:
+        return np.where(np.reshape(actions, len(self)) == self.actions, 0.0, -np.inf)
+
+    def mode(self) -> Array:
+        return self.actions.astype(np.int64)
+
+    def support(self, rng: np.random.Generator, draws: int) -> tuple[Array, Array]:
+        return self.mode()[:, None], np.ones((len(self), 1))
 
 
 @dataclass(frozen=True, eq=False)
