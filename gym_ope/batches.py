@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 Array: TypeAlias = NDArray[Any]
 Batch: TypeAlias = Any
 Space: TypeAlias = gym.Space[Any]
-_VALUES_AT_ONCE = 2**22
+_VALUES_AT_ONCE = 2**21
 
 
 def map_leaves(function: Callable[..., Any], batch: Batch, *others: Batch) -> Batch:

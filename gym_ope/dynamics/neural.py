@@ -16,9 +16,9 @@ from gym_ope.learners.designs import deep_design, sparse_design
 
 _SIZEABLE = 0.01  # of a change's deviation
 _APART_ON_NOISE = 0.2  # how far networks differ, as a share of a residual that is all noise
-_LEAST_NOISE, _LEAST_OWN_ERROR = 0.5, 0.15
+_LEAST_NOISE, _LEAST_OWN_ERROR = 0.5, 0.08
 _CLOSE_FIT = 0.05  # of a change's variance
-_FAR_BETTER = 0.7  # a share of the simpler model's typical error
+_FAR_BETTER = 0.85  # a share of the simpler model's typical error
 
 
 class NeuralDynamics(LearnedDynamics):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gym_ope.batches import leaves
 from gym_ope.dynamics.base import Dynamics
 from gym_ope.dynamics.learned import LearnedDynamics, Rules
 from gym_ope.dynamics.local import bending_metric, kriging, local_linear
@@ -66,7 +67,8 @@ class _Search:
         if self._error < _CLOSE_ENOUGH:
             needs_more &= replayed.reward_error > _NOISY
         elif transitions.coordinates.is_reduced:
-            self._enter(Nearest(transitions))
+            if any(leaf.ndim > 2 for leaf in leaves(transitions.log.data.observations)):
+                self._enter(Nearest(transitions))  # Real images may beat drawn ones.
         elif leaves_own_error(simple.motion):
             needs_more = n_variables > TREE_DIMENSIONS or not self._kriging_wins(smooth.motion)
         if needs_more and transitions.log.data.n_steps >= _ROWS_FOR_NETWORKS:

@@ -116,7 +116,7 @@ def explore(problem: Problem, model: Dynamics) -> tuple[Dataset, Array]:
     length = max(min(data.horizon, 10 * data.lengths.max()) // 2, 1)
     count = min(max(step_budget(model) // 8 // length, _FEWEST_STARTS), MOST_ROLLOUTS // 4)
     rows = log.rng("exploring starts").integers(data.n_steps, size=count)
-    step, context = _sampling(problem, model), problem.context.take(rows)
+    step, context = _sampling(problem, model), problem.logged_context.take(rows)
     return _trajectories(problem, step, context, log.rng("exploring")), data.steps[rows]
 
 

@@ -5,7 +5,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from gym_ope.batches import Array, chunks, concatenate, leaves, some_rows, take
+from gym_ope.batches import Array, Batch, chunks, concatenate, leaves, some_rows, take
 from gym_ope.learners.cross_fitting import FOLDS, Examples, Inputs
 from gym_ope.learners.encoder import MOST_LEVELS, Encoder
 from gym_ope.nuisance.features import narrow_encoder
@@ -71,11 +71,14 @@ class Transitions:
 
     def before(self, rows: Array) -> Inputs:
         data = self.log.data
-        states = self.coordinates.encode(take(data.observations, rows))
-        return self.inputs(states, data.actions[rows])
+        return self.inputs(self._encoded(data.observations, rows), data.actions[rows])
 
     def after(self, rows: Array) -> Array:
-        return self.coordinates.encode(take(self.log.data.next_observations, rows))
+        return self._encoded(self.log.data.next_observations, rows)
+
+    def _encoded(self, observations: Batch, rows: Array) -> Array:
+        parts = (self.coordinates.encode(take(observations, part)) for part in self.in_chunks(rows))
+        return np.concatenate([np.zeros((0, self.coordinates.width)), *parts])
 
     def examples(self, rows: Array, inputs: Inputs, targets: Array) -> Examples:
         return Examples(inputs, targets, self.groups[rows], self.training, self.n_cells)

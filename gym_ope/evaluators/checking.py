@@ -93,7 +93,7 @@ class Referee:
         if (ratios := problem.any_ratios) is None or ratios.false:
             return None
         bare = weighted_evidence(problem, None, normalised=True, ratios=ratios)
-        if problem.log.is_one_step:
+        if problem.log.is_one_step and not self._has_many_items:
             outcomes = problem.log.outcomes
             control, name = outcomes.control(problem), outcomes.name
         elif bare.size < TOO_FEW_EPISODES:
@@ -140,13 +140,17 @@ class Referee:
         return found
 
     @property
+    def _has_many_items(self) -> bool:
+        return (count_actions(self.problem.data.action_space) or 0) > MANY_ACTIONS
+
+    @property
     def is_bandit(self) -> bool:
         """With one step and ratios there are no dynamics to fit, and every rung is DR.
 
         Among thousands of items, few rows match the target, and a model must share strength.
         """
         is_weighable = self.problem.log.is_one_step and self.problem.target.has_density
-        is_weighable &= (count_actions(self.problem.data.action_space) or 0) <= MANY_ACTIONS
+        is_weighable &= not self._has_many_items
         return is_weighable and not self.uses_table and self.weighted is not None
 
     @cached_property
@@ -313,7 +317,7 @@ def _against_past(
     """A model's `own_error` lasts from step to step, so the past predicts a little of it."""
     if not residuals.steps.any():
         return Checked(evidence, {}, problem)
-    margin = own_error * WEAK_CORRELATION * sqrt(len(tested.steps))
+    margin = own_error * 2 * WEAK_CORRELATION * sqrt(len(tested.steps))
     tests = {trace: max(z - margin, 0.0) for trace, z in ladder.history_tests(tested).items()}
     if is_tabular(problem):
         tests[_TRAIT, 0] = clustered_surprises(problem)

@@ -148,7 +148,7 @@ def redrawn_actions(problem: Problem) -> float:
         transitions.coordinates,
         transitions.rows[:: len(transitions.rows) // 256 + 1],
     )
-    real = problem.context.take(rows)
+    real = problem.logged_context.take(rows)
     drawn = replace(real, observations=coordinates.decode(coordinates.encode(real.observations)))
     actions = [act(problem, seen, problem.log.rng("drawn"))[0] for seen in (real, drawn)]
     first, second = (transitions.inputs(rows, chosen).actions for chosen in actions)

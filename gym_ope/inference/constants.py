@@ -15,5 +15,5 @@ SHARED_ERROR = 0.3
 FAR = 2.5
 # An ensemble's error in value, as a share of how far its members are from it.
 ENSEMBLE_ERROR = 0.6
-# A correlation with the past that a network's own errors have, even where nothing is hidden.
+# A correlation with the past that tests should find. A network's own errors may have twice this.
 WEAK_CORRELATION = 0.05

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from gym_ope.batches import Array
+from gym_ope.learners.encoder import WIDEST
 from gym_ope.learners.scikit import seeded_clone
 from gym_ope.nuisance.features import RadialBasis
 from gym_ope.policies import Distribution
@@ -94,7 +95,8 @@ class RegressorLearner(Learner):
 
 def suits_ridge(log: Log) -> bool:
     """Whether there are few enough columns and actions to give each pair a coefficient."""
-    return log.encoder.width * log.action_basis.width <= _MOST_COEFFICIENTS
+    n_pairs = log.encoder.width * log.action_basis.width
+    return n_pairs <= _MOST_COEFFICIENTS and log.encoder.size <= WIDEST
 
 
 class RidgeModel(NamedTuple):

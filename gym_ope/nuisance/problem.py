@@ -69,6 +69,11 @@ class Problem(Fits):
         """The target's action distribution at every logged row."""
         return self._replay.distribution
 
+    @property
+    def logged_context(self) -> Context:
+        """What the target sees at every logged row."""
+        return self._replay.context
+
     @cached_property
     def context(self) -> Context:
         """What the target sees at every point of the log."""

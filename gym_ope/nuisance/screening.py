@@ -13,7 +13,7 @@ from gym_ope.learners.encoder import Encoder
 if TYPE_CHECKING:
     from gym_ope.nuisance.log import Log
 
-_MOST_VALUES = 2**24
+_MOST_VALUES = 2**23
 _MOST_ACTION_COLUMNS, _MOST_CHILDREN = 8, 32
 
 
