@@ -62,7 +62,7 @@ class Table:
             return columns
         return np.hstack([columns, inputs.items[:, None]], dtype=np.float32)
 
-    def _rows(self, rows: Array) -> tuple[Array, Array, Array]:
+    def _rows(self, rows: Array) -> tuple[Array, ...]:
         transitions, data = self.transitions, self.transitions.log.data
         inputs, after = transitions.before(rows), transitions.after(rows)
         after[~transitions.has_successor[rows]] = np.nan

@@ -118,11 +118,15 @@ class NeuralDynamics(LearnedDynamics):
 def with_networks(simple: LearnedDynamics) -> NeuralDynamics:
     """Small networks come first. Deep ones follow where the error is not mostly noise.
 
-    Otherwise the small ones are trained again, without the columns that only distracted them.
+    Otherwise the small ones are trained again, without the columns that only distracted them,
+    and so with a lighter penalty.
     """
     changes, log = simple.motion.changes, simple.transitions.log
     table, n_rows = Table(changes, ~changes.law.columns), log.data.n_steps
     design = sparse_design(n_rows, log.training)
+    relaxed = design._replace(lasso=design.lasso / 2)
+    if not table.columns.any():
+        return NeuralDynamics(simple, [Networks(table, relaxed)])
     model = NeuralDynamics(simple, [small := Networks(table, design)])
     examples, residuals = changes.examples, simple.motion.residuals
     left = examples.targets - small(examples.inputs, examples.held_out_members).mean(changes)
@@ -131,7 +135,7 @@ def with_networks(simple: LearnedDynamics) -> NeuralDynamics:
         deep = Networks(table, deep_design(n_rows, table.inputs.shape[1], log.training))
         return NeuralDynamics(simple, [small, deep])
     if ((helped := model.choices == 1) != table.columns).any():
-        return NeuralDynamics(simple, [Networks(Table(changes, helped), design)])
+        return NeuralDynamics(simple, [Networks(Table(changes, helped), relaxed)])
     return model
 
 

@@ -52,7 +52,7 @@ class Reward:
         """With `rng`, a step down or up that stays within the limits and keeps the mean."""
         if means is None:
             means = self._centre + self._scale * self._fit(wide, members)
-        means = means.clip(*self._limits)
+        means = np.asarray(means.clip(*self._limits))
         if rng is None or not self._noise.size:
             return means
         size = np.inf if self._is_binary else self._scale * abs(np.ravel(self._noise(wide, rng)))

@@ -22,7 +22,7 @@ from gym_ope.learners.ridge import Basis, ridge
 _EXACT = 1e-4  # a held-out error at which the search stops
 _CLOSE_ENOUGH = 3e-3  # and one at which no costly family is tried
 _MARGIN = 0.01  # each family must beat the simpler one before it by this share
-_ROWS_FOR_NETWORKS = 1500
+_ROWS_FOR_NETWORKS = 2000
 _FEW_VARIABLES = 6
 _NOISY = 0.02  # as a share of the usual change of state
 

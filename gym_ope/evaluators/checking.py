@@ -28,7 +28,6 @@ from gym_ope.inference import Bound, Concern, Evidence, ladder
 from gym_ope.inference.conclusion import interval_of, width_of
 from gym_ope.inference.constants import (
     ENOUGH_EPISODES,
-    ENSEMBLE_ERROR,
     NOTICEABLE_MASS,
     SUSPICIOUS,
     TOO_FEW_EPISODES,
@@ -159,7 +158,8 @@ class Referee:
         problem = self.problem
         if self.is_bandit or self.uses_table or len(problem.data) < ENOUGH_EPISODES:
             return False
-        return 1 - (1 - redrawn_actions(problem)) ** problem.data.lengths.mean() > TOO_MUCH_MASS
+        unchanged = float((1 - redrawn_actions(problem)) ** problem.data.lengths.mean())
+        return 1 - unchanged > TOO_MUCH_MASS
 
     @cached_property
     def fitted_q(self) -> Evidence:
@@ -264,16 +264,12 @@ def checked_rollouts(
 ) -> Checked:
     """The mean return of `rollouts`, which `models` of the `posed` problem made, corrected."""
     found = correction(posed, models, rollouts, problem.action_weights)
-    gaps = [
-        member_gaps(posed, model, rollouts)
-        for model in models
-        if model.is_ensemble and len(models) == 1
-    ]
+    experts = rollouts.trajectories.infos.get("expert", [0])
+    leader = models[int(np.bincount(experts).argmax())]
+    gaps = member_gaps(posed, leader, rollouts) if leader.is_ensemble else None
     rollouts = rollouts._replace(trajectories=without_history(rollouts.trajectories, problem.data))
     spread = _spread(problem, float(rollouts.returns.mean()), float(rollouts.returns.std()))
-    evidence = rollout_evidence(problem, rollouts, found, spread, models)
-    for own in gaps:
-        evidence = evidence.adding(doubts={"ensemble": own * ENSEMBLE_ERROR / sqrt(len(own))})
+    evidence = rollout_evidence(problem, rollouts, found, spread, models, gaps)
     if not any(model.is_fitted for model in models):
         evidence = replace(evidence, limits=(-inf, inf)).adding(bounds={UNTRIED: Bound(0, 0)})
     elif is_tabular(problem) and (referee := referee_of(problem)).uses_table:
@@ -281,7 +277,7 @@ def checked_rollouts(
             rollout_distance=referee.table.mass(OUTSIDE)
         )
     else:
-        evidence = outside_the_data(problem, evidence, rollouts, models[0])
+        evidence = outside_the_data(problem, evidence, rollouts, leader)
     if isinstance(posed.log, HistoryLog):
         text = (
             "Observations hide something that matters, so the model was also given "

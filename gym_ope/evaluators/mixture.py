@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from math import hypot, inf
+from math import inf
 from numbers import Integral, Real
 from typing import Any
 
@@ -20,7 +20,7 @@ from gym_ope.evaluators.base import Evaluator
 from gym_ope.evaluators.checking import referee_of
 from gym_ope.evaluators.checks import concluded
 from gym_ope.evaluators.rollout import RolloutEstimate, chosen_model_evidence, with_needed_history
-from gym_ope.inference.constants import SUSPICIOUS
+from gym_ope.inference.conclusion import interval_of
 from gym_ope.nuisance.problem import Problem
 
 _MOST_STEPS = 200_000  # simulated, where there are more logged starts than that allows
@@ -187,9 +187,8 @@ class MCTSMoE(Mixture):
         if self.true_model is not None or self.switch_penalty == 1:
             return mixed
         checked = referee_of(problem).evidence
-        if abs(mixed.returns.mean() - checked.value) <= SUSPICIOUS * hypot(
-            checked.standard_error, checked.doubt
-        ):
+        low, high = interval_of(checked)
+        if low <= mixed.returns.mean() <= high:
             return mixed
         steps = (Loyal(posed, panel, expert) for expert in range(len(panel.experts)))
         alone = [simulate(posed, step, mixed.starts, step.rng) for step in steps]

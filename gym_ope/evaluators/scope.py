@@ -146,7 +146,7 @@ class SCOPE(WeightedEvaluator[SCOPEEstimate]):
             phi = given if callable(given) else lambda states: take(np.asarray(given), states)
             return GivenShaper(design, StateFeatures(log, phi))
         if given == "neural":
-            inputs = self.features or log.encoder
+            inputs = self.features or log.encoder.encode
             return NeuralShaper(design, StateFeatures(log, inputs))
         wary = self.baseline or self.doubly_robust
         return LinearShaper(design, state_features(log, self.features), wary=wary)

@@ -14,7 +14,7 @@ from gym_ope.dynamics.fitting import models_of
 from gym_ope.dynamics.replay import replay
 from gym_ope.dynamics.residuals import MOST_ROWS, Correction
 from gym_ope.inference import Bound, Concern, Evidence, ladder
-from gym_ope.inference.constants import NOTICEABLE_MASS, TOO_MUCH_MASS
+from gym_ope.inference.constants import ENSEMBLE_ERROR, NOTICEABLE_MASS, TOO_MUCH_MASS
 from gym_ope.inference.evidence import OUTSIDE, UNTRIED, Tail, typical_weight
 from gym_ope.inference.uncertainty import Pair, shift_across
 from gym_ope.nuisance.log import Log
@@ -34,8 +34,12 @@ def rollout_evidence(
     correction: Correction,
     spread: float,
     models: Sequence[Dynamics],
+    gaps: Array | None,
 ) -> Evidence:
-    """The mean return plus its bias under the ratio of frequencies."""
+    """The mean return plus its bias under the ratio of frequencies.
+
+    An ensemble's `gaps` are how much more each member earns alone.
+    """
     log, count = problem.log, len(problem.data)
     is_fitted = any(model.is_fitted for model in models)
     exactness = max(1 - max(max(replay(model)) for model in models) / NOTICEABLE_MASS, 0)
@@ -52,7 +56,11 @@ def rollout_evidence(
         replicates=rounding,
         limits=log.returns.possible,
     )
-    evidence = ladder.with_bias(sampled, correction.bias, correction.influence, spread)
+    likely = inf
+    if gaps is not None:
+        likely = float(np.sqrt(np.mean(gaps**2)))
+        sampled = sampled.adding(doubts={"ensemble": gaps * ENSEMBLE_ERROR / np.sqrt(len(gaps))})
+    evidence = ladder.with_bias(sampled, correction.bias, correction.influence, spread, likely)
     error = evidence.standard_error
     by_error = (spread / error) ** 2 if spread and error else inf
     relevance = np.minimum(np.abs(correction.ratios) / (typical_weight(correction.ratios) or 1), 1)
@@ -106,6 +114,8 @@ def outside_the_data(
     log, simulated, error = problem.log, rollouts.trajectories, replay(model).error
     found = extrapolation(log, models_of(log).support, simulated, error)
     limits, bound = _limits(log, simulated), found.bound
+    if model.is_ensemble:  # Its members' spread already shows a part of this.
+        bound = bound.times(ENSEMBLE_ERROR)._replace(mass=bound.mass)
     # Rewards far beyond the log's may be a runaway model's, so neither side is then bounded by it.
     if inf in map(abs, limits) and bound.mass > NOTICEABLE_MASS:
         bound = Bound(inf, inf, bound.mass)

@@ -117,18 +117,21 @@ def by_episode(terms: Array, episodes: Array, count: int) -> Array:
     return np.asarray(np.bincount(episodes, terms, count) * (count / used))
 
 
-def with_bias(model: Evidence, bias: float, influence: Array, spread: float) -> Evidence:
+def with_bias(
+    model: Evidence, bias: float, influence: Array, spread: float, likely: float = inf
+) -> Evidence:
     """The first step up. The value takes as much of the bias as stands out from its noise.
 
     That is James and Stein's share, unless the noise drowns the `spread` of returns or comes from a
-    few episodes. The
+    few episodes. Where the `likely` size of the bias is known, it is at most Bayes's share. The
     interval has all of the noise: a model is no surer than the log can confirm.
     """
     noise = float(np.linalg.norm(deviations(influence)))
     statistic = abs(bias) / noise if noise else inf
     witnesses = min(episodes_behind(influence) / TOO_FEW_EPISODES, 1.0)
     stands_out = (1 - 1 / max(statistic, 1) ** 2) * witnesses**4
-    share = max(stands_out * _worth(noise, spread), doubt_of(statistic) ** 2)
+    bayes = 1 / (1 + (noise / likely) ** 2) if likely else 0.0
+    share = max(min(stands_out * _worth(noise, spread), bayes), doubt_of(statistic) ** 2)
     corrected = replace(
         model, value=model.value + share * bias, influence=model.influence + influence
     )

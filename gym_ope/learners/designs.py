@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+_USUAL_INPUTS = 40
+
 
 class Training(NamedTuple):
     """`effort` multiplies the number of updates."""
@@ -41,9 +43,10 @@ def sparse_design(n_rows: int, training: Training) -> Design:
 
 def deep_design(n_rows: int, n_inputs: int, training: Training) -> Design:
     """For physics, where what a smaller model leaves is its own error."""
-    width = 64 if n_rows < 30_000 and n_inputs <= 16 else 128 if n_inputs <= 64 else 192
+    width = 64 if n_rows < 30_000 and n_inputs <= 16 else 128 if n_inputs <= 160 else 192
     batch = 256 if n_rows < 30_000 else 512
-    updates = training.effort * 16 * np.sqrt(n_rows)
+    # Wide states cost more an update, and get fewer.
+    updates = training.effort * 16 * np.sqrt(n_rows * min(_USUAL_INPUTS / n_inputs, 1))
     return Design("deep networks", width, 5, batch, int(updates) + 1, 0.015, 0.02)
 
 

@@ -61,7 +61,7 @@ class Columns:
             slopes = (
                 known[..., :width] - errors.detach().square().clamp(max=_OUTLIER**2)
             ) / inverses
-            total = (slopes * logs - errors.detach() * means).sum()
+            total: Tensor = (slopes * logs - errors.detach() * means).sum()
             if flags.shape[1]:
                 odds = logits.detach().clamp(-_LARGEST_LOGIT, _LARGEST_LOGIT).exp()
                 chances = odds / ((odds @ same + is_binary) @ same.T)
@@ -80,4 +80,4 @@ class Columns:
 
 
 def _taken(table: Tensor, rows: Tensor) -> Tensor:
-    return torch.index_select(table, 0, rows.flatten()).unflatten(0, rows.shape)
+    return torch.index_select(table, 0, rows.flatten()).reshape(*rows.shape, table.shape[1])

@@ -70,7 +70,7 @@ class Ensemble:
         self._precision = _precision(self.device.type) if width > 64 else torch.float32
 
     def tensor(self, values: Array) -> Tensor:
-        return torch.from_numpy(np.require(values, np.float32, "CW")).to(self.device)
+        return torch.from_numpy(np.require(values, np.float32, ["C", "W"])).to(self.device)
 
     def batches(self, pools: Sequence[Array]) -> Tensor:
         """(count, batch) random rows, each network's from its own pool."""

@@ -87,7 +87,7 @@ class Log(Fits):
         self.gamma: float = float(gamma)
         self.seed: int = int(np.random.SeedSequence(seed).generate_state(1)[0])
         self.n_jobs: int | None = n_jobs
-        self.training = Training()
+        self.training: Training = Training()
 
     def afresh(self) -> "Log":
         """The same log with nothing fitted, which is light enough to send to a worker."""

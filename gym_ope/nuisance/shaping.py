@@ -70,7 +70,9 @@ def default_features(log: Log) -> StateFeatures:
     """A constant and a flag for each common state; or, if states do not recur, radial features."""
     if (states := log.states) is None:
         encode = log.encoder.encode
-        basis = RadialBasis(encode.sample, min(len(log.data) // 10, _MOST_BUMPS), log.rng("psi"))
+        basis = RadialBasis(
+            log.encoder.sample, min(len(log.data) // 10, _MOST_BUMPS), log.rng("psi")
+        )
         return StateFeatures(log, lambda observations: basis(encode(observations)))
     common = np.argsort(-np.bincount(states.codes), kind="stable")[:_MOST_STATES]
     known = take(log.points, states.examples[common])

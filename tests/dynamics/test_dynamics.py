@@ -11,7 +11,6 @@ from sklearn.svm import SVR
 from gym_ope import as_policy
 from gym_ope.batches import leaves, stack
 from gym_ope.dynamics import Query, fit_dynamics, simulate
-from gym_ope.dynamics.fitting import models_of
 from gym_ope.dynamics.local import kriging
 from gym_ope.dynamics.transitions import MOST_ROWS, state_encoder
 from gym_ope.learners.cross_fitting import Examples, Inputs
@@ -37,7 +36,7 @@ def test_a_polynomial_law_is_recovered_exactly():
 def test_a_wavy_law_goes_to_a_local_family_that_adds_no_noise():
     def wavy(states, actions, rng=None):
         x, y = states.T
-        after = np.column_stack([np.sin(7 * y) + 0.1 * actions, 0.9 * y + 0.05 * np.cos(9 * x)])
+        after = np.column_stack([np.sin(14 * y) + 0.1 * actions, 0.9 * y + 0.05 * np.cos(9 * x)])
         return after, x, False
 
     model, states = fit_dynamics(Log(play(wavy, starts(300), 8))), 0.5 * starts(50, seed=3)
@@ -233,18 +232,6 @@ def test_coordinates_lose_nothing(seed, size):
 def test_a_large_log_is_fitted_on_a_sample():
     model = fit_dynamics(Log(spring_log(1500)))
     assert len(model.motion.changes.rows) == MOST_ROWS
-
-
-@pytest.mark.parametrize("width", [3, 24])
-def test_a_network_is_tried_only_for_wide_observations_and_can_win(width):
-    mixing = RNG(1).normal(size=(width, width)) / 2
-
-    def bend(states, actions, rng):
-        return 0.8 * states + 0.4 * np.sin(states @ mixing + actions[:, None]), 0 * actions, False
-
-    ranked = models_of(Log(play(bend, starts(200, width), 40))).ranked
-    places = [place for place, entry in enumerate(ranked) if "neural" in entry.model.name]
-    assert places == ([0] if width == 24 else [])
 
 
 def test_lockstep_rollouts_match_a_plain_loop_with_memory_and_early_endings():

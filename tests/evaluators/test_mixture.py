@@ -17,6 +17,7 @@ from gym_ope.evaluators import GreedyMoE, MCTSMoE, ModelRollout
 from gym_ope.evaluators.base import solve
 from gym_ope.nuisance.log import Log
 from gym_ope.nuisance.problem import Problem
+from tests.dynamics.dynamics_logs import play
 
 BOTH = pytest.mark.parametrize("mixture", [GreedyMoE, MCTSMoE])
 COLUMNS = "episode", "observations", "actions", "rewards", "next_observations"
@@ -234,10 +235,12 @@ def test_dict_observations():
 def test_the_step_before_reveals_a_hidden_velocity():
     data = log_of(np.zeros((60, 1)), horizon=10, noise=1e-3)  # its state becomes the velocity
     after = np.cumsum(data.next_observations.reshape(60, 10), axis=1).reshape(-1, 1)
+    after += np.linspace(-10, 10, 60).repeat(10)[:, None]  # so that no place implies a velocity
     before = after - data.next_observations
     hidden = replace(data, observations=before, next_observations=after, rewards=before[:, 0])
     estimate = MCTSMoE().evaluate(hidden, always)
     assert estimate.value == pytest.approx(np.cumsum(2 - 2 / 2 ** np.arange(10)).sum(), rel=0.01)
+    assert "hide something" in " ".join(estimate.warnings)
     assert estimate.trajectories.observation_space == hidden.observation_space
 
 
@@ -321,3 +324,30 @@ def test_a_seed_fixes_the_result():
 def test_a_bad_argument_is_named(options, message):
     with pytest.raises(ValueError, match=message):
         MCTSMoE(**options).evaluate(log_of(scattered(5)), always)
+
+
+def test_a_plan_that_the_log_refutes_gives_way_to_its_better_expert():
+    env = gym.make("Cancer-v0", start_variation=0.1, noise=0.05)
+    logger, target = (gym_ope.reference_policy(env, "first_10", epsilon=e) for e in (0.4, 0))
+    data = gym_ope.collect(env, logger, 50, seed=0)
+    truth = gym_ope.true_value(env, target, gamma=0.95, n_episodes=2000)
+    evaluators = ModelRollout(model="linear"), MCTSMoE(experts=["linear", "nearest"])
+    alone, mixed = (
+        e.evaluate(data, target, gamma=0.95).diagnostics["model_value"] for e in evaluators
+    )
+    assert abs(mixed / truth - 1) < 0.04 < abs(alone / truth - 1)
+
+
+def test_networks_yield_to_a_rough_simulator_only_outside_the_log():
+    def wave(states, actions, rng=None):
+        return states + 0.2 + 0.15 * np.sin(3 * states), states[:, 0]
+
+    def rough(states, actions):
+        return wave(states, actions)[0] + 0.02, states[:, 0]
+
+    first = np.random.default_rng(0).uniform(0, 1, (300, 1))
+    data = replace(play(lambda *given: (*wave(*given), False), first, 6), horizon=25)
+    estimate = MCTSMoE(experts=["neural", rough], n_rollouts=40).evaluate(data, always)
+    places = estimate.trajectories.observations[:, 0]
+    assert estimate.experts[places < 1.5].mean() < 0.1
+    assert estimate.experts[places > data.next_observations.max() + 0.5].mean() > 0.8

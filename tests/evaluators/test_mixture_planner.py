@@ -70,7 +70,10 @@ def test_estimated_errors_and_a_policy_with_memory_give_the_plain_choices(switch
     def zigzag(state, history):
         return int(state[0] > 11 or sum(step.action for step in history[-5:]) == 0)
 
-    evaluator = MCTSMoE(
+    class Unguarded(MCTSMoE):
+        safeguarded = GreedyMoE.safeguarded
+
+    evaluator = Unguarded(
         experts=[env.crude_model, "nearest"], switch_penalty=switch_penalty, budget=8
     )
     assert_plans_plainly(evaluator, data, zigzag, 1.0)

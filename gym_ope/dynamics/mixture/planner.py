@@ -107,7 +107,7 @@ class Planner(Greedy):
     def _where_contested(self, roots: Sprouts, weights: Array) -> Array:
         """Search only where another expert costs less than a whole window of the cheapest."""
         costs = roots.errors @ weights[0]
-        self._choices = costs.argmin(axis=1)
+        self._choices = np.asarray(costs.argmin(axis=1))
         rivals = (costs < len(weights) * costs.min(axis=1, keepdims=True)).sum(axis=1)
         if len(rows := np.flatnonzero(rivals > 1)):
             self._choices[rows] = self._afresh(roots, rows, weights)
