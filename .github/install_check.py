@@ -46,12 +46,11 @@ pathlib.Path("agent.zip").touch()
 def coin(observation):
     return [0.5, 0.5]
 data = gym_ope.collect("CartPole-v1", coin, 10, seed=0)
+ModelRollout(model="neural").evaluate(data, coin)
 for extra, code in [
     ("sb3", "import gym_ope.callbacks"),
     ("sb3", "gym_ope.RecordTraining"),
     ("sb3", "gym_ope.as_policy('agent.zip')"),
-    ("sb3", "FQE(regressor='neural').evaluate(data, coin)"),
-    ("sb3", "ModelRollout(model='neural').evaluate(data, coin)"),
     ("sb3", "gym_ope.benchmark.run({'FQE': FQE()}, ['CartPole 20'])"),
     ("minari", "gym_ope.Dataset.from_minari('poles-v0')"),
     ("minari", "data.to_minari('poles-v0')"),

@@ -116,6 +116,8 @@ def talks_methods(domain: Domain) -> dict[str, Evaluator]:
         "greedy": GreedyMoE(experts=pair),
         "MCTS": MCTSMoE(switch_penalty=1, experts=pair),
         "MCTS, default penalty": MCTSMoE(experts=pair),
+        "MCTS, three experts": MCTSMoE(experts=["neural", "nearest", domain.parametric]),
+        "networks": ModelRollout(model="neural"),
         "MCTS, true errors": MCTSMoE(true_model=domain.true_model, experts=pair),
     }
 
@@ -186,6 +188,7 @@ def study(name: str, domain: Domain, evaluators: dict[str, Evaluator], seeds: ra
         ("MCTS", "parametric", "nearest"),
         ("MCTS", "greedy"),
         ("MCTS, default penalty", "parametric", "nearest"),
+        ("MCTS, three experts", "networks", "parametric", "nearest"),
         ("MCTS, true errors", "MCTS"),
         ("MCTSMoE()", "ModelRollout()", "nearest"),
         ("MCTSMoE()", "MCTS"),

@@ -4,7 +4,8 @@
 
 CHECKOUT is a clone of DLR-RM/rl-trained-agents. In a pooled log all of an env's agents take turns,
 and the targets are those agents and a perturbed copy of each. In a deployed log one agent acts, and
-the targets are ten perturbed successors. Logs have exploration noise and no propensities.
+the targets are ten perturbed successors. With gaps, every other agent logs, and the rest are the
+targets. Logs have exploration noise and no propensities.
 Errors and widths are shares of the spread: the best target's value less the worst's.
 """
 
@@ -23,7 +24,7 @@ from zoo_agents import Actor, read_actor
 
 import gym_ope
 from gym_ope.benchmark.baselines import NeuralFQE
-from gym_ope.evaluators import Auto, MCTSMoE
+from gym_ope.evaluators import Auto, MCTSMoE, ModelRollout
 
 GAMMA, HORIZON, NOISE = 0.99, 500, 0.2
 MUJOCO = "a2c ars ppo sac tqc trpo"
@@ -36,19 +37,39 @@ ENVS = {
 }
 SUCCESSORS = (0, 0.05, 0.1, 0.1, 0.15, 0.2, 0.2, 0.3, 0.4, 0.5)
 METHODS = {
-    "Auto": Auto(),
-    "Auto, effort 4": Auto(effort=4),
-    "MCTSMoE": MCTSMoE(),
-    "neural FQE": NeuralFQE(),
+    "Auto": lambda _: Auto(),
+    "Auto, effort 4": lambda _: Auto(effort=4),
+    "MCTSMoE": lambda _: MCTSMoE(),
+    "simulator": lambda env: ModelRollout(model=heavier(env), n_rollouts=32),
+    "MCTSMoE with the simulator": lambda env: MCTSMoE(
+        experts=["auto", "nearest", heavier(env)], n_rollouts=32
+    ),
+    "neural FQE": lambda _: NeuralFQE(),
     "d3rlpy": None,
 }
+
+
+def heavier(env: gym.Env):
+    """A MuJoCo env's own step, with every body 10% too heavy."""
+    wrong = gym.make(env.spec.id).unwrapped
+    wrong.reset(seed=0)
+    wrong.model.body_mass[:] *= 1.1
+
+    def simulator(observation, action):
+        positions, velocities = np.split(observation, [wrong.model.nq - 1])
+        wrong.set_state(np.r_[0, positions], velocities)
+        return wrong.step(action)[:3]
+
+    return simulator
 
 
 def cast(checkout: Path, env: gym.Env, kind: str) -> tuple[list[Actor], list[Actor]]:
     """The loggers and the targets."""
     trained_on, algorithms, deployed = ENVS[env.spec.id]
-    names = algorithms.split() if kind == "pooled" else [deployed]
+    names = algorithms.split() if kind != "deployed" else [deployed]
     loggers = [read_actor(checkout, name, trained_on, not env.action_space.shape) for name in names]
+    if kind == "gaps":
+        return loggers[::2], loggers[1::2]
     if kind == "pooled":
         return loggers, [each.perturbed(size, 1) for each in loggers for size in (0, 0.15)]
     return loggers, [loggers[0].perturbed(size, seed) for seed, size in enumerate(SUCCESSORS)]
@@ -104,14 +125,16 @@ def d3rlpy_values(data: gym_ope.Dataset, targets: list[Actor]) -> tuple[float, l
         return peer("d3rlpy_zoo", path, GAMMA)
 
 
-def score(method: str, data: gym_ope.Dataset, targets: list[Actor], truths: np.ndarray) -> list:
+def score(
+    method: str, env: gym.Env, data: gym_ope.Dataset, targets: list[Actor], truths: np.ndarray
+) -> list:
     (values, errors), spread, intervals = truths, np.ptp(truths[0]), ["", "", ""]
     if method == "d3rlpy":
         seconds, guesses = d3rlpy_values(data, targets)
     else:
         policies = [gym_ope.as_policy(each, data.action_space, batched=True) for each in targets]
         seconds, found = timed(
-            lambda: gym_ope.compare(data, policies, gamma=GAMMA, evaluator=METHODS[method])
+            lambda: gym_ope.compare(data, policies, gamma=GAMMA, evaluator=METHODS[method](env))
         )
         estimates = [found[f"policy {place}"] for place in range(len(targets))]
         guesses, (low, high) = (
@@ -144,7 +167,9 @@ def main() -> None:
         for seed in arguments.seeds:
             data = noisy_log(env, loggers, arguments.steps, seed)
             for method in arguments.methods:
-                print_row(env_id, kind, str(seed), method, *score(method, data, targets, truths))
+                print_row(
+                    env_id, kind, str(seed), method, *score(method, env, data, targets, truths)
+                )
     print(f"\nPeak memory: {process_megabytes():,.0f} MB")
 
 

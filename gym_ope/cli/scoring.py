@@ -39,6 +39,8 @@ class Scoring:
 
     evaluator: Annotated[str, typer.Option(help="Such as PDIS, DR, SCOPE or FQE.")] = "Auto"
     weighted: Annotated[bool, typer.Option("--weighted", help="Its self-normalised form.")] = False
+    effort: Annotated[float, typer.Option(help="A factor on how long networks train.")] = 1.0
+    device: Annotated[str, typer.Option(help="Where networks run, such as cuda.")] = "cpu"
     gamma: Gamma = 1.0
     seed: Seed = 0
     jobs: Jobs = None
@@ -52,9 +54,13 @@ class Scoring:
         if (kind := kinds.get(self.evaluator.lower())) is None:
             names = ", ".join(kind.__name__ for kind in kinds.values())
             raise ValueError(f"There is no evaluator {self.evaluator!r}. Choose from {names}.")
-        options = {"weighted": True} if self.weighted else {}
+        options: dict[str, Any] = {"weighted": True} if self.weighted else {}
         if not options.keys() <= signature(kind).parameters.keys():
             raise ValueError(f"{kind.__name__} has no weighted form. Leave out --weighted.")
+        if (self.effort, self.device) != (1, "cpu"):
+            if "effort" not in signature(kind).parameters:
+                raise ValueError("--effort and --device belong to Auto. Leave out --evaluator.")
+            options |= {"effort": self.effort, "device": self.device}
         return kind(**options)
 
 

@@ -53,7 +53,7 @@ class Rules:
         return self(query, inputs, encode(after), rng)
 
 
-class Step(NamedTuple):
+class Forecast(NamedTuple):
     """The mean scaled changes, the units of their noise, and what is known of the payoff.
 
     A column that `stays` exactly as it is with some chance has that change only otherwise.
@@ -87,8 +87,8 @@ class LearnedDynamics(Dynamics):
         inputs, changes = self._inputs(query), self.motion.changes
         return changes.apply(inputs.states, self.step(inputs, query.fits).mean(changes)[None])
 
-    def step(self, inputs: Inputs, members: Array) -> Step:
-        return Step(self.motion.predictor(inputs, members))
+    def step(self, inputs: Inputs, members: Array) -> Forecast:
+        return Forecast(self.motion.predictor(inputs, members))
 
     @property
     def payoff_name(self) -> str:

@@ -6,9 +6,9 @@ from functools import cached_property
 import numpy as np
 
 from gym_ope.batches import Array
-from gym_ope.dynamics.learned import LearnedDynamics, Step
+from gym_ope.dynamics.learned import Forecast, LearnedDynamics
 from gym_ope.dynamics.motion import Motion
-from gym_ope.dynamics.networks import MOST_CHECKED, Networks, Table
+from gym_ope.dynamics.multitask import MOST_CHECKED, Networks, TrainingSet
 from gym_ope.dynamics.noise import random_share
 from gym_ope.dynamics.payoff import Given
 from gym_ope.learners.cross_fitting import FOLDS, Examples, Inputs
@@ -40,7 +40,7 @@ class NeuralDynamics(LearnedDynamics):
         self.is_ensemble = len(self._used) > 0
         self.is_slow = any(networks[place - 1].is_deep for place in self._used)
 
-    def step(self, inputs: Inputs, members: Array) -> Step:
+    def step(self, inputs: Inputs, members: Array) -> Forecast:
         changes, deviations = self._law(inputs), np.ones_like(inputs.states)
         if (simple := (self.choices == 0) & ~self._law.columns).any():
             changes[:, simple] = self.motion.predictor(inputs, members)[:, simple]
@@ -53,7 +53,7 @@ class NeuralDynamics(LearnedDynamics):
                 stays[:, own] = found.stays[:, own]
             for part in np.flatnonzero(self._payoff_choices == place):
                 payoff[part] = found.payoff[part]
-        return Step(changes, deviations, Given(*payoff), stays)
+        return Forecast(changes, deviations, Given(*payoff), stays)
 
     @property
     def payoff_name(self) -> str:
@@ -122,20 +122,20 @@ def with_networks(simple: LearnedDynamics) -> NeuralDynamics:
     and so with a lighter penalty.
     """
     changes, log = simple.motion.changes, simple.transitions.log
-    table, n_rows = Table(changes, ~changes.law.columns), log.data.n_steps
+    logged, n_rows = TrainingSet(changes, ~changes.law.columns), log.data.n_steps
     design = sparse_design(n_rows, log.training)
     relaxed = design._replace(lasso=design.lasso / 2)
-    if not table.columns.any():
-        return NeuralDynamics(simple, [Networks(table, relaxed)])
-    model = NeuralDynamics(simple, [small := Networks(table, design)])
+    if not logged.columns.any():
+        return NeuralDynamics(simple, [Networks(logged, relaxed)])
+    model = NeuralDynamics(simple, [small := Networks(logged, design)])
     examples, residuals = changes.examples, simple.motion.residuals
     left = examples.targets - small(examples.inputs, examples.held_out_members).mean(changes)
-    gains = (_typical(left) / _typical(residuals))[table.numbers]
+    gains = (_typical(left) / _typical(residuals))[logged.numbers]
     if (gains < _FAR_BETTER).any() or leaves_own_error(simple.motion):
-        deep = Networks(table, deep_design(n_rows, table.inputs.shape[1], log.training))
+        deep = Networks(logged, deep_design(n_rows, logged.inputs.shape[1], log.training))
         return NeuralDynamics(simple, [small, deep])
-    if ((helped := model.choices == 1) != table.columns).any():
-        return NeuralDynamics(simple, [Networks(Table(changes, helped), relaxed)])
+    if ((helped := model.choices == 1) != logged.columns).any():
+        return NeuralDynamics(simple, [Networks(TrainingSet(changes, helped), relaxed)])
     return model
 
 

@@ -116,7 +116,9 @@ class _Search:
 
 
 def _in_order(entries: list[Ranked], margin: float) -> list[Ranked]:
-    handicapped = [entry.score * (1 + margin * place) for place, entry in enumerate(entries)]
+    handicapped = [
+        max(entry.score, _EXACT) * (1 + margin * place) for place, entry in enumerate(entries)
+    ]
     return [entries[place] for place in np.argsort(handicapped, kind="stable")]
 
 

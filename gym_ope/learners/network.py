@@ -152,7 +152,7 @@ class Ensemble:
 
 def checked_device(name: str) -> torch.device:
     try:
-        return torch.zeros(1, device=name).cpu().new_zeros(1, device=name).device
+        return torch.zeros(1, device=name).device
     except (AssertionError, ImportError, RuntimeError) as error:
         raise ValueError(
             f'torch cannot use device={name!r} here ({error}). Use device="cpu", or install a '

@@ -85,7 +85,7 @@ def _train_potential(
     from gym_ope.learners.network import Ensemble
 
     network = Ensemble(1, (inputs.shape[1], 1), POTENTIAL, log.training.device, log.seed)
-    order, scale, spread = network.rng.permutation(len(scores)), log.returns.deviation, scores.var()
+    order, scale = network.rng.permutation(len(scores)), log.returns.deviation
     held, training = np.split(order, [min(len(order) // 5, 200)])
 
     def phi(features: Array) -> Array:
@@ -101,10 +101,10 @@ def _train_potential(
         features, matrix = restricted(episodes)
         outputs = network.forward(network.tensor(features)[None])[0, :, 0]
         shaped = scores[episodes] + scale * (matrix @ outputs.detach().cpu().numpy())
-        slopes = scale * (matrix.T @ (shaped - shaped.mean())) / (len(shaped) * spread)
+        slopes = scale * (matrix.T @ (shaped - shaped.mean())) / (len(shaped) * scores.var())
         return outputs @ network.tensor(slopes)
 
-    if len(held) > 1 and spread > 0:
+    if len(held) > 1 and scores.var() > 0:
         features, matrix = restricted(held)
         network.fit(loss, "Fitting phi", lambda: (scores[held] + matrix @ phi(features)).var())
     return phi

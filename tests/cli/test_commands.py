@@ -217,6 +217,8 @@ def test_a_logs_env_id_imports_nothing():
         ("evaluate log @safe --gamma 2", "--gamma 2.0 is outside [0, 1]"),
         ("evaluate log @safe --evaluator best", "Choose from"),
         ("evaluate log @safe --evaluator FQE --weighted", "no weighted form"),
+        ("evaluate log @safe --evaluator FQE --effort 2", "belong to Auto"),
+        ("evaluate log @safe --effort 0", "Give 4"),
         ("evaluate log @safe --vec-normalize a --vec-normalize b", "2 times"),
         ("compare log @safe @unsafe", "@unsafe: "),
         ("compare log @safe @safe", "twice"),

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import expit, logit
 
 from gym_ope.batches import Array, is_finite_space
-from gym_ope.dynamics.learned import Step
+from gym_ope.dynamics.learned import Forecast
 from gym_ope.dynamics.motion import Changes
 from gym_ope.dynamics.payoff import Given
 from gym_ope.learners.cross_fitting import FOLDS, Inputs
@@ -18,7 +18,7 @@ _OFTEN = 0.05  # the share of steps on which a sticky column does not change
 _FEW_REWARDS = 8  # distinct values, which are then categories
 
 
-class Table:
+class TrainingSet:
     """Every row of the log as networks learn it. The flagged `columns` of the state are learned.
 
     Where rewards take few values, the ending is learned given the reward, as leaving is given a
@@ -91,18 +91,18 @@ class Table:
 class Networks:
     """One network for each fold. Member 0 is their mean, and so has learned from every row."""
 
-    def __init__(self, table: Table, design: Design) -> None:
+    def __init__(self, logged: TrainingSet, design: Design) -> None:
         from gym_ope.learners.likelihood import Columns
 
-        self.name, self._table, transitions = design.name, table, table.transitions
-        self.is_sticky = np.isin(np.arange(len(table.columns)), table.sticky)
-        self.columns, self.is_deep = table.columns, not design.is_sparse
+        self.name, self._logged, transitions = design.name, logged, logged.transitions
+        self.is_sticky = np.isin(np.arange(len(logged.columns)), logged.sticky)
+        self.columns, self.is_deep = logged.columns, not design.is_sparse
         others = (np.flatnonzero(transitions.groups != fold) for fold in range(FOLDS))
-        pools = [rows if len(rows) else np.arange(len(table.inputs)) for rows in others]
-        targets = table.number_targets, table.flag_targets, table.entries
+        pools = [rows if len(rows) else np.arange(len(logged.inputs)) for rows in others]
+        targets = logged.number_targets, logged.flag_targets, logged.entries
         log = transitions.log
         self._fit = Columns(
-            table.inputs,
+            logged.inputs,
             *targets,
             pools,
             design,
@@ -111,44 +111,44 @@ class Networks:
             transitions.n_items,
         )
 
-    def __call__(self, inputs: Inputs, members: Array) -> Step:
-        table = self._table
-        means, spreads, chances = self._fit(table.features(inputs), members)
+    def __call__(self, inputs: Inputs, members: Array) -> Forecast:
+        logged = self._logged
+        means, spreads, chances = self._fit(logged.features(inputs), members)
         changes, deviations = np.zeros_like(inputs.states), np.ones_like(inputs.states)
-        count, flags = len(table.numbers), table.flags
-        changes[:, table.numbers], deviations[:, table.numbers] = (
+        count, flags = len(logged.numbers), logged.flags
+        changes[:, logged.numbers], deviations[:, logged.numbers] = (
             means[:, :count],
             spreads[:, :count],
         )
         if len(flags):
-            off, on = table.transitions.coordinates.flags
+            off, on = logged.transitions.coordinates.flags
             after = inputs.states.copy()
             after[:, flags] = off[flags] + (on - off)[flags] * chances[:, : len(flags)]
-            changes[:, flags] = table.changes.scaled(inputs.states, after)[:, flags]
+            changes[:, flags] = logged.changes.scaled(inputs.states, after)[:, flags]
         stays = np.zeros_like(changes)
-        stays[:, table.sticky] = chances[:, len(flags) : table.endings.start]
-        return Step(changes, deviations, self._payoff(means[:, count:], chances), stays)
+        stays[:, logged.sticky] = chances[:, len(flags) : logged.endings.start]
+        return Forecast(changes, deviations, self._payoff(means[:, count:], chances), stays)
 
     def _payoff(self, standard_rewards: Array, chances: Array) -> Given:
-        table, (intercepts, slopes) = self._table, self._calibration
-        endings = expit(intercepts + slopes * _logits(chances[:, table.endings]))
-        if table.levels is None:
-            centres, scales = table.reward_scales
+        logged, (intercepts, slopes) = self._logged, self._calibration
+        endings = expit(intercepts + slopes * _logits(chances[:, logged.endings]))
+        if logged.levels is None:
+            centres, scales = logged.reward_scales
             return Given(endings[:, 0], *(centres + scales * standard_rewards).T)
-        joint = chances[:, table.endings.stop :] * np.array([1 - endings, endings]) + 1e-300
+        joint = chances[:, logged.endings.stop :] * np.array([1 - endings, endings]) + 1e-300
         totals = joint.sum(axis=2)
-        return Given(totals[1], *(joint @ table.levels / totals))
+        return Given(totals[1], *(joint @ logged.levels / totals))
 
     @cached_property
     def _calibration(self) -> Array:
         """The line that best maps held-out logits to endings, which are few and soon overfitted."""
         from sklearn.linear_model import LogisticRegression
 
-        table, transitions = self._table, self._table.transitions
-        rows, lines = transitions.some(table.usual, MOST_CHECKED), []
-        chances = self._fit(table.inputs[rows], transitions.held_out_members[rows])[2]
-        for column in range(table.endings.start, table.endings.stop):
-            known = ~np.isnan(ended := table.flag_targets[rows, column])
+        logged, transitions = self._logged, self._logged.transitions
+        rows, lines = transitions.some(logged.usual, MOST_CHECKED), []
+        chances = self._fit(logged.inputs[rows], transitions.held_out_members[rows])[2]
+        for column in range(logged.endings.start, logged.endings.stop):
+            known = ~np.isnan(ended := logged.flag_targets[rows, column])
             if len(kinds := np.unique(ended[known])) < 2:
                 lines.append((100.0 * kinds.sum() - 50, 0.0))
                 continue
