@@ -11,6 +11,7 @@ from gym_ope.inference import Evidence
 from gym_ope.nuisance.problem import Problem
 from gym_ope.nuisance.stream import open_log
 from gym_ope.policies.randomness import seeded_globals
+from gym_ope.threads import thrifty_threads
 
 
 class Evaluator(ABC, Generic[Result]):
@@ -55,7 +56,8 @@ class Evaluator(ABC, Generic[Result]):
 
 def solve(evaluator: Evaluator[Result], problem: Problem) -> Result:
     """`evaluate` on a problem, which keeps what has been fitted for other evaluators."""
-    with seeded_globals(problem.log.seed):  # for functions that draw from them
+    # The globals are seeded for functions that draw from them.
+    with seeded_globals(problem.log.seed), thrifty_threads():
         return finished(evaluator, problem, evaluator.estimate(problem))
 
 

@@ -35,6 +35,7 @@ from gym_ope.nuisance.tabulation import is_tabular
 from gym_ope.nuisance.values import Occupancy
 from gym_ope.policies import Policy
 from gym_ope.policies.randomness import seeded_globals
+from gym_ope.threads import thrifty_threads
 
 
 def solve_log(evaluator: Evaluator[Result], log: Log | Stream, policy: Any) -> Result:
@@ -47,7 +48,7 @@ def solve_log(evaluator: Evaluator[Result], log: Log | Stream, policy: Any) -> R
 
 def _solve_stream(evaluator: Evaluator[Result], stream: Stream, sample: Problem) -> Result:
     """The diagnostic `episodes_used` says what was read."""
-    with seeded_globals(sample.log.seed):
+    with seeded_globals(sample.log.seed), thrifty_threads():
         if (type(evaluator) is Auto or evaluator == FQE()) and is_tabular(sample):
             _give_whole_log(stream, sample)
         estimate = finished(evaluator, sample, evaluator.estimate(sample))

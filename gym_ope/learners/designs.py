@@ -46,7 +46,7 @@ def deep_design(n_rows: int, n_inputs: int, training: Training) -> Design:
     width = 64 if n_rows < 30_000 and n_inputs <= 16 else 128 if n_inputs <= 160 else 192
     batch = 256 if n_rows < 30_000 else 512
     # Wide states cost more an update, and get fewer.
-    updates = training.effort * 16 * np.sqrt(n_rows * min(_USUAL_INPUTS / n_inputs, 1))
+    updates = training.effort * 14 * np.sqrt(n_rows * min(_USUAL_INPUTS / n_inputs, 1))
     return Design("deep networks", width, 5, batch, int(updates) + 1, 0.015, 0.02)
 
 

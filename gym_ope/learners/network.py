@@ -9,14 +9,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import conv2d, layer_norm, silu
 
-from gym_ope.batches import Array, by_value
+from gym_ope.batches import Array
 from gym_ope.learners.designs import Design
 from gym_ope.learners.optimiser import Soap
 from gym_ope.progress import track
+from gym_ope.threads import torch_threads
 
 _WARM_UP = 0.05  # the share of the updates over which the rate rises; it then falls to 0
 _SMALLEST_MAP, _IMAGE_FEATURES = 5, 64
 _ROUND, _PATIENCE = 10, 5  # updates between scores, and scores without progress
+_NARROW = 64  # units, up to which neither more threads nor fewer bits save time
 _TRAITS = 4
 _CHUNK = 1024  # rows whose activations stay in the processor's cache
 
@@ -67,7 +69,7 @@ class Ensemble:
         hidden = (part for layer in self._hidden for part in layer)
         seeing = [*(weights for weights, _ in self._filters), *self._summary, *self._traits]
         self._weights = [*self._first, *hidden, *seeing, self._last, self._linear, self.levels]
-        self._precision = _precision(self.device.type) if width > 64 else torch.float32
+        self._precision = _precision(self.device.type) if width > _NARROW else torch.float32
 
     def tensor(self, values: Array) -> Tensor:
         return torch.from_numpy(np.require(values, np.float32, ["C", "W"])).to(self.device)
@@ -86,22 +88,20 @@ class Ensemble:
         flat = maps.reshape(len(maps), self.count, -1).transpose(0, 1)
         return layer_norm(flat @ self._summary[0], (_IMAGE_FEATURES,))
 
-    def forward(self, inputs: Tensor, own: slice = slice(None)) -> Tensor:
+    def forward(self, inputs: Tensor) -> Tensor:
         """(networks, rows, inputs) to (networks, rows, outputs)."""
         kind = self._precision
         for traits in self._traits:
             places = inputs[..., -1:].long() * _TRAITS + torch.arange(_TRAITS, device=self.device)
-            found = traits[own, 0].gather(1, places.flatten(1)).view_as(places)
+            found = traits[:, 0].gather(1, places.flatten(1)).view_as(places)
             inputs = torch.cat([inputs[..., :-1], found], dim=2)
-        values = torch.baddbmm(self._first[1][own], inputs, self._first[0][own]).to(kind)
+        values = torch.baddbmm(self._first[1], inputs, self._first[0]).to(kind)
         values = torch.mul(*values.chunk(2, dim=2)) if self.design.is_sparse else silu(values)
         for weights, biases in self._hidden:
             normed = values if self.design.is_sparse else layer_norm(values, values.shape[2:])
-            values = values + silu(
-                torch.baddbmm(biases[own].to(kind), normed, weights[own].to(kind))
-            )
-        curved = (values @ self._last[own].to(kind)).float()
-        return curved + torch.baddbmm(self.levels[own], inputs, self._linear[own])
+            values = values + silu(torch.baddbmm(biases.to(kind), normed, weights.to(kind)))
+        curved = (values @ self._last.to(kind)).float()
+        return curved + torch.baddbmm(self.levels, inputs, self._linear)
 
     def fit(
         self, loss: Callable[[], Tensor], description: str, score: Callable[[], float] | None = None
@@ -112,6 +112,7 @@ class Ensemble:
         """
         design, scores, best = self.design, [], self._weights
         optimiser = Soap(self._weights, None if design.is_sparse else self._precision)
+        torch_threads(all_cores=design.width > _NARROW or bool(self._filters))
         with torch.enable_grad():
             for update in track(range(design.updates), description):
                 if score is not None and update % _ROUND == 0:
@@ -133,13 +134,23 @@ class Ensemble:
     @torch.no_grad()
     def __call__(self, inputs: Array, members: Array) -> Array:
         """Member 0 is the networks' mean, and member m is network m - 1 alone."""
+        torch_threads(all_cores=False)
         results = np.empty((len(inputs), self.levels.shape[2]))
-        for member, places in by_value(members):
-            own = slice(member - 1, member) if member and self.count > 1 else slice(None)
-            for first in range(0, len(places), _CHUNK):
-                rows = places[first : first + _CHUNK]
-                copies = self.tensor(inputs[rows]).expand(len(self.levels[own]), -1, -1)
-                results[rows] = self.forward(copies, own).mean(dim=0).cpu().numpy()
+        for first in range(0, len(inputs), _CHUNK):
+            own = members[first : first + _CHUNK] * (self.count > 1)
+            if len(rows := first + np.flatnonzero(own == 0)):
+                copies = self.tensor(inputs[rows]).expand(self.count, -1, -1)
+                results[rows] = self.forward(copies).mean(dim=0).cpu().numpy()
+        # Each network takes its own rows, which are padded to one length.
+        shares = [np.flatnonzero(members == 1 + place) for place in range(self.count)]
+        longest = max(map(len, shares)) * (self.count > 1)
+        padded = np.array([np.resize(share, longest) for share in shares])
+        for first in range(0, longest, _CHUNK):
+            rows = padded[:, first : first + _CHUNK]
+            outputs = self.forward(self.tensor(inputs[rows])).cpu().numpy()
+            for share, places, found in zip(shares, rows, outputs, strict=True):
+                if len(share):
+                    results[places] = found
         return results
 
     @torch.no_grad()

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -52,7 +53,9 @@ class Soap:
             level = gram.diagonal(dim1=1, dim2=2).mean(dim=1)[:, None, None] + 1e-30
             # Uneven, so that unused inputs leave no equal eigenvalues for the solver to fail on.
             jitter = torch.linspace(1e-5, 1e-4, gram.shape[1], device=gram.device).diag()
-            basis = torch.linalg.eigh(gram / level + jitter)[1].contiguous()
+            # NumPy's solver, since the result of torch's depends on its number of threads.
+            vectors = np.linalg.eigh((gram / level + jitter).cpu().numpy())[1]
+            basis = torch.from_numpy(vectors).to(gram.device)
             if place in self._bases:
                 self._means[place] = basis.mT @ (self._bases[place].float() @ self._means[place])
             self._bases[place] = basis.to(self._precision)

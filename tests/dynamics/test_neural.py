@@ -163,3 +163,15 @@ def test_an_exact_law_needs_no_torch():
         "assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_threads_change_no_answer_and_are_given_back():
+    usual, values = torch.get_num_threads(), []
+    try:
+        for count in (1, 2):
+            torch.set_num_threads(count)
+            values.append(Auto(effort=0.05).evaluate(physics(), lambda _: 1).value)
+            assert torch.get_num_threads() == count
+    finally:
+        torch.set_num_threads(usual)
+    assert values[0] == values[1]
