@@ -8,6 +8,7 @@ from torch import Tensor
 
 _MOMENTUM, _MEMORY = 0.9, 0.99
 _WIDEST = 600  # inputs, beyond which the rotation costs more than it saves
+_LONGEST_MOVE = 2.0
 _TRACKED, _REFRESHED = 4, 100  # updates between looks at the gradients, and between new bases
 
 
@@ -38,7 +39,8 @@ class Soap:
                 gradient = self._rotated(place, gradient.to(self._precision))
             mean = self._means[place].lerp_(gradient, 1 - _MOMENTUM)
             square = self._squares[place].lerp_(gradient * gradient, 1 - _MEMORY)
-            move = square.add(1e-24).rsqrt_().mul_(mean)
+            # A new basis can bring momentum to a direction that has had no gradient.
+            move = square.add(1e-24).rsqrt_().mul_(mean).clamp_(-_LONGEST_MOVE, _LONGEST_MOVE)
             if is_matrix:
                 move = (self._bases[place] @ move.to(self._precision)).float()
             if weights.shape[1] > 1:

@@ -65,3 +65,13 @@ def test_without_the_rotation_it_is_adamw():
         soap.step([theirs.grad], 0.01, 0.1)
         adam.step()
     np.testing.assert_allclose(ours, theirs.detach(), atol=1e-5)
+
+
+def test_inputs_that_are_constant_or_seldom_move_do_not_derail_training():
+    rng = np.random.default_rng(0)
+    x = np.zeros((5000, 60))
+    x[:, ::2] = rng.normal(size=(5000, 30))
+    x[:, :20] *= 20 * (rng.random((5000, 1)) < 0.002)
+    y = np.sin(x[:, 20:30:2])
+    fit = Columns(x, y, x[:, :0], np.zeros(0), [np.arange(5000)], DEEP, "cpu", 0)
+    assert np.abs(fit(x, np.zeros(5000, int))[0] - y).mean() < 0.08
