@@ -148,7 +148,7 @@ def time_collect(model):
     cases = {f"from an id, {count:,} episodes": (partial(str, ENV), count) for count in counts}
     cases["a gym.make instance, 1,000 episodes"] = partial(gym.make, ENV), 1000
     cases["under Monitor, 1,000 episodes"] = lambda: Monitor(gym.make(ENV)), 1000
-    cases["under ClipReward, 500 episodes"] = clipped, 500
+    cases["under ClipReward, from a factory, 500 episodes"] = lambda: clipped, 500
     runs = {"the predict loop": partial(predict_loop, model, ENV)}
     runs |= {name: partial(collected, make, model, count) for name, (make, count) in cases.items()}
     runs["that wrapped env alone, with no policy"] = partial(bare_loop, clipped)

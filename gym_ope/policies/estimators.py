@@ -1,6 +1,6 @@
 """A fitted scikit-learn classifier or regressor as a batched function."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from gymnasium.spaces import Box
@@ -13,6 +13,9 @@ from gym_ope.policies import validation
 from gym_ope.policies.distributions import Distribution
 from gym_ope.policies.distributions.discrete import choices
 from gym_ope.policies.features import NamedInputs, feature_matrix
+
+if TYPE_CHECKING:
+    from gym_ope.data.layout import Layout
 
 
 class EstimatorFunction(NamedInputs):
@@ -28,13 +31,17 @@ class EstimatorFunction(NamedInputs):
         self._estimator, self._space = estimator, action_space
         if hasattr(estimator, "feature_names_in_"):
             self.names = list(estimator.feature_names_in_)
+        self._codes: Array | None = None
         gives_probabilities = hasattr(estimator, "predict_proba")
         self._columns = self._class_columns() if gives_probabilities else None
 
     def __call__(self, observations: Batch) -> Array | Distribution:
         features = self._features(observations)
         if self._columns is None:
-            return np.asarray(self._estimator.predict(features))
+            actions = np.asarray(self._estimator.predict(features))
+            if self._codes is not None:
+                actions = self._codes[np.searchsorted(self._estimator.classes_, actions)]
+            return actions
         blocks = self._estimator.predict_proba(features)
         if not isinstance(blocks, list):
             blocks = [blocks]
@@ -42,6 +49,26 @@ class EstimatorFunction(NamedInputs):
         for table, columns, block in zip(tables, self._columns, blocks, strict=True):
             table[:, columns] = block
         return validation.from_probabilities(tables, self._space)
+
+    def reading(self, layout: "Layout", space: Space) -> Self:
+        """A classifier whose classes are the table's own action labels is read by those."""
+        twin, labels = super().reading(layout, space), layout.actions[0].labels or ()
+        classes = getattr(self._estimator, "classes_", None)
+        is_single = len(layout.actions) == 1 and isinstance(classes, np.ndarray)
+        if not is_single or classes is None or not set(classes.tolist()) <= set(labels):
+            return twin
+        codes = np.array([labels.index(each) for each in classes.tolist()])
+        if (
+            self.names is None
+            and np.isin(classes, range(len(labels))).all()
+            and any(codes != classes)
+        ):
+            raise PolicyError(
+                f"The classes {classes} may be the table's labels {list(labels)} or their numbers "
+                "from 0. Fit the classifier on the table's own columns, as a DataFrame."
+            )
+        twin._codes, twin._columns = codes, self._columns and [codes]
+        return twin
 
     def _features(self, observations: Batch) -> Any:
         if self.names is None:
