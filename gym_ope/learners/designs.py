@@ -52,7 +52,9 @@ def deep_design(n_rows: int, n_inputs: int, training: Training) -> Design:
 
 def value_design(n_rows: int, span: float, has_images: bool, training: Training) -> Design:
     """For a Q-function, whose values must also travel back over a `span` of steps."""
-    updates = training.effort * max(8 * np.sqrt(n_rows), 30 * min(span, 300)) / (1 + has_images)
+    updates = (
+        training.effort * max(800, 8 * np.sqrt(n_rows), 30 * min(span, 300)) / (1 + has_images)
+    )
     batch, rate = (64, 2e-3) if has_images else (1024, 1e-3) if n_rows >= 30_000 else (256, 2e-3)
     return Design("a network", 64, 4, batch, int(updates) + 1, rate, 0.02)
 

@@ -22,6 +22,7 @@ from gym_ope.learners.cross_fitting import FOLDS
 
 _PROBES = 500
 _TRUE_DRAWS = 6
+_FAR_REACHES, _UNLEARNED = 3, 0.1  # and the share of the process's slope that is error beyond those
 
 
 def is_random(atlas: Atlas, model: Dynamics) -> bool:
@@ -58,7 +59,7 @@ class EstimatedErrors:
         self._base = excess - copies * np.where(noise[:, None] > 0, explained, excess)
         self._slopes, self._reach = np.where(copies, own_slopes, slopes), reach * ~copies
         # An ensemble's errors are as many times its members' spread as they were on held-out rows.
-        self._ensembles = {}
+        self._ensembles, self._own_slopes = {}, own_slopes[:, 0]
         probes = atlas.logged.take(slice(None, None, len(atlas.rows) // (4 * _PROBES) + 1))
         for place, expert in enumerate(experts):
             if expert.is_ensemble:
@@ -74,6 +75,9 @@ class EstimatedErrors:
         errors: Array = self._base[sites] + self._slopes[sites] * beyond
         for place, (expert, factors) in self._ensembles.items():
             found = factors * _disagreement(self._atlas.metric, expert, query)
+            # Far from the log the members may agree, and all be wrong.
+            far = np.maximum(distances[:, None] - _FAR_REACHES * self._reach[sites, place], 0)
+            found += _UNLEARNED * self._own_slopes[sites] * far
             errors[:, place] = np.where(factors > 0, found, errors[:, place])
         return errors
 
