@@ -11,6 +11,7 @@ from gym_ope.dynamics.motion import Motion
 from gym_ope.dynamics.multitask import MOST_CHECKED, Networks, TrainingSet
 from gym_ope.dynamics.noise import random_share
 from gym_ope.dynamics.payoff import Given
+from gym_ope.inference.constants import SURPRISING
 from gym_ope.learners.cross_fitting import FOLDS, Examples, Inputs
 from gym_ope.learners.designs import deep_design, sparse_design
 
@@ -118,25 +119,28 @@ class NeuralDynamics(LearnedDynamics):
 def with_networks(simple: LearnedDynamics) -> NeuralDynamics:
     """Small networks come first. Deep ones follow where the error is not mostly noise.
 
-    Otherwise the small ones are trained again, without the columns that only distracted them,
-    and so with a lighter penalty.
+    Otherwise the small ones are trained again, without the columns that only distracted them.
     """
     changes, log = simple.motion.changes, simple.transitions.log
     logged, n_rows = TrainingSet(changes, ~changes.law.columns), log.data.n_steps
     design = sparse_design(n_rows, log.training)
-    relaxed = design._replace(lasso=design.lasso / 2)
     if not logged.columns.any():
-        return NeuralDynamics(simple, [Networks(logged, relaxed)])
-    model = NeuralDynamics(simple, [small := Networks(logged, design)])
+        return NeuralDynamics(simple, [Networks(logged, design._replace(lasso=design.lasso / 2))])
+    small = Networks(logged, design)
     examples, residuals = changes.examples, simple.motion.residuals
     left = examples.targets - small(examples.inputs, examples.held_out_members).mean(changes)
     gains = (_typical(left) / _typical(residuals))[logged.numbers]
     if (gains < _FAR_BETTER).any() or leaves_own_error(simple.motion):
         deep = Networks(logged, deep_design(n_rows, logged.inputs.shape[1], log.training))
         return NeuralDynamics(simple, [small, deep])
-    if ((helped := model.choices == 1) != logged.columns).any():
-        return NeuralDynamics(simple, [Networks(TrainingSet(changes, helped), relaxed)])
-    return model
+    # Even an overfitted network has found something where it departs the way that the data do.
+    products, entries = residuals * (residuals - left), simple.coordinates.entries
+    ridge_noise = logged.inputs.shape[1] * residuals.var(axis=0)
+    finds = products.sum(axis=0) - ridge_noise > SURPRISING * np.sqrt((products**2).sum(axis=0))
+    helped = logged.columns & np.isin(entries, entries[finds])
+    if (helped == logged.columns).all():
+        return NeuralDynamics(simple, [small])
+    return NeuralDynamics(simple, [Networks(TrainingSet(changes, helped), design)])
 
 
 def leaves_own_error(motion: Motion) -> bool:

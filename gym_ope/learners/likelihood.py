@@ -48,6 +48,8 @@ class Columns:
         priors = np.where(self._same @ self._is_binary, logit(shares), np.log(shares))
         networks.levels.data[:, 0, 2 * width :] = networks.tensor(priors)
         x, y = networks.tensor(inputs), networks.tensor(np.hstack([numbers, flags]))
+        count = inputs.shape[1] - bool(n_items)
+        networks.input_sizes[:count, 0] = x[:, :count].std(dim=0, correction=0).clamp(0.05, 1)
 
         def loss() -> Tensor:
             rows = networks.batches(pools)

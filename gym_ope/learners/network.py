@@ -69,6 +69,7 @@ class Ensemble:
         hidden = (part for layer in self._hidden for part in layer)
         seeing = [*(weights for weights, _ in self._filters), *self._summary, *self._traits]
         self._weights = [*self._first, *hidden, *seeing, self._last, self._linear, self.levels]
+        self.input_sizes = self.tensor(np.ones((n_inputs, 1)))
         self._precision = _precision(self.device.type) if width > _NARROW else torch.float32
 
     def tensor(self, values: Array) -> Tensor:
@@ -155,10 +156,14 @@ class Ensemble:
 
     @torch.no_grad()
     def _penalise(self, gradients: Sequence[Tensor], lasso: float) -> None:
-        """Each input's weights as a group, and each linear weight alone."""
+        """Each input's weights as a group, and each linear weight alone.
+
+        A rare flag has little gradient, and its linear weight is penalised as little.
+        """
         first, linear = self._first[0], self._linear
-        gradients[0].addcdiv_(first, first.norm(dim=2, keepdim=True).add_(1e-3), value=lasso)
-        gradients[-2].addcdiv_(linear, linear.abs().add_(1e-3), value=lasso)
+        sizes = first.norm(dim=2, keepdim=True).add_(1e-3), linear.abs().add_(1e-3)
+        gradients[0].addcdiv_(first, sizes[0], value=lasso)
+        gradients[-2].addcdiv_(linear * self.input_sizes, sizes[1], value=lasso)
 
 
 def checked_device(name: str) -> torch.device:
