@@ -15,6 +15,7 @@ from gym_ope.dynamics.neighbours import TREE_DIMENSIONS
 from gym_ope.dynamics.neural import leaves_own_error, with_networks
 from gym_ope.dynamics.replay import Replay, replay, step_error
 from gym_ope.dynamics.stitching import Nearest
+from gym_ope.dynamics.transitions import MOST_ROWS
 from gym_ope.learners import bases
 from gym_ope.learners.cross_fitting import Examples
 from gym_ope.learners.ridge import Basis, ridge
@@ -69,20 +70,22 @@ class _Search:
         elif transitions.coordinates.is_reduced:
             if any(leaf.ndim > 2 for leaf in leaves(transitions.log.data.observations)):
                 self._enter(Nearest(transitions))  # Real images may beat drawn ones.
-        elif leaves_own_error(simple.motion):
-            needs_more = n_variables > TREE_DIMENSIONS or not self._kriging_wins(smooth.motion)
+        else:
+            needs_more |= leaves_own_error(simple.motion)
+            if n_variables <= TREE_DIMENSIONS and self._kriging_suffices(smooth.motion):
+                needs_more = False
         if needs_more and transitions.log.data.n_steps >= _ROWS_FOR_NETWORKS:
             self._enter(with_networks(simple))
             # It holds the simple model, and so need not beat that by a margin.
             self._entries.insert(0, self._entries.pop())
 
-    def _kriging_wins(self, smooth: Motion) -> bool:
-        """It takes a tenth of the networks' time, so they follow only when effort is asked for."""
+    def _kriging_suffices(self, smooth: Motion) -> bool:
+        """If it wins, networks follow only with more effort, or more rows than it can use."""
         local = partial(kriging, metric=bending_metric(self._examples, smooth.predictor))
         model = self._try(Family("local kriging", local, is_slow=True, interpolates=True))
-        return (
-            model is self.ranked()[0].model and self._changes.transitions.log.training.effort <= 1
-        )
+        log = self._changes.transitions.log
+        is_modest = log.training.effort <= 1 and log.data.n_steps <= 2 * MOST_ROWS
+        return is_modest and model is self.ranked()[0].model
 
     def _try_polynomials(self) -> None:
         for name, basis in self._polynomials():
