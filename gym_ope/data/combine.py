@@ -19,6 +19,9 @@ OPTIONAL = {
     "behaviour_probabilities": np.nan,
     "reference_log_propensities": np.nan,
     "masks": True,
+    "clusters": "",
+    "times": np.nan,
+    "rewards_known": True,
 }
 # What logs must share to be parts of one log.
 IDENTITY = ("observation_space", "action_space", "horizon", "env_id", "layout")

@@ -40,6 +40,12 @@ class Episodes:
     # logged action is known to be that policy's own draw.
     reference_log_propensities: Array | None = None
     masks: Array | None = None
+    # Each row's cluster, such as its hospital, as an integer or text. An episode has one.
+    clusters: Array | None = None
+    # Each row's time in seconds, where its table had dates.
+    times: Array | None = None
+    # False where an episode's outcome was not recorded. Its reward there reads 0.
+    rewards_known: Array | None = None
     infos: Mapping[str, Array] = field(default_factory=dict)
     env_id: str | None = None
     # The least and greatest reward that one step can pay, where the env or the user says.

@@ -13,10 +13,14 @@ from gym_ope.batches import Array, Batch, Space, leaf_spaces, leaves
 
 @dataclass(frozen=True)
 class Column:
-    """One column of a table. With `labels`, a value is stored as its position among them."""
+    """One column of a table. With `labels`, a value is stored as its position among them.
+
+    With `gaps_in`, it counts the steps for which the column of that name has been missing.
+    """
 
     name: str
     labels: tuple[Any, ...] | None = None
+    gaps_in: str | None = None
 
     def decode(self, values: Array) -> Array:
         if self.labels is None:
