@@ -14,10 +14,12 @@ if TYPE_CHECKING:
     from gym_ope.errors import PolicyError as PolicyError
     from gym_ope.evaluators import compare as compare
     from gym_ope.evaluators import evaluate as evaluate
+    from gym_ope.evaluators import plan_logging as plan_logging
     from gym_ope.evaluators import return_distribution as return_distribution
     from gym_ope.evaluators import sensitivity as sensitivity
     from gym_ope.inference import Estimate as Estimate
     from gym_ope.inference.comparison import Comparison as Comparison
+    from gym_ope.nuisance.behaviour_policy import behaviour_policy as behaviour_policy
     from gym_ope.policies import Policy as Policy
     from gym_ope.policies import as_policy as as_policy
     from gym_ope.policies import check_policy as check_policy
@@ -34,6 +36,8 @@ _HOMES = {
     "PolicyError": "errors",
     "compare": "evaluators",
     "evaluate": "evaluators",
+    "behaviour_policy": "nuisance.behaviour_policy",
+    "plan_logging": "evaluators",
     "return_distribution": "evaluators",
     "sensitivity": "evaluators",
     "Comparison": "inference.comparison",

@@ -77,6 +77,25 @@ def read_only(array: Array) -> Array:
     return view
 
 
+def read_entries(batch: Batch, entries: Sequence[int] | Array) -> Array:
+    """(N, K) floats. Entries number the scalars of a row, in the order of `leaves`."""
+    columns = _columns(batch)
+    picked = np.array([columns[entry] for entry in entries], float)
+    return picked.reshape(len(entries), len(columns[0])).T
+
+
+def with_entries(batch: Batch, entries: Sequence[int] | Array, values: Array) -> Batch:
+    copied = map_leaves(lambda leaf: np.array(leaf, order="C"), batch)
+    columns = _columns(copied)
+    for entry, column in zip(entries, values.T, strict=True):
+        columns[entry][:] = column
+    return copied
+
+
+def _columns(batch: Batch) -> list[Array]:
+    return [column for leaf in leaves(batch) for column in leaf.reshape(len(leaf), -1).T]
+
+
 def is_finite_space(space: Space) -> bool:
     """Whether `space` is made only of categories, so that its elements recur."""
     finite = (gym.spaces.Discrete, gym.spaces.MultiDiscrete, gym.spaces.MultiBinary)
@@ -92,7 +111,7 @@ def distinct_rows(batch: Batch) -> tuple[Array, Array]:
     n_rows = count_rows(batch)
     if n_rows == 0:
         return np.zeros(0, np.int64), np.zeros(0, np.int64)
-    columns = (column for leaf in leaves(batch) for column in leaf.reshape(n_rows, -1).T)
+    columns = iter(_columns(batch))
     codes, count = _renumber(next(columns))
     for column in columns:
         digits, base = _renumber(column)

@@ -6,24 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gym_ope.nuisance.log import Fits
 from gym_ope.batches import Array, Batch, take
+from gym_ope.dynamics.transitions import Query as Query
 from gym_ope.dynamics.transitions import Transitions
-
-
-class Query(NamedTuple):
-    """A batch of decisions. `members` picks a refit for each row; None is the fit on all rows."""
-
-    observations: Batch
-    actions: Array
-    steps: Array
-    members: Array | None = None
-
-    def take(self, rows: Array | slice) -> "Query":
-        return Query(*take(tuple(self), rows))
-
-    @property
-    def fits(self) -> Array:
-        return np.zeros(len(self.steps), np.int64) if self.members is None else self.members
 
 
 class Outcome(NamedTuple):
@@ -41,7 +27,7 @@ class Deviations(NamedTuple):
     rewards: Array
 
 
-class Dynamics(ABC):
+class Dynamics(Fits, ABC):
     """A batched model of one step. `name` says what it is, in a few words."""
 
     name: str
@@ -84,8 +70,7 @@ class Dynamics(ABC):
 
     def held_out(self, rows: Array) -> Query:
         """These logged rows, each put to a refit that has not seen its episode."""
-        data, members = self.transitions.log.data, self.transitions.held_out_members[rows]
-        return Query(take(data.observations, rows), data.actions[rows], data.steps[rows], members)
+        return self.transitions.logged(rows)._replace(members=self.transitions.held_out_members[rows])
 
     @cached_property
     def residuals(self) -> Deviations:

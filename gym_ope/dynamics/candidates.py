@@ -38,8 +38,8 @@ def sample_rows(
 
 def examples_at(transitions: Transitions, rows: Array, weights: Array, values: Array) -> Examples:
     ended = transitions.log.data.terminated[rows]
-    inputs = widened(transitions.before(rows), transitions.after(rows), ended)
-    examples = transitions.examples(rows, inputs, values[rows, None].astype(float))
+    inputs = widened(transitions.hinted(rows), transitions.after(rows), ended)
+    examples = transitions.examples(rows, inputs, values[rows].reshape(len(rows), -1).astype(float))
     return examples._replace(weights=weights / weights.mean())
 
 
@@ -47,4 +47,4 @@ def widened(inputs: Inputs, after: Array, ended: Array | float) -> Inputs:
     states = np.empty((len(after), 2 * after.shape[1] + 1))
     states[:, : after.shape[1]], states[:, after.shape[1] : -1] = inputs.states, after
     states[:, -1] = ended
-    return Inputs(states, inputs.actions, inputs.cells)
+    return inputs._replace(states=states)

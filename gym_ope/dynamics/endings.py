@@ -35,7 +35,7 @@ class Ending:
             """An episode ends once, so one that lingers near an ending cannot outvote the rest."""
             return float(np.bincount(data.episodes[self.rows], errors).clip(max=most).sum())
 
-        self.fit = best(examples, _families(examples, views(transitions)), 0.04, total)
+        (self.fit,) = best(examples, _families(examples, views(transitions)), 0.04, total)
 
 
 def _families(examples: Examples, by_name: dict[str, Array]) -> Iterator[Candidate]:

@@ -1,7 +1,6 @@
 """How far rollouts stray from the logged states and actions, and what that leaves unknown."""
 
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -17,13 +16,6 @@ from gym_ope.nuisance.log import Log
 _PROBES = 2000
 _MOST_ROWS = 200_000
 _MOST_STEPS, _FEWEST_ROLLOUTS = 40_000, 200
-
-
-class Extrapolation(NamedTuple):
-    """`distance` is the rollouts' mean distance from the log, as a multiple of a held-out row's."""
-
-    distance: float
-    bound: Bound
 
 
 class SupportDistance:
@@ -65,51 +57,62 @@ class SupportDistance:
         )
 
 
-def extrapolation(
-    log: Log, support: SupportDistance, trajectories: Dataset, error: float
-) -> Extrapolation:
-    """Doubt about a rollout grows with the square of the furthest that it has been from the data.
+class Extrapolation:
+    """How far some of the `trajectories` have been from the data, at each step.
 
-    It first opens the rest of its return to about the logged ones, with one more reward of any
-    declared size, and at twice the distance to all that is possible. As the model's held-out
-    `error` vanishes, an episode may still end before its rollout, but no longer outlasts it.
+    `distance` is their mean distance from the log, as a multiple of a held-out row's.
     """
-    count = max(int(_MOST_STEPS / trajectories.lengths.mean()) + 1, _FEWEST_ROLLOUTS)
-    some = trajectories[some_rows(len(trajectories), count, log.rng("extrapolation"))]
-    stride = max(round(some.n_steps / _MOST_STEPS * (8 if support.is_wide else 1)), 1)
-    rows = np.flatnonzero((some.lengths[some.episodes] - 1 - some.steps) % stride == 0)
-    distances, beyond = support(some, rows)
-    furthest, rewards = np.zeros((2, len(some), some.lengths.max()))
-    furthest[some.episodes[rows], some.steps[rows]] = beyond
-    rewards[some.episodes, some.steps] = some.rewards
-    furthest = np.maximum.accumulate(furthest, axis=1)
-    discounts = log.discounts[: furthest.shape[1]]
-    to_come = np.cumsum((discounts * rewards)[:, ::-1], axis=1)[:, ::-1]
 
-    def at_stake(doubt: Array, bounds: ReturnRange, unseen: tuple[float, float]) -> Array:
-        fresh = np.diff(doubt, axis=1, prepend=0.0)
-        low = discounts * (bounds.low[: len(discounts)] - unseen[0])
-        high = discounts * (bounds.high[: len(discounts)] + unseen[1])
-        if (trust := 1 - error / NOTICEABLE_MASS) > 0 and np.isfinite(bounds.possible).all():
-            left = trust * np.r_[log.discounts, 0][some.lengths, None]
-            low = low - left * np.minimum(bounds.low[some.lengths, None], 0)
-            high = high - left * np.maximum(bounds.high[some.lengths, None], 0)
-        gaps = (np.maximum(gap, 0) for gap in (to_come - low, high - to_come))
-        return np.array([(fresh * np.where(fresh > 0, gap, 0)).sum(axis=1).mean() for gap in gaps])
+    def __init__(self, log: Log, support: SupportDistance, trajectories: Dataset) -> None:
+        count = max(int(_MOST_STEPS / trajectories.lengths.mean()) + 1, _FEWEST_ROLLOUTS)
+        self.chosen = some_rows(len(trajectories), count, log.rng("extrapolation"))
+        self._rows = np.isin(trajectories.episodes, self.chosen)
+        some = trajectories[self.chosen]
+        stride = max(round(some.n_steps / _MOST_STEPS * (8 if support.is_wide else 1)), 1)
+        rows = np.flatnonzero((some.lengths[some.episodes] - 1 - some.steps) % stride == 0)
+        distances, beyond = support(some, rows)
+        furthest = np.zeros((len(some), some.lengths.max()))
+        furthest[some.episodes[rows], some.steps[rows]] = beyond
+        self._furthest = np.maximum.accumulate(furthest, axis=1)
+        self._cells, self._lengths = (some.episodes, some.steps), some.lengths
+        self.distance = float(distances.mean() / max(support.typical, 1e-9))
+        self._doubt = np.minimum(self._furthest, 1) ** 2
+        # A rollout that leaves late counts for as much as discounting leaves to it.
+        self.masses = np.diff(self._doubt, axis=1, prepend=0.0) @ log.discounts[: furthest.shape[1]]
 
-    doubt = np.minimum(furthest, 1) ** 2
-    near = at_stake(doubt, _seen_returns(log), log.returns.unseen)
-    below, above = np.maximum(near, at_stake(np.clip(furthest - 1, 0, 1), log.returns, (0, 0)))
-    # A rollout that leaves late counts for as much as discounting leaves to it.
-    mass = float((np.diff(doubt, axis=1, prepend=0.0) @ discounts).mean())
-    distance = float(distances.mean() / max(support.typical, 1e-9))
-    return Extrapolation(distance, Bound(float(below), float(above), mass))
+    def bound(self, log: Log, simulated_rewards: Array, error: float) -> Bound:
+        """Doubt about a rollout grows with the square of the furthest that it has been.
+
+        It first opens the rest of its return to about the logged ones, with one more reward of any
+        declared size, and at twice the distance to all that is possible. As the model's held-out
+        `error` vanishes, an episode may still end before its rollout, but no longer outlasts it.
+        """
+        rewards, lengths = np.zeros_like(self._furthest), self._lengths
+        rewards[self._cells] = simulated_rewards[self._rows]
+        discounts = log.discounts[: rewards.shape[1]]
+        to_come = np.cumsum((discounts * rewards)[:, ::-1], axis=1)[:, ::-1]
+
+        def at_stake(doubt: Array, bounds: ReturnRange, unseen: tuple[float, float]) -> Array:
+            fresh = np.diff(doubt, axis=1, prepend=0.0)
+            low = discounts * (bounds.low[: len(discounts)] - unseen[0])
+            high = discounts * (bounds.high[: len(discounts)] + unseen[1])
+            if (trust := 1 - error / NOTICEABLE_MASS) > 0 and np.isfinite(bounds.possible).all():
+                left = trust * np.r_[log.discounts, 0][lengths, None]
+                low = low - left * np.minimum(bounds.low[lengths, None], 0)
+                high = high - left * np.maximum(bounds.high[lengths, None], 0)
+            gaps = (np.maximum(gap, 0) for gap in (to_come - low, high - to_come))
+            return np.array([(fresh * np.where(fresh > 0, x, 0)).sum(axis=1).mean() for x in gaps])
+
+        near = at_stake(self._doubt, log.shared(_seen_returns), log.returns.unseen)
+        far = at_stake(np.clip(self._furthest - 1, 0, 1), log.returns, (0, 0))
+        below, above = np.maximum(near, far).tolist()
+        return Bound(below, above, float(self.masses.mean()))
 
 
 def _seen_returns(log: Log) -> ReturnRange:
     """The range of the logged returns from each step or a later one, made twice as wide."""
     data, allowed = log.data, log.logged_returns
-    if len(log.unfinished):
+    if len(log.unfinished) and log.span is None:
         return allowed
     low, high = np.zeros((2, data.horizon + 1))
     np.minimum.at(low, data.steps, to_come := returns_to_go(data, log.gamma))

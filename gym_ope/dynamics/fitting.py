@@ -6,6 +6,8 @@ from typing import Any
 
 from gymnasium.spaces import Discrete
 
+from gym_ope.dynamics.hints import Hints, TableWithPrior
+from gym_ope.dynamics.replay import replay
 from gym_ope.dynamics.base import Dynamics
 from gym_ope.dynamics.extrapolation import SupportDistance
 from gym_ope.dynamics.functions import FunctionDynamics
@@ -31,7 +33,19 @@ class Models:
     def __init__(self, log: Log) -> None:
         self.transitions = Transitions(log)
         self.rules = Rules(self.transitions)
-        self._fitted: dict[Hashable, tuple[Any, Dynamics]] = {}
+        self._fitted: dict[Hashable, Any] = {}
+        self._borrowed = log.borrowed
+        self.hints: Hints | None = None
+        self.simulator: FunctionDynamics | None = None
+        knowledge = log.knowledge
+        if (base := getattr(log, "base", None)) is not None:  # Its observations hold a history too.
+            if hints := models_of(base).hints:
+                self.hints = hints
+                self.transitions.hints = lambda q: hints(q._replace(observations=q.observations[0]))
+        elif knowledge.simulator is not None or knowledge.exogenous is not None:
+            if knowledge.simulator is not None:
+                self.simulator = FunctionDynamics(self.transitions, knowledge.simulator, self.rules.given)
+            self.hints = self.transitions.hints = Hints(self.transitions, self.simulator)
 
     @cached_property
     def changes(self) -> Changes:
@@ -40,6 +54,9 @@ class Models:
     @cached_property
     def ranked(self) -> list[Ranked]:
         """The families that "auto" tries where states do not recur, the best first."""
+        if (regressor := self.transitions.log.knowledge.regressor) is not None:
+            model = self._own(regressor)
+            return [Ranked(model, replayed := replay(model), replayed.error)]
         return rank(self.changes, self.rules)
 
     @cached_property
@@ -54,6 +71,7 @@ class Models:
         """The diagnostics of the search among families."""
         model, replayed, _ = self.ranked[0]
         why = f"the best of {len(self.ranked)} families" if len(self.ranked) > 1 else "exact"
+        why = why if self.transitions.log.knowledge.regressor is None else "checked"
         method = f"dynamics: {model.name}, {why} on held-out episodes (error {replayed.error:.2g})"
         if isinstance(model, LearnedDynamics):
             method += f"; {model.payoff_name}"
@@ -62,16 +80,21 @@ class Models:
 
     def fit(self, model: Any) -> Dynamics:
         # A model may be unhashable. It is kept, so that no other can take its id.
-        key = model if isinstance(model, str) else id(model)
-        if key not in self._fitted:
-            fit = self._named if isinstance(model, str) else self._own
-            self._fitted[key] = model, fit(model)
-        return self._fitted[key][1]
+        is_named = isinstance(model, str)
+        key, kept = (model, self._fitted) if is_named else (id(model), self._borrowed)
+        if (self, key) not in kept:
+            kept[self, key] = model, (self._named if is_named else self._own)(model)
+        fitted: Dynamics = kept[self, key][1]
+        return fitted
 
     def _named(self, name: str) -> Dynamics:
         log = self.transitions.log
         if name == "auto":
-            return self.fit("tabular") if is_finite(log) else self.ranked[0].model
+            if not is_finite(log):
+                return self.ranked[0].model
+            if self.simulator is not None:
+                return TableWithPrior(Tabular(self.transitions), self.simulator)
+            return self.fit("tabular")
         if (
             name == "nearest"
             and isinstance(log.data.observation_space, Discrete)
@@ -119,4 +142,4 @@ def fit_dynamics(log: Log, model: Any = "auto") -> Dynamics:
 
 def is_finite(log: Log) -> bool:
     listed = count_actions(log.data.action_space) is not None
-    return listed and log.states is not None
+    return listed and log.states is not None and not log.knowledge.needs_regression

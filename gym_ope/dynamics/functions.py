@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ _CONTRACT = (
     "(next_observations, rewards, terminated). It may leave out terminated, or both."
 )
 _PROBE_ROWS = 7
+_DRAWS = 32
 
 
 class FunctionDynamics(Dynamics):
@@ -45,16 +47,35 @@ class FunctionDynamics(Dynamics):
         observations, rewards, chances = self._outcome(query, rng)
         return Outcome(observations, rewards, rng.random(len(chances)) < chances)
 
+    def means(self, query: Query) -> Array:
+        """The mean of some draws of what the function itself gives, with the state encoded."""
+        count, draws = len(query.steps), self._draws
+        successors, *others = self._parts(query.take(np.arange(count).repeat(draws)), None)
+        answers = np.column_stack([self.coordinates.encode(successors), *others])
+        return np.asarray(answers.reshape(count, draws, -1).mean(axis=1))
+
+    @cached_property
+    def _draws(self) -> int:
+        log = self.transitions.log
+        probe, rng = self.held_out(self.transitions.rows[:256]), log.rng("function")
+        if _same(*(leaves(tuple(self._parts(probe, rng))) for _ in range(2))):
+            return 1
+        return _DRAWS if self._call == self._on_batch else _DRAWS // 8
+
     def _outcome(self, query: Query, rng: np.random.Generator | None) -> Outcome:
+        parts = self._parts(query, rng)
+        if len(parts) < 3:
+            parts += self._learned(query, parts[0], rng)[len(parts) - 1 :]
+        return Outcome(*parts)
+
+    def _parts(self, query: Query, rng: np.random.Generator | None) -> list[Any]:
         parts = self._call(query, rng or self.transitions.log.rng("function"))
         if not all(np.isfinite(leaf).all() for leaf in leaves(tuple(parts))):
             raise ValueError(
                 f"The model, {self.name}, returned NaN or infinity at step {query.steps.min()}. "
                 "Make it finite wherever the policy may go, for instance by clipping its states."
             )
-        if len(parts) < 3:
-            parts += self._learned(query, parts[0], rng)[len(parts) - 1 :]
-        return Outcome(*parts)
+        return parts
 
     def _probe(self) -> Query:
         log = self.transitions.log

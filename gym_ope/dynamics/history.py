@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 from gymnasium import spaces
 
+from gym_ope.dynamics.gaps import with_estimates
 from gym_ope.batches import Array, Batch, take
 from gym_ope.data import Dataset
 from gym_ope.dynamics.base import Dynamics, Outcome, Query
@@ -73,7 +74,7 @@ class HistoryLog(Log):
     """The `base` log with observations (observation, history)."""
 
     def __init__(self, base: Log, history: History) -> None:
-        self.base, self.history, data = base, history, base.data
+        data = base.data
         later = np.zeros((data.n_steps, history.width))
         earlier = later.copy()
         for step in range(data.lengths.max()):
@@ -89,9 +90,8 @@ class HistoryLog(Log):
             next_observations=(data.next_observations, later),
             observation_space=spaces.Tuple((data.observation_space, space)),
         )
-        super().__init__(widened, base.gamma)
-        self.seed, self.returns, self.states = base.seed, base.returns, None
-        self.training = base.training
+        vars(self).update(vars(base.afresh(widened)))
+        self.base, self.history, self.states = base, history, None
 
 
 def with_history(problem: Problem, traces: Mapping[str, int]) -> Problem | None:
@@ -99,9 +99,24 @@ def with_history(problem: Problem, traces: Mapping[str, int]) -> Problem | None:
     log = problem.log.shared(_history_log, *traces.items())
     if log is None:
         return None
-    posed, context = Problem(log, _Forgetful(problem.policy)), problem.context
+    posed, context = Problem(log, _WithoutHistory(problem.policy)), problem.context
     posed.context = replace(context, observations=log.points)
     return posed
+
+
+def posed_like(posed: Problem, problem: Problem) -> Problem:
+    """Another policy's `problem`, in the view of the log that `posed` has."""
+    problem = with_estimates(problem) if posed.log.gaps else problem
+    if not isinstance(posed.log, HistoryLog):
+        return problem
+    return with_history(problem, posed.log.history.traces) or problem
+
+
+def as_logged(trajectories: Dataset, posed: Log, like: Dataset) -> Dataset:
+    """Episodes that were simulated in a view of a log, as the log itself would show them."""
+    infos = {key: part for key, part in trajectories.infos.items() if key not in ("step", "row")}
+    plain = without_history(replace(trajectories, infos=infos), like)
+    return posed.gaps.recorded(plain) if posed.gaps else plain
 
 
 def without_history(trajectories: Dataset, like: Dataset) -> Dataset:
@@ -141,7 +156,7 @@ class _TableWithHistory(Dynamics):
     def __init__(self, log: HistoryLog) -> None:
         super().__init__(models_of(log).transitions)
         self._history, self._rules = log.history, models_of(log).rules
-        self._table = models_of(log.base).fit("tabular")
+        self._table = models_of(log.base).fit("auto")
         self.name = f"{self._table.name}; {self._rules.usual.named()}"
 
     def predict(self, query: Query) -> Outcome:
@@ -158,7 +173,7 @@ class _TableWithHistory(Dynamics):
 
 
 def history_model(log: HistoryLog, model: object = "auto") -> Dynamics:
-    if model == "auto" and is_finite(log.base):
+    if model == "auto" and is_finite(log.base) and log.knowledge.exogenous is None:
         return _TableWithHistory(log)
     return Remembering(log, models_of(log).fit(model))
 
@@ -170,7 +185,7 @@ def _history_log(log: Log, *traces: tuple[str, int]) -> HistoryLog | None:
     return HistoryLog(log, history) if history.width <= WIDEST_HISTORY else None
 
 
-class _Forgetful(Policy):
+class _WithoutHistory(Policy):
     """A policy in a `HistoryLog`, which is shown the observation alone."""
 
     def __init__(self, policy: Policy) -> None:

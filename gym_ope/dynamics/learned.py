@@ -48,9 +48,8 @@ class Rules:
         self, query: Query, after: Batch, rng: np.random.Generator | None
     ) -> tuple[Array, Array]:
         """The same, from observations."""
-        encode = self._transitions.coordinates.encode
-        inputs = self._transitions.inputs(encode(query.observations), query.actions)
-        return self(query, inputs, encode(after), rng)
+        transitions = self._transitions
+        return self(query, transitions.asked(query), transitions.coordinates.encode(after), rng)
 
 
 class Forecast(NamedTuple):
@@ -76,6 +75,7 @@ class LearnedDynamics(Dynamics):
         self.motion, self.rules = motion, rules
         self.name, self.is_slow = motion.family.name, motion.family.is_slow
         self.is_drawn = self.coordinates.is_reduced
+        self.is_slow |= self.transitions.log.knowledge.simulator is not None
 
     def predict(self, query: Query) -> Outcome:
         return self._outcome(query, None)
@@ -84,7 +84,7 @@ class LearnedDynamics(Dynamics):
         return self._outcome(query, rng)
 
     def mean_states(self, query: Query) -> Array:
-        inputs, changes = self._inputs(query), self.motion.changes
+        inputs, changes = self.transitions.asked(query), self.motion.changes
         return changes.apply(inputs.states, self.step(inputs, query.fits).mean(changes)[None])
 
     def step(self, inputs: Inputs, members: Array) -> Forecast:
@@ -101,11 +101,11 @@ class LearnedDynamics(Dynamics):
         if motion.family.interpolates:
             return Noise(examples.inputs, np.zeros((1, 1)))
         step = self.step(examples.inputs, examples.held_out_members)
-        residuals = (examples.targets - step.changes) / step.deviations
+        residuals = motion.changes.misses(step.changes) / step.deviations
         for column in [] if step.stays is None else np.flatnonzero(step.stays.any(axis=0)):
             moved = np.abs(examples.targets[:, column] - motion.changes.none[column]) > 1e-9
             residuals[~moved, column] = np.resize(residuals[moved, column], (~moved).sum())
-        shares = self.noise_shares(examples, examples.targets - step.mean(motion.changes))
+        shares = self.noise_shares(examples, motion.changes.misses(step.mean(motion.changes)))
         return Noise(
             examples.inputs, shares * coordinates.numeric * ~coordinates.binary * residuals
         )
@@ -113,17 +113,19 @@ class LearnedDynamics(Dynamics):
     def noise_shares(self, examples: Examples, residuals: Array) -> Array:
         return random_share(examples, residuals)
 
-    def _inputs(self, query: Query) -> Inputs:
-        return self.transitions.inputs(self.coordinates.encode(query.observations), query.actions)
-
     def _outcome(self, query: Query, rng: np.random.Generator | None) -> Outcome:
-        coordinates, inputs, changes = self.coordinates, self._inputs(query), self.motion.changes
+        coordinates, inputs, changes = self.coordinates, self.transitions.asked(query), self.motion.changes
         step = self.step(inputs, query.fits)
         noise = 0.0 if rng is None else step.deviations * self.noise(inputs, rng, changes.n_draws)
+        if changes.gaps:  # What is not measured brings no news.
+            counts, has_news = changes.gaps.after(query, rng)
+            noise = noise * has_news
         after = changes.apply(inputs.states, step.changes[None] + noise)
         if step.stays is not None:
             draws = 0.5 if rng is None else rng.random(after.shape)
             after = np.where(draws < step.stays, inputs.states, after)
+        if changes.gaps:
+            after[:, changes.gaps.counts] = counts
         observations = coordinates.decode(after, rng)
         if not coordinates.is_reduced:
             after = coordinates.encode(observations)

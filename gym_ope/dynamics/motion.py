@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gym_ope.dynamics.gaps import GapColumns
 from gym_ope.batches import Array
 from gym_ope.dynamics.transitions import MOST_ROWS, Transitions
 from gym_ope.errors import LogError
@@ -55,19 +56,24 @@ class Changes:
             if transitions.log.data.lengths.max() > 1:
                 raise LogError("These episodes show no next observation. Fit on longer ones.")
             self.rows = transitions.rows
-        inputs, self.after = transitions.before(self.rows), transitions.after(self.rows)
+        inputs, self.after = transitions.hinted(self.rows), transitions.after(self.rows)
+        self.gaps = transitions.log.gaps and GapColumns(transitions)
+        if self.gaps:  # They have a model of their own.
+            self.after[:, self.gaps.counts] = inputs.states[:, self.gaps.counts]
         changes = self.after - inputs.states
         deviation = changes.std(axis=0)
         self.scale = np.where(deviation > 1e-9, deviation, 1e-9)
         self.centre = changes.mean(axis=0)
         self.none = -self.centre / self.scale
-        targets = self.scaled(inputs.states, self.after)
+        targets = self._actual = self.scaled(inputs.states, self.after)
+        if self.gaps:
+            targets = self.scaled(inputs.states, self.gaps.unbiased(self.rows, self.after))
         self.examples = transitions.examples(self.rows, inputs, targets)
         self._walls = _walls(inputs.states, self.after)
         self._state_limits = _padded(np.vstack([inputs.states, self.after]), 3.0)
         for side, column, place in self._walls:
             self._state_limits[side][column] = place
-        self._change_limits = _padded(self.examples.targets, 1.0)
+        self._change_limits = _padded(self._actual, 1.0)
         self._circles = _circles(self.after, transitions)
 
     @cached_property
@@ -76,6 +82,14 @@ class Changes:
 
     def scaled(self, states: Array, after: Array) -> Array:
         return np.asarray((after - states - self.centre) / self.scale)
+
+    def misses(self, guesses: Array) -> Array:
+        """The examples' scaled changes less these. Where one was not measured, another's."""
+        misses = self._actual - guesses
+        if self.gaps:
+            for column, known in zip(self.gaps.values, self.gaps.measured(self.rows).T, strict=True):
+                misses[~known, column] = np.resize(misses[known, column], (~known).sum())
+        return np.asarray(misses)
 
     @property
     def n_draws(self) -> int:
@@ -116,8 +130,7 @@ class Motion:
     @cached_property
     def residuals(self) -> Array:
         """Held-out errors of the scaled changes."""
-        examples = self.changes.examples
-        return np.asarray(examples.targets - held_out(self.predictor, examples))
+        return self.changes.misses(held_out(self.predictor, self.changes.examples))
 
 
 def _clip(values: Array, low: Array, high: Array) -> Array:

@@ -13,7 +13,6 @@ from gym_ope.learners.cross_fitting import FOLDS, Inputs
 from gym_ope.learners.designs import Design
 
 MOST_CHECKED = 100_000
-_FURTHEST = 20  # standard deviations
 _OFTEN = 0.05  # the share of steps on which a sticky column does not change
 _FEW_REWARDS = 8  # distinct values, which are then categories
 
@@ -56,16 +55,18 @@ class TrainingSet:
 
     def features(self, inputs: Inputs) -> Array:
         ranks = inputs.states @ self.transitions.coordinates.ranks
-        parts = [inputs.states, inputs.actions, ranks, inputs.actions @ self._traits]
-        columns = np.hstack(parts, dtype=np.float32).clip(-_FURTHEST, _FURTHEST)
+        parts = [inputs.given(), inputs.actions, ranks, inputs.actions @ self._traits]
+        columns = np.hstack(parts, dtype=np.float32)
         if inputs.items is None:
             return columns
         return np.hstack([columns, inputs.items[:, None]], dtype=np.float32)
 
     def _rows(self, rows: Array) -> tuple[Array, ...]:
         transitions, data = self.transitions, self.transitions.log.data
-        inputs, after = transitions.before(rows), transitions.after(rows)
+        inputs, after = transitions.hinted(rows), transitions.after(rows)
         after[~transitions.has_successor[rows]] = np.nan
+        if columns := self.changes.gaps:
+            after[:, columns.values] += np.where(columns.measured(rows), 0, np.nan)
         off, on = transitions.coordinates.flags
         moves, gaps = (
             self.changes.scaled(inputs.states, after),

@@ -9,7 +9,7 @@ from scipy.spatial import KDTree
 from gym_ope.batches import Array, Batch, by_value, chunks, leaves, some_rows, take
 from gym_ope.dynamics.transitions import MOST_ROWS, Transitions
 from gym_ope.learners.cross_fitting import Examples, Inputs
-from gym_ope.nuisance.states import number_rows
+from gym_ope.nuisance.states import fingerprints, number_rows
 
 TREE_DIMENSIONS = 10  # beyond this a k-d tree is slower than comparing every pair
 
@@ -86,15 +86,3 @@ class LoggedStates:
         return codes, exact
 
 
-def fingerprints(observations: Batch) -> Array:
-    """A 64-bit hash of each row's values, whatever their dtype."""
-    from pandas.util import hash_array
-
-    columns = [leaf.reshape(len(leaf), -1) for leaf in leaves(observations)]
-    width, parts = sum(column.shape[1] for column in columns), []
-    salts = hash_array(np.arange(1, width + 1))
-    for rows in chunks(len(columns[0]), width):
-        matrix = np.concatenate([column[rows] for column in columns], axis=1, dtype=np.float64)
-        bits = (matrix + 0.0).view(np.uint64) ^ salts
-        parts.append(hash_array(bits.ravel()).reshape(bits.shape).sum(axis=1))
-    return np.concatenate(parts)

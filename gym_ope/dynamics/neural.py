@@ -39,7 +39,7 @@ class NeuralDynamics(LearnedDynamics):
         names = [simple.name, *(each.name for each in networks)]
         self.name = " and ".join(names[place] for place in np.unique(self.choices)[::-1])
         self.is_ensemble = len(self._used) > 0
-        self.is_slow = any(networks[place - 1].is_deep for place in self._used)
+        self.is_slow = simple.is_slow or any(networks[place - 1].is_deep for place in self._used)
 
     def step(self, inputs: Inputs, members: Array) -> Forecast:
         changes, deviations = self._law(inputs), np.ones_like(inputs.states)
@@ -82,7 +82,7 @@ class NeuralDynamics(LearnedDynamics):
                 for fold in range(FOLDS)
             ]
         )
-        residuals = examples.targets - guesses[examples.groups, np.arange(len(examples.groups))]
+        residuals = changes.misses(guesses[examples.groups, np.arange(len(examples.groups))])
         apart = _typical(guesses.std(axis=0, ddof=1)) / _typical(residuals)
         return np.asarray(np.clip(apart - _APART_ON_NOISE, 0, 1))
 
@@ -95,7 +95,7 @@ class NeuralDynamics(LearnedDynamics):
             self.motion.predictor(*query),
             *(each(*query).mean(changes) for each in self._networks),
         ]
-        misses, together = np.abs(guesses - examples.targets), entries[:, None] == entries
+        misses, together = np.abs(list(map(changes.misses, guesses))), entries[:, None] == entries
         errors = (misses.mean(axis=1) @ together) * np.sqrt((misses**2).mean(axis=1) @ together)
         # Where the last networks fit closely they win near ties, so that the columns agree.
         errors[-1] *= np.where(errors[-1] < _CLOSE_FIT, 0.9, 1.0)
@@ -107,7 +107,7 @@ class NeuralDynamics(LearnedDynamics):
         transitions, data = self.transitions, self.transitions.log.data
         errors = np.zeros((1 + len(self._networks), len(Given._fields)))
         for rows in transitions.in_chunks(transitions.some(transitions.log.pools[0], MOST_CHECKED)):
-            inputs, members = transitions.before(rows), transitions.held_out_members[rows]
+            inputs, members = transitions.hinted(rows), transitions.held_out_members[rows]
             simple = self.rules.usual.means(inputs, transitions.after(rows), members)
             guesses = np.array([simple, *(each(inputs, members).payoff for each in self._networks)])
             ended, rewards = data.terminated[rows], data.rewards[rows]
@@ -128,7 +128,7 @@ def with_networks(simple: LearnedDynamics) -> NeuralDynamics:
         return NeuralDynamics(simple, [Networks(logged, design._replace(lasso=design.lasso / 2))])
     small = Networks(logged, design)
     examples, residuals = changes.examples, simple.motion.residuals
-    left = examples.targets - small(examples.inputs, examples.held_out_members).mean(changes)
+    left = changes.misses(small(examples.inputs, examples.held_out_members).mean(changes))
     gains = (_typical(left) / _typical(residuals))[logged.numbers]
     if (gains < _FAR_BETTER).any() or leaves_own_error(simple.motion):
         deep = Networks(logged, deep_design(n_rows, logged.inputs.shape[1], log.training))

@@ -7,11 +7,10 @@ import numpy as np
 from gym_ope.batches import Array, take
 from gym_ope.dynamics.candidates import widened
 from gym_ope.dynamics.endings import Ending
-from gym_ope.dynamics.rewards import Reward
+from gym_ope.dynamics.rewards import FEWEST_OF_A_KIND, Reward
 from gym_ope.dynamics.transitions import Transitions
 from gym_ope.learners.cross_fitting import Inputs
 
-_FEWEST_OF_A_KIND = 20
 _CLOSE_ENOUGH = 1e-3  # a share of the variance of the rewards that do not terminate
 
 
@@ -75,7 +74,7 @@ def _rewards(transitions: Transitions, teachers: Array) -> tuple[Reward, Reward]
     data, joint = transitions.log.data, Reward(transitions, teachers)
     kinds = teachers & ~data.terminated, teachers & data.terminated
     counts = [np.count_nonzero(kind) for kind in kinds]
-    if min(counts) < _FEWEST_OF_A_KIND:
+    if min(counts) < FEWEST_OF_A_KIND:
         return joint, joint
     running, final = (data.rewards[kind] for kind in kinds)
     stands_out = np.mean((final - running.mean()) ** 2) > 9 * running.var()

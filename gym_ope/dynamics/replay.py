@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gym_ope.dynamics.gaps import GapColumns
 from gym_ope.batches import take
 from gym_ope.dynamics.base import Dynamics
 from gym_ope.dynamics.transitions import Transitions
-from gym_ope.nuisance.log import Log
 
 _STRETCHES = 400
 _STEPS = 20
@@ -50,10 +50,10 @@ class Windows:
 
 def replay(model: Dynamics) -> Replay:
     """Start from logged states and take the logged actions, feeding predictions back in."""
-    return model.transitions.log.shared(_replay, model)
+    return model.shared(_replay)
 
 
-def _replay(_: Log, model: Dynamics) -> Replay:
+def _replay(model: Dynamics) -> Replay:
     transitions, encode = model.transitions, model.coordinates.encode
     data, windows = transitions.log.data, Windows(transitions)
     if not windows.rows:
@@ -81,12 +81,15 @@ def _replay(_: Log, model: Dynamics) -> Replay:
 def step_error(model: Dynamics) -> float:
     """The held-out error of one step, as a share of its usual size: a geometric mean.
 
-    Under noise it is the fairer test, since logged actions answer noise that a replay lacks.
+    Under noise it is the fairer test: the logged actions responded to noise that a replay lacks.
     """
     transitions, errors, changes = model.transitions, [], []
     for rows in transitions.in_chunks(transitions.some(transitions.has_successor, _SINGLE_STEPS)):
         after = transitions.after(rows)
         errors.append(after - model.mean_states(model.held_out(rows)))
+        if transitions.log.gaps:
+            columns = GapColumns(transitions)
+            errors[-1][:, columns.values] *= columns.measured(rows)
         changes.append(after - transitions.before(rows).states)
     shares = np.concatenate(errors) / np.maximum(np.concatenate(changes).std(axis=0), 1e-6)
     sizes = np.array([np.abs(shares).mean(axis=0), np.sqrt((shares**2).mean(axis=0))])

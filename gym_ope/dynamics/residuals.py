@@ -9,26 +9,25 @@ the reward and one for each V_j, and its residual at any step is a weighted sum 
 model has none, however rough V is.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gym_ope.batches import Array, Batch, by_value, chunks, leaves, some_rows, take
+from gym_ope.batches import Array, Batch, by_value, chunks, leaves, read_entries, some_rows, take, with_entries
 from gym_ope.data import Dataset
-from gym_ope.dynamics.base import Dynamics
+from gym_ope.dynamics.base import Dynamics, Outcome, Query
 from gym_ope.dynamics.extrapolation import returns_to_go
 from gym_ope.dynamics.fitting import models_of
 from gym_ope.dynamics.history import HistoryLog
 from gym_ope.dynamics.neighbours import searcher
-from gym_ope.dynamics.simulation import Rollouts, explore
+from gym_ope.dynamics.simulation import explore
 from gym_ope.inference.constants import NOTICEABLE_MASS
 from gym_ope.inference.ladder import Balance, Residuals
 from gym_ope.nuisance.features import RadialBasis, time_basis
 from gym_ope.nuisance.log import Log
 from gym_ope.nuisance.problem import Problem
-from gym_ope.nuisance.ratios import ActionWeights
 from gym_ope.nuisance.states import number_actions
 
 MOST_ROWS, _MOST_VALUES = 400_000, 2**27  # of the log, and of its observations
@@ -39,12 +38,17 @@ _PENALTIES = np.geomspace(1e-2, 1e5, 15)
 
 
 class Correction(NamedTuple):
-    """The bias under the ratio of frequencies, those `ratios` by row, and the residuals left."""
+    """The bias under the ratio of frequencies, those `ratios` by row, and the residuals left.
+
+    `explained` is each episode's share of the bias. `values` are V's coefficients.
+    """
 
     bias: float
     influence: Array
+    explained: Array
     ratios: Array
     residuals: Residuals
+    values: Array
 
 
 class Features:
@@ -103,54 +107,88 @@ class Features:
         return observations if self._log is self._base else observations[0]
 
 
-def correction(
-    problem: Problem, models: Sequence[Dynamics], rollouts: Rollouts, weights: ActionWeights
-) -> Correction:
-    """The bias of `rollouts`. Where `models` took turns, `infos["expert"]` names each row's."""
-    log, data, features = problem.log, problem.data, problem.log.shared(Features)
-    rows, simulated = features.rows, rollouts.trajectories
-    experts = simulated.infos.get("expert", np.zeros(simulated.n_steps, np.int64))
-    values = _value_coefficients(problem, models[int(np.bincount(experts).argmax())], simulated)
-    errors = np.empty((len(rows), 1 + values.shape[1]))
-    for expert, own in by_value(_experts_at(log, simulated, experts)):
-        misses = log.shared(_misses, models[expert])[own]
-        errors[own] = np.column_stack([misses[:, 0], misses[:, 1:] @ values])
+class Corrector:
+    """What the bias of `simulated` episodes needs, whatever the reward.
 
-    # Each feature's discounted sum over the target's episodes, for each of the errors.
-    # No weights on the log can stand for rows outside it, which have a bound of their own.
-    some = some_rows(simulated.n_steps, 2 * _SIMULATED_ROWS, log.rng("occupancy"))
-    steps, inside = simulated.steps[some], features.inside(take(simulated.observations, some))
-    mass = inside * log.discounts[steps] * simulated.n_steps / len(some) / len(simulated)
-    totals = features.pairs(simulated, some).T @ (mass[:, None] * _loadings(log, steps))
+    Where `models` took turns, `infos["expert"]` names each row's.
+    """
 
-    # The tests of the past weigh the present action only as far as that doubles their variance.
-    # So does the correction among many actions, where models share strength across them.
-    full = weights.ratios[rows]
-    tempered = 1 + (full - 1) / max(full.std(), 1)
-    if count := models_of(log).transitions.n_items:
-        tempered = _item_ratios(data, rows, simulated, count)
-    shares_strength = models_of(log).transitions.n_cells == 1
-    balance = Balance(features.logged_pairs, tempered if shares_strength else full)
-    ratios, left = balance.ratios(totals), errors - balance.fitted(errors)
-    terms = np.einsum("nc,nc->n", ratios, left) / np.maximum(1 - balance.leverage(), 0.1)
-    influence = np.bincount(data.episodes[rows], terms, len(data)) * len(data)
-    if full.std() > 1 and not shares_strength:
-        balance = Balance(features.logged_pairs, tempered)
-        left = errors - balance.fitted(errors)
-    loadings = _loadings(log, data.steps[rows])
-    residuals = Residuals(
-        episodes=data.episodes[rows],
-        steps=data.steps[rows],
-        discounts=log.discounts[data.steps[rows]],
-        own=np.einsum("nc,nc->n", loadings, left),
-        pooled=left @ loadings.mean(axis=0),
-        weights=tempered,
-        shifts=weights.shifts[rows],
-        fitted=balance.fitted,
-    )
-    return Correction(
-        float((ratios * errors).sum()), influence - influence.mean(), ratios[:, 0], residuals
-    )
+    def __init__(
+        self, posed: Problem, problem: Problem, models: Sequence[Dynamics], simulated: Dataset
+    ) -> None:
+        log, data, features = posed.log, posed.data, posed.log.shared(Features)
+        self._log, self._models, self.rows = log, models, (rows := features.rows)
+        experts = simulated.infos.get("expert", np.zeros(simulated.n_steps, np.int64))
+        self.leader = models[int(np.bincount(experts).argmax())]
+        self.explored = explore(posed, self.leader)
+        self._experts = _experts_at(log, simulated, experts)
+        self._regression = _ValueRegression(log, (simulated, self.explored))
+
+        # Each feature's discounted sum over the target's episodes, for each of the errors.
+        # No weights on the log can stand for rows outside it, which have a bound of their own.
+        some = some_rows(simulated.n_steps, 2 * _SIMULATED_ROWS, log.rng("occupancy"))
+        steps, inside = simulated.steps[some], features.inside(take(simulated.observations, some))
+        mass = inside * log.discounts[steps] * simulated.n_steps / len(some) / len(simulated)
+        totals = features.pairs(simulated, some).T @ (mass[:, None] * _loadings(log, steps))
+
+        # The tests of the past weigh the present action only as far as that doubles their variance.
+        # So does the correction among many actions, where models share strength across them.
+        full, self._shifts = (part[rows] for part in problem.action_weights)
+        self._followed, recorded = (part[rows] for part in problem.log.presence)
+        tempered = 1 + (full - 1) / max(full.std(), 1)
+        if (count := models_of(log).transitions.n_items) and log.knowledge.action_features is None:
+            tempered = _item_ratios(data, rows, simulated, count)
+        shares_strength, self._weights = models_of(log).transitions.n_cells == 1, tempered * recorded
+        self._balance = self._tested = Balance(
+            features.logged_pairs, self._weights if shares_strength else full * recorded
+        )
+        if full.std() > 1 and not shares_strength:
+            self._tested = Balance(features.logged_pairs, self._weights)
+        self._ratios = self._balance.ratios(totals)
+        self._room = np.maximum(1 - self._balance.leverage(), 0.1)
+
+    def __call__(
+        self, simulated: Dataset, explored: Dataset, reward_misses: Array | None = None
+    ) -> Correction:
+        """For the rewards of these episodes, which are the model's own unless `reward_misses`
+        gives their held-out errors."""
+        log, data, rows, ratios = self._log, self._log.data, self.rows, self._ratios
+        values = self._regression.coefficients((simulated, explored))
+        errors = np.empty((len(rows), 1 + values.shape[1]))
+        for expert, own in by_value(self._experts):
+            misses = self._models[expert].shared(_state_misses)
+            misses = misses if len(own) == len(rows) else misses[own]
+            errors[own] = np.column_stack([misses[:, 0], misses[:, 1:] @ values])
+        if reward_misses is not None:
+            errors[:, 0] = reward_misses
+
+        left = errors - self._balance.fitted(errors)
+        terms, raw = (np.einsum("nc,nc->n", ratios, each) for each in (left, errors))
+        influence, explained = (
+            np.bincount(data.episodes[rows], each, len(data)) * len(data)
+            for each in (terms / self._room, raw - terms / self._room)
+        )
+        if self._tested is not self._balance:
+            left = errors - self._tested.fitted(errors)
+        loadings = _loadings(log, data.steps[rows])
+        residuals = Residuals(
+            episodes=data.episodes[rows],
+            steps=data.steps[rows],
+            discounts=log.discounts[data.steps[rows]] * self._followed,
+            own=np.einsum("nc,nc->n", loadings, left),
+            pooled=left @ loadings.mean(axis=0),
+            weights=self._weights,
+            shifts=self._shifts,
+            fitted=self._tested.fitted,
+        )
+        influence -= influence.mean()
+        return Correction(float(raw.sum()), influence, explained, ratios[:, 0], residuals, values)
+
+
+def backed_up(log: Log, values: Array, steps: Array, outcome: Outcome) -> Array:
+    """`r + gamma V(s')` at these steps, for a V with these coefficients."""
+    onward = log.shared(Features).states(outcome.observations) @ values * _loadings(log, steps)[:, 1:]
+    return np.asarray(outcome.rewards + ~outcome.terminated * onward.sum(axis=1))
 
 
 def _item_ratios(data: Dataset, rows: Array, simulated: Dataset, count: int) -> Array:
@@ -163,25 +201,44 @@ def _item_ratios(data: Dataset, rows: Array, simulated: Dataset, count: int) -> 
     return np.asarray(ratios + max(1 - ratios.mean(), NOTICEABLE_MASS))
 
 
-def _misses(log: Log, model: Dynamics) -> Array:
-    """Each row's reward and next state's features, less the model's held-out expectation."""
-    data, features, rng = log.data, log.shared(Features), log.rng("expectations")
-
-    def outcome(successors: Batch, rewards: Array, terminated: Array) -> Array:
-        return np.column_stack([rewards, features.states(successors) * ~terminated[:, None]])
-
-    probe = model.held_out(features.rows[:: len(features.rows) // 256 + 1])
-    once, again = (leaves(tuple(model.sample(probe, rng))) for _ in range(2))
-    is_random = not all(map(np.array_equal, once, again))
+def misses_of(model: Dynamics, measure: Callable[[Query, Outcome, bool], Array]) -> Array:
+    """`measure(query, outcome, is_logged)` at each checked row, less the model's held-out mean."""
+    log = model.transitions.log
+    data, checked, rng = log.data, log.shared(Features).rows, log.rng("expectations")
     budget = _DRAWS // (5 if model.is_slow else 1)
-    draws, parts = int(np.clip(budget // len(features.rows), 2, 32)) if is_random else 1, []
-    for part in chunks(len(features.rows), max(model.coordinates.size, 512)):
-        rows = features.rows[part]
-        query = model.held_out(rows)
-        expected = sum(outcome(*model.sample(query, rng)) for _ in range(draws)) / draws
-        logged = take((data.next_observations, data.rewards, data.terminated), rows)
-        parts.append(outcome(*logged) - expected)
+    draws = int(np.clip(budget // len(checked), 2, 32)) if is_random(model) else 1
+    parts = []
+    for part in chunks(len(checked), max(model.coordinates.size, 512)):
+        query = model.held_out(rows := checked[part])
+        samples = [model.sample(query, rng) for _ in range(draws)]
+        logged = Outcome(*take((data.next_observations, data.rewards, data.terminated), rows))
+        if log.gaps:  # What was not measured cannot refute the model.
+            gaps, guess = log.gaps, model.predict(query).observations
+            sides = (read_entries(x, gaps.values) for x in (guess, logged.observations))
+            known = np.where(gaps.next_missing[rows][:, gaps.filtered], *sides)
+            logged = logged._replace(observations=with_entries(logged.observations, gaps.values, known))
+        expected = sum(measure(query, outcome, False) for outcome in samples) / draws
+        parts.append(measure(query, logged, True) - expected)
     return np.concatenate(parts)
+
+
+def is_random(model: Dynamics) -> bool:
+    log = model.transitions.log
+    rows, rng = log.shared(Features).rows, log.rng("randomness")
+    probe = model.held_out(rows[:: len(rows) // 256 + 1])
+    once, again = (leaves(tuple(model.sample(probe, rng))) for _ in range(2))
+    return not all(map(np.array_equal, once, again))
+
+
+def _state_misses(model: Dynamics) -> Array:
+    """Of the reward, and of the next state's features."""
+    states = model.transitions.log.shared(Features).states
+
+    def measure(_: Query, outcome: Outcome, __: bool) -> Array:
+        onward = states(outcome.observations) * ~outcome.terminated[:, None]
+        return np.column_stack([outcome.rewards, onward])
+
+    return misses_of(model, measure)
 
 
 def _experts_at(log: Log, simulated: Dataset, experts: Array) -> Array:
@@ -200,36 +257,40 @@ def _loadings(log: Log, steps: Array) -> Array:
     return np.column_stack([np.ones(len(steps)), log.gamma * time_basis(log, steps + 1)])
 
 
-def _value_coefficients(problem: Problem, model: Dynamics, simulated: Dataset) -> Array:
-    """(features, time scales): ridge regression of simulated returns, from logged states too."""
-    log, features, rng = problem.log, problem.log.shared(Features), problem.log.rng("values")
-    grams, moments = [], []
-    for episodes, first_steps in ((simulated, 0), explore(problem, model)):
-        chances = rng.random(episodes.n_steps) - (episodes.steps == 0) * 0.5
-        rows = np.sort(
-            np.argpartition(chances, min(_SIMULATED_ROWS, len(chances)) - 1)[:_SIMULATED_ROWS]
-        )
-        steps = (
-            np.repeat(np.broadcast_to(first_steps, len(episodes)), episodes.lengths)
-            + episodes.steps
-        )[rows]
-        states, clock = features.states(take(episodes.observations, rows)), time_basis(log, steps)
-        returns, halves = returns_to_go(episodes, log.gamma)[rows], episodes.episodes[rows] % 2
-        for half in (halves == 0, halves == 1):
-            design = (states[half, :, None] * clock[half, None]).reshape(
-                half.sum(), states.shape[1] * clock.shape[1]
-            )
-            grams.append(design.T @ design)
-            moments.append(design.T @ returns[half])
-    (gram, other_gram), (moment, other_moment) = (np.add(x[:2], x[2:]) for x in (grams, moments))
-    # The constant and the linear features are hardly shrunk.
-    scale = np.ones(states.shape[1])
-    scale[0], scale[1 : 1 + features.n_linear] = 1e2, 5
-    scale = scale.repeat(clock.shape[1])
-    sizes, axes = np.linalg.eigh(gram * scale * scale[:, None])
-    axes = axes * scale[:, None]
-    fits = axes @ ((moment @ axes)[:, None] / (np.maximum(sizes, 0)[:, None] + _PENALTIES))
-    losses = np.einsum("kp,kp->p", fits, other_gram @ fits - 2 * other_moment[:, None])
-    penalty = np.diag(_PENALTIES[losses.argmin()] / scale**2)
-    coefficients = np.linalg.solve(gram + other_gram + penalty, moment + other_moment)
-    return np.asarray(coefficients.reshape(states.shape[1], -1))
+class _ValueRegression:
+    """Ridge regression of simulated returns. Half of the episodes choose the penalty."""
+
+    def __init__(self, log: Log, simulated: Sequence[Dataset]) -> None:
+        features, rng, self._gamma = log.shared(Features), log.rng("values"), log.gamma
+        self._parts: list[tuple[Array, Array, Array, Array]] = []
+        grams: list[Any] = [0, 0]
+        for episodes in simulated:
+            chances = rng.random(episodes.n_steps) - (episodes.steps == 0) * 0.5
+            count = min(_SIMULATED_ROWS, len(chances))
+            rows = np.sort(np.argpartition(chances, count - 1)[:count])
+            states = features.states(take(episodes.observations, rows))
+            clock, halves = time_basis(log, episodes.infos["step"][rows]), episodes.episodes[rows] % 2
+            self._parts.append((rows, states, clock, halves))
+            for half in (0, 1):
+                own = halves == half
+                design = (states[own, :, None] * clock[own, None]).reshape(-1, states.shape[1] * clock.shape[1])
+                grams[half] = grams[half] + design.T @ design
+        # The constant and the linear features are hardly shrunk.
+        scale = np.ones(states.shape[1])
+        scale[0], scale[1 : 1 + features.n_linear] = 1e2, 5
+        self._grams, self._scale = grams, scale.repeat(clock.shape[1])
+        sizes, axes = np.linalg.eigh(grams[0] * self._scale * self._scale[:, None])
+        self._sizes, self._axes = np.maximum(sizes, 0), axes * self._scale[:, None]
+
+    def coefficients(self, simulated: Sequence[Dataset]) -> Array:
+        """(features, time scales), for the rewards that the same episodes have here."""
+        moments: list[Any] = [0, 0]
+        for episodes, (rows, states, clock, halves) in zip(simulated, self._parts, strict=True):
+            returns = returns_to_go(episodes, self._gamma)[rows]
+            for half in (0, 1):
+                moments[half] += (states.T @ (clock * (returns * (halves == half))[:, None])).ravel()
+        fits = self._axes @ ((moments[0] @ self._axes)[:, None] / (self._sizes[:, None] + _PENALTIES))
+        losses = np.einsum("kp,kp->p", fits, self._grams[1] @ fits - 2 * moments[1][:, None])
+        penalty = np.diag(_PENALTIES[losses.argmin()] / self._scale**2)
+        coefficients = np.linalg.solve(sum(self._grams) + penalty, sum(moments))
+        return np.asarray(coefficients.reshape(states.shape[1], -1))

@@ -1,22 +1,24 @@
-"""The reward of a step, with its noise."""
+"""The reward of a step, with its noise, and the means of further outcomes."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
 
-from gym_ope.batches import Array
-from gym_ope.dynamics.candidates import examples_at, sample_rows, views
+from gym_ope.batches import Array, Batch, by_value, take
+from gym_ope.dynamics.base import Query
+from gym_ope.dynamics.candidates import examples_at, sample_rows, views, widened
 from gym_ope.dynamics.noise import Noise, random_share
 from gym_ope.dynamics.transitions import Transitions
 from gym_ope.learners import bases
 from gym_ope.learners.cross_fitting import Examples, Inputs, Learner
 from gym_ope.learners.ridge import Basis, ridge
-from gym_ope.learners.scikit import constant
-from gym_ope.learners.selection import Candidate, best, viewed
+from gym_ope.learners.scikit import constant, scikit
+from gym_ope.learners.selection import Candidate, Chosen, best, viewed
 from gym_ope.learners.trees import Tree
 
 _USUAL_ROWS = 8000
+FEWEST_OF_A_KIND = 20
 _EXACT = 1e-9  # a share of the variance that no further family is tried for
 
 
@@ -36,7 +38,7 @@ class Reward:
         self._limits = padded.clip(*(data.reward_range or (-np.inf, np.inf)))
         sample = sample_rows(transitions, teachers, [data.terminated, abs(scaled) > 3], _USUAL_ROWS)
         examples = examples_at(transitions, *sample, scaled)
-        fit = best(examples, _families(transitions, examples), _EXACT)
+        (fit,) = best(examples, _families(transitions, examples), _EXACT)
         columns = fit.columns if len(fit.columns) else by_name["the state"]
         share = random_share(viewed(examples, columns), fit.residuals)
         self._fit, self._noise = fit, Noise(examples.inputs, share * fit.residuals)
@@ -62,10 +64,54 @@ class Reward:
         return np.asarray(means + np.where(rises, up, -down))
 
 
+class Metrics:
+    """The means of several further outcomes (N, K), each by the family that predicts it best.
+
+    An episode's last step has rules of its own, where enough are logged.
+    """
+
+    def __init__(self, transitions: Transitions, values: Array) -> None:
+        self._transitions, data = transitions, transitions.log.data
+        self._centres, self._scales = values.mean(axis=0), np.maximum(values.std(axis=0), 1e-300)
+        scaled = (values - self._centres) / self._scales
+        self._limits = scaled.min(axis=0) - np.ptp(scaled, axis=0), scaled.max(axis=0) + np.ptp(scaled, axis=0)
+        is_last = self._is_last(data.terminated, data.steps)
+
+        def fit(among: Array) -> list[Chosen]:
+            sample = sample_rows(transitions, among, [(abs(scaled) > 3).any(axis=1)], _USUAL_ROWS)
+            examples = examples_at(transitions, *sample, scaled)
+            return best(examples, _families(transitions, examples), _EXACT)
+
+        self._fits = [fit(is_last | True)] * 2
+        if min(is_last.sum(), (~is_last).sum()) >= FEWEST_OF_A_KIND:
+            self._fits = [fit(~is_last), fit(is_last)]
+
+    def __call__(self, query: Query, successors: Batch, terminated: Array) -> Array:
+        transitions, results = self._transitions, np.empty((len(terminated), len(self._scales)))
+        kinds = self._is_last(terminated, query.steps)
+        for kind, own in by_value(1 * kinds):
+            for rows in transitions.in_chunks(own):
+                after = transitions.coordinates.encode(take(successors, rows))
+                wide = widened(transitions.asked(query.take(rows)), after, terminated[rows])
+                fits = self._fits[kind]
+                for name in {fit.name for fit in fits}:
+                    targets = [fit.target for fit in fits if fit.name == name]
+                    found = fits[targets[0]].every_target(wide, query.fits[rows])
+                    results[np.ix_(rows, targets)] = found[:, targets]
+        return np.asarray(self._centres + self._scales * results.clip(*self._limits))
+
+    def _is_last(self, terminated: Array, steps: Array) -> Array:
+        log = self._transitions.log
+        return np.asarray(terminated | ((steps == log.data.horizon - 1) & (log.span is None)))
+
+
 def _families(transitions: Transitions, examples: Examples) -> Iterator[Candidate]:
     coordinates = transitions.coordinates
     flag = np.array([2 * coordinates.width])
     yield Candidate("a constant", flag[:0], constant)
+    if (own := transitions.log.knowledge.regressor) is not None:
+        widest = np.r_[list(views(transitions).values())[-1], flag]
+        yield Candidate(type(own).__name__, widest, partial(scikit, regressor=own, seed=0))
     yield Candidate("set by action and termination", flag, _ridge(bases.linear))
     by_name = {view: np.r_[columns, flag] for view, columns in views(transitions).items()}
     curves: dict[str, Callable[[Examples], Basis]] = {"linear": bases.linear}

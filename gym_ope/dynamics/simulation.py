@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gym_ope.nuisance.log import Log
 from gym_ope.batches import Array, Batch, concatenate, take
 from gym_ope.data import Dataset
 from gym_ope.dynamics.base import Dynamics, Outcome, Query
@@ -43,6 +44,11 @@ class Rollouts(NamedTuple):
     starts: Array
     returns: Array
 
+    @classmethod
+    def of(cls, trajectories: Dataset, starts: Array, log: Log) -> "Rollouts":
+        discounted = log.discounts[trajectories.steps] * trajectories.rewards
+        return cls(trajectories, starts, np.bincount(trajectories.episodes, discounted))
+
     def by_start(self) -> tuple[Array, Array]:
         """The distinct starts, and the mean return from each."""
         starts, codes, counts = np.unique(self.starts, return_inverse=True, return_counts=True)
@@ -66,9 +72,7 @@ def simulate(problem: Problem, step: Step, starts: Array, rng: np.random.Generat
     """Run the target to the horizon, once from the start of each logged episode in `starts`."""
     data, first = problem.data, problem.data.offsets[starts]
     context = Context(take(data.observations, first), data.steps[first], take(data.masks, first))
-    trajectories = _trajectories(problem, step, context, rng)
-    discounted = problem.log.discounts[trajectories.steps] * trajectories.rewards
-    return Rollouts(trajectories, starts, np.bincount(trajectories.episodes, discounted))
+    return Rollouts.of(_trajectories(problem, step, context, rng, first), starts, problem.log)
 
 
 def roll_out(problem: Problem, model: Dynamics, count: int | None = None) -> Rollouts:
@@ -96,28 +100,40 @@ def roll_out(problem: Problem, model: Dynamics, count: int | None = None) -> Rol
     return run(starts.repeat(repeats)) if repeats > 1 else first
 
 
-def member_gaps(problem: Problem, model: Dynamics, rollouts: Rollouts) -> Array:
-    """How much more each member of an ensemble earns alone, from some of the same starts."""
-    starts, means = rollouts.by_start()
-    count = max(len(rollouts.starts) // (2 * FOLDS), _FEWEST_STARTS)
-    places = np.resize(problem.log.rng("members").permutation(len(starts)), count)
+def member_rollouts(problem: Problem, model: Dynamics, rollouts: Rollouts) -> Rollouts:
+    """Those of each member of an ensemble in turn, from some of the same starts."""
+    starts, count = np.unique(rollouts.starts), max(len(rollouts.starts) // (2 * FOLDS), _FEWEST_STARTS)
+    starts = np.resize(starts[problem.log.rng("members").permutation(len(starts))], count)
     rng = problem.log.rng("rollouts")
 
     def step(move: Move) -> Outcome:
         return model.sample(move.query._replace(members=1 + move.rollouts // count), rng)
 
-    alone = simulate(problem, step, np.tile(starts[places], FOLDS), problem.log.rng("actions"))
-    return np.asarray(alone.returns.reshape(FOLDS, count).mean(axis=1) - means[places].mean())
+    return simulate(problem, step, np.tile(starts, FOLDS), problem.log.rng("actions"))
 
 
-def explore(problem: Problem, model: Dynamics) -> tuple[Dataset, Array]:
-    """Rollouts of the target from random logged rows, and the steps of those rows."""
+def member_gaps(alone: Rollouts, rollouts: Rollouts) -> Array:
+    """How much more each member earns alone."""
+    starts, means = rollouts.by_start()
+    usual = means[np.searchsorted(starts, alone.starts)].mean()
+    return np.asarray(alone.returns.reshape(FOLDS, -1).mean(axis=1) - usual)
+
+
+def run_on(problem: Problem, model: Dynamics, starts: Array, n_steps: int) -> Dataset:
+    """Rollouts of so many steps, whatever the horizon, for a target that reads no clock."""
+    first, rng = problem.data.offsets[starts], problem.log.rng("long run")
+    context = problem.logged_context.take(first)
+    return _trajectories(problem, _sampling(problem, model), context, rng, first, n_steps)
+
+
+def explore(problem: Problem, model: Dynamics) -> Dataset:
+    """Rollouts of the target from random logged rows."""
     log, data = problem.log, problem.data
     length = max(min(data.horizon, 10 * data.lengths.max()) // 2, 1)
     count = min(max(step_budget(model) // 8 // length, _FEWEST_STARTS), MOST_ROLLOUTS // 4)
     rows = log.rng("exploring starts").integers(data.n_steps, size=count)
     step, context = _sampling(problem, model), problem.logged_context.take(rows)
-    return _trajectories(problem, step, context, log.rng("exploring")), data.steps[rows]
+    return _trajectories(problem, step, context, log.rng("exploring"), rows)
 
 
 def step_budget(model: Dynamics) -> int:
@@ -131,23 +147,42 @@ def _sampling(problem: Problem, model: Dynamics) -> Step:
     return lambda move: model.sample(move.query, rng)
 
 
+def queries(simulated: Dataset) -> Query:
+    """What the model was asked at each row of some rollouts."""
+    steps, rows = simulated.infos["step"], simulated.infos.get("row")
+    return Query(simulated.observations, simulated.actions, steps, None, rows)
+
+
 def _trajectories(
-    problem: Problem, step: Step, context: Context, rng: np.random.Generator
+    problem: Problem,
+    step: Step,
+    context: Context,
+    rng: np.random.Generator,
+    rows: Array | None,
+    n_steps: int | None = None,
 ) -> Dataset:
-    running, records = np.arange(len(context)), []
-    n_steps = np.count_nonzero(problem.log.discounts > _NEGLIGIBLE_DISCOUNT)
-    for _ in track(range(n_steps), "Simulating"):
+    """`rows` are where they start in the log. With `n_steps`, the clock stops short of the end."""
+    running, records, last = np.arange(len(context)), [], problem.data.horizon - 1
+    has_exogenous = problem.log.knowledge.exogenous is not None
+    hints = models_of(problem.log).hints if has_exogenous else None
+    rows = rows if has_exogenous else None
+    counted = np.count_nonzero(problem.log.discounts > _NEGLIGIBLE_DISCOUNT)
+    for _ in track(range(n_steps or counted), "Simulating"):
         actions, memory = act(problem, context, rng)
-        move = Move(Query(context.observations, actions, context.steps), running, memory, {})
-        outcome = step(move)
-        records.append((running, context.observations, actions, *outcome, move.notes))
-        goes_on = ~outcome.terminated & (context.steps < problem.data.horizon - 1)
+        query = Query(context.observations, actions, context.steps, None, rows)
+        notes = {"step": context.steps} | ({} if rows is None else {"row": rows})
+        outcome = step(Move(query, running, memory, notes))
+        records.append((running, context.observations, actions, *outcome, notes))
+        goes_on = ~outcome.terminated & (context.steps < last)
         if not goes_on.any():
             break
         previous = actions if problem.policy.uses_memory else None
-        context = Context(outcome.observations, context.steps + 1, None, memory, previous)
+        steps = np.minimum(context.steps + 1, last - bool(n_steps))
+        context = Context(outcome.observations, steps, None, memory, previous)
+        if hints and hints.exogenous:
+            rows = hints.exogenous.following[rows]
         if not goes_on.all():
-            context, running = context.take(goes_on), running[goes_on]
+            context, running, rows = context.take(goes_on), running[goes_on], take(rows, goes_on)
     return _as_dataset(problem.data, concatenate(records))
 
 

@@ -8,10 +8,10 @@ import numpy as np
 
 from gym_ope.batches import Array, by_value, distinct_rows, take
 from gym_ope.dynamics.base import Dynamics, Outcome, Query
-from gym_ope.dynamics.neighbours import LoggedStates, Neighbours, fingerprints
+from gym_ope.dynamics.neighbours import LoggedStates, Neighbours
 from gym_ope.dynamics.transitions import Transitions
 from gym_ope.errors import LogError
-from gym_ope.nuisance.states import count_actions, number_actions, number_rows
+from gym_ope.nuisance.states import count_actions, fingerprints, number_actions, number_rows
 
 _MOST_STITCHED = 100_000  # rows; a table's full fit takes them all
 
@@ -134,6 +134,16 @@ class Tabular(Stitching):
             )
         self._stride, self._states = count + 1, LoggedStates(transitions)
         self._index = cache(self._build)
+
+    def visits(self, query: Query) -> Array:
+        """How often each state and action is among the rows that its member draws on."""
+        codes, exact = self._states(query.observations)
+        keys, counts = self._keys(codes, query.actions)[0], np.zeros(len(codes))
+        for member, rows in by_value(query.fits):
+            buckets = self._index(member, 0)
+            places, found = buckets.find(keys[rows])
+            counts[rows] = np.diff(buckets.offsets)[places] * found
+        return np.asarray(counts * exact)
 
     def _choose(self, query: Query, member: int, pool: int) -> tuple[Buckets, Array]:
         buckets = self._index(member, pool)

@@ -1,10 +1,12 @@
 """The logged transitions that a dynamics model learns from, and how they are resampled."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 
+from gym_ope.nuisance.imputation import lost_rows
 from gym_ope.batches import Array, Batch, chunks, concatenate, leaves, some_rows, take
 from gym_ope.learners.cross_fitting import FOLDS, Examples, Inputs
 from gym_ope.learners.encoder import MOST_LEVELS, Encoder
@@ -16,6 +18,26 @@ from gym_ope.nuisance.states import count_actions, number_actions
 MOST_ROWS = 20_000
 _MOST_CELLS = 8
 _SAMPLE_VALUES = 2**23
+
+
+class Query(NamedTuple):
+    """A batch of decisions. `members` picks a refit for each row; None is the fit on all rows.
+
+    `rows` are the logged rows whose exogenous columns they replay.
+    """
+
+    observations: Batch
+    actions: Array
+    steps: Array
+    members: Array | None = None
+    rows: Array | None = None
+
+    def take(self, rows: Array | slice) -> "Query":
+        return Query(*take(tuple(self), rows))
+
+    @property
+    def fits(self) -> Array:
+        return np.zeros(len(self.steps), np.int64) if self.members is None else self.members
 
 
 def state_encoder(log: Log) -> Encoder:
@@ -31,16 +53,20 @@ class Transitions:
     """The rows of a log, in groups that are left out together."""
 
     def __init__(self, log: Log) -> None:
-        self.log, self.coordinates, data = log, state_encoder(log), log.data
+        self.log, self.coordinates, data = log, log.shared(state_encoder), log.data
         self.has_successor = data.final_observations_known | ~data.terminated
-        self.groups = log.rng("folds").permutation(len(data))[data.episodes] % FOLDS
+        self.has_successor[lost_rows(log.given)] = False
+        self.groups = log.folds().scorer[data.episodes]
+        self.hints: Callable[[Query], Array] | None = None
         if len(data) < FOLDS:  # Stretches of an episode stand in for episodes.
             self.groups = np.arange(data.n_steps) * min(FOLDS, data.n_steps) // data.n_steps
         self.held_out_members = 1 + self.groups
         folds = np.arange(self.groups.max() + 1)
         self.training = folds != np.arange(-1, FOLDS)[:, None]
         count = count_actions(data.action_space)
-        self.n_cells = count if count is not None and count <= _MOST_CELLS else 1
+        self._described = log.knowledge.action_features
+        is_few = count is not None and count <= _MOST_CELLS and self._described is None
+        self.n_cells = count if count is not None and is_few else 1
         self.n_items = count if count is not None and count > MOST_LEVELS else 0
         self.actions = narrow_encoder(data.actions, data.action_space, log.rng("actions"))
 
@@ -60,18 +86,43 @@ class Transitions:
     def inputs(self, states: Array, actions: Array) -> Inputs:
         if self.n_cells == 1:
             items = number_actions(actions, self.log.data.action_space) if self.n_items else None
-            encoded = self.actions.encode(actions)
+            if self._described is None:
+                encoded = self.actions.encode(actions)
+            else:
+                encoded = self._described[number_actions(actions, self.log.data.action_space)]
             return Inputs(states, encoded, np.zeros(len(states), np.int64), items)
         cells = number_actions(actions, self.log.data.action_space)
         return Inputs(states, np.eye(self.n_cells)[cells], cells)
 
     @property
     def action_ranks(self) -> Array:
+        if self._described is not None:
+            return self._described.T[:, :0]
         return self.actions.ranks if self.n_cells == 1 else np.linspace([-2], [2], self.n_cells)
 
     def before(self, rows: Array) -> Inputs:
         data = self.log.data
         return self.inputs(self._encoded(data.observations, rows), data.actions[rows])
+
+    def logged(self, rows: Array) -> Query:
+        data = self.log.data
+        return Query(take(data.observations, rows), data.actions[rows], data.steps[rows], None, rows)
+
+    def asked(self, query: Query) -> Inputs:
+        """All that a regression is given."""
+        inputs = self.inputs(self.coordinates.encode(query.observations), query.actions)
+        return inputs if self.hints is None else inputs._replace(hints=self.hints(query))
+
+    def hinted(self, rows: Array) -> Inputs:
+        """The same for logged rows."""
+        inputs = self.before(rows)
+        return inputs if self.hints is None else inputs._replace(hints=self._logged_hints[rows])
+
+    @cached_property
+    def _logged_hints(self) -> Array:
+        assert self.hints is not None
+        parts = self.in_chunks(np.arange(self.log.data.n_steps))
+        return np.concatenate([self.hints(self.logged(rows)) for rows in parts])
 
     def after(self, rows: Array) -> Array:
         return self._encoded(self.log.data.next_observations, rows)

@@ -12,6 +12,7 @@ from gym_ope.evaluators.importance import IS, PDIS
 from gym_ope.evaluators.magic import MAGIC
 from gym_ope.evaluators.marginal import DoubleRL, DualDICE
 from gym_ope.evaluators.mixture import GreedyMoE, MCTSMoE
+from gym_ope.evaluators.planning import plan_logging
 from gym_ope.evaluators.rollout import ModelRollout
 from gym_ope.evaluators.scope import SCOPE
 
@@ -33,6 +34,7 @@ __all__ = [
     "compare",
     "dr_value",
     "evaluate",
+    "plan_logging",
     "return_distribution",
     "sensitivity",
 ]

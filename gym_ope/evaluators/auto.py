@@ -1,19 +1,26 @@
 """The default evaluator: the best model that the log offers, checked against that log."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any
 
+from gym_ope.batches import is_finite_space
+from gym_ope.dynamics.hints import moved_by_actions
+from gym_ope.dynamics.transitions import state_encoder
+from gym_ope.inference.constants import SURPRISING
+from gym_ope.learners.scikit import is_regressor
+from gym_ope.nuisance.columns import entries_named, observation_columns
+from gym_ope.nuisance.knowledge import Knowledge, described_actions
 from gym_ope.data import Dataset
 from gym_ope.data.dataset import PathName
 from gym_ope.evaluators.base import Evaluator
 from gym_ope.evaluators.checking import referee_of
 from gym_ope.evaluators.checks import concluded
-from gym_ope.inference import Estimate
+from gym_ope.inference import Check, Estimate
 from gym_ope.learners.designs import Training
 from gym_ope.nuisance.log import Log
 from gym_ope.nuisance.problem import Problem
-from gym_ope.nuisance.tabulation import is_tabular
 
 _MOST_EFFORT = 1000
 
@@ -31,6 +38,14 @@ class Auto(Evaluator[Estimate]):
     Args:
         effort: A factor on how long networks train. More helps on physics and on large logs.
         device: Where they run, as torch names it, such as "cuda".
+        simulator: An imperfect model function, as `ModelRollout` takes one. Its answers are inputs
+            to the fitted model, which keeps as much of them as the log bears out.
+        exogenous: Names or positions of observation columns that actions cannot move. Rollouts
+            replay their logged paths. A column that fails a test of that claim is modelled.
+        action_features: A row that describes each action, so that rare ones borrow strength: an
+            array, or a DataFrame indexed by the actions' labels.
+        learner: A scikit-learn regressor for the dynamics and rewards, or a classifier for
+            unknown propensities, or a list of one of each.
 
     >>> import gym_ope
     >>> uniform = gym_ope.reference_policy("SparseGrid-v0", "uniform")
@@ -43,6 +58,10 @@ class Auto(Evaluator[Estimate]):
 
     effort: float = 1.0
     device: str = "cpu"
+    simulator: Callable[..., Any] | None = None
+    exogenous: Any = None
+    action_features: Any = field(default=None, repr=False, compare=False)
+    learner: Any = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.effort, Real) or not 0 < self.effort <= _MOST_EFFORT:
@@ -54,12 +73,67 @@ class Auto(Evaluator[Estimate]):
             from gym_ope.learners.network import checked_device
 
             checked_device(self.device)
+        if self.simulator is not None and not callable(self.simulator):
+            raise ValueError(
+                f"simulator={self.simulator!r:.100} cannot be called. Give a function from "
+                "(observations, actions) to (next_observations, rewards, terminated)."
+            )
+        _ = self._learners
+
+    def prepared(self, log: Log) -> Log:
+        training = Training(self.effort, str(self.device))
+        given = self.simulator, self.exogenous, self.action_features, self.learner
+        if all(each is None for each in given):
+            return log if training == log.training else log.shared(Log.informed, training)
+        if log.knowledge.source is self:
+            return log
+        if (key := (log, id(self))) not in log.borrowed:
+            log.borrowed[key] = log.informed(training, self._knowledge(log))
+        informed: Log = log.borrowed[key]
+        return informed
 
     def estimate(self, problem: Problem) -> Estimate:
-        training = Training(self.effort, str(self.device))
-        if training != problem.log.training and not is_tabular(problem):
-            problem = Problem(problem.log.shared(Log.trained_with, training), problem.policy)
-        return concluded(problem, referee_of(problem).evidence)
+        if (log := self.prepared(problem.log)) is not problem.log:
+            problem = Problem(log, problem.policy)
+        evidence = referee_of(problem).evidence
+        return concluded(problem, replace(evidence, checks=evidence.checks + log.knowledge.checks))
+
+    @property
+    def _learners(self) -> dict[str, Any]:
+        listed = self.learner if isinstance(self.learner, list | tuple) else [self.learner]
+        learners = {}
+        for learner in listed if self.learner is not None else ():
+            from sklearn.base import is_classifier
+
+            if isinstance(learner, type) or not is_regressor(learner):
+                raise ValueError(
+                    f"learner={learner!r:.100} is not a scikit-learn regressor or classifier. "
+                    "Give an instance, such as `RandomForestRegressor()`."
+                )
+            learners["classifier" if is_classifier(learner) else "regressor"] = learner
+        return learners
+
+    def _knowledge(self, log: Log) -> Knowledge:
+        data, knowledge = log.data, Knowledge(self, self.simulator, **self._learners)
+        if knowledge.classifier is not None and (log.has_propensities or not is_finite_space(data.action_space)):
+            raise ValueError(
+                "A classifier as `learner` estimates the propensities of finite actions, and this "
+                "log has none to estimate. Give a regressor, for the dynamics and rewards."
+            )
+        if self.action_features is not None:
+            knowledge = knowledge._replace(action_features=described_actions(data, self.action_features))
+        if self.exogenous is None or not len(entries := entries_named(data, self.exogenous, "exogenous")):
+            return knowledge
+        if log.shared(state_encoder).is_reduced:
+            raise ValueError("These observations are too wide to replay a part. Leave out `exogenous`.")
+        statistics = moved_by_actions(log, entries)
+        is_moved, columns = statistics > SURPRISING, observation_columns(data)
+        finding = (
+            f"Actions move {', '.join(columns[entry].name for entry in entries[is_moved])}, which "
+            "was therefore modelled and not replayed. Take it out of `exogenous`."
+        )
+        check = Check("exogenous", float(statistics.max()), 1.0, finding if is_moved.any() else None)
+        return knowledge._replace(exogenous=None if is_moved.all() else entries[~is_moved], checks=(check,))
 
 
 def evaluate(
@@ -69,6 +143,13 @@ def evaluate(
     gamma: float = 1.0,
     seed: int | None = 0,
     n_jobs: int | None = None,
+    reward: str | Callable[..., Any] | None = None,
+    average: bool = False,
 ) -> Estimate:
-    """Estimate what `policy` is worth from a log, or its path, with the `Auto` evaluator."""
-    return Auto().evaluate(data, policy, gamma=gamma, seed=seed, n_jobs=n_jobs)
+    """Estimate what `policy` is worth from a log, or its path, with the `Auto` evaluator.
+
+    `reward` scores another outcome: a column, or a function of a DataFrame of the rows. `average`
+    asks for the long-run reward per step of a task that never ends.
+    """
+    options = {"gamma": gamma, "seed": seed, "n_jobs": n_jobs, "reward": reward, "average": average}
+    return Auto().evaluate(data, policy, **options)  # type: ignore[arg-type]

@@ -1,9 +1,11 @@
 """What every evaluator shares."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Generic, cast
 
+from gym_ope.nuisance.log import Log
 from gym_ope.data import Dataset
 from gym_ope.data.dataset import PathName
 from gym_ope.evaluators.checks import Result, checked_as_stated, concluded
@@ -29,6 +31,8 @@ class Evaluator(ABC, Generic[Result]):
         gamma: float = 1.0,
         seed: int | None = 0,
         n_jobs: int | None = None,
+        reward: str | Callable[..., Any] | None = None,
+        average: bool = False,
     ) -> Result:
         """Estimate the expected sum of `gamma**t * r_t` up to the log's horizon under `policy`.
 
@@ -36,10 +40,17 @@ class Evaluator(ABC, Generic[Result]):
         `data` may be the path of a stored log. A large one is then read in pieces, and some
         evaluators use only a sample of it. `n_jobs` joblib workers share out those pieces, or
         `SCOPE`'s repeated splits.
-        """
-        from gym_ope.evaluators.streaming import solve_log
 
-        return solve_log(self, open_log(data, gamma, seed, n_jobs), policy)
+        `reward` scores another outcome: a column, or a function of a DataFrame of the rows.
+        `average` asks for the long-run reward per step of a task that never ends.
+        """
+        from gym_ope.evaluators.answering import evaluate_one
+
+        return evaluate_one(self, open_log(data, gamma, seed, n_jobs, reward, average), policy, average)
+
+    def prepared(self, log: Log) -> Log:
+        """The log with this evaluator's own settings for fitting."""
+        return log
 
     def limits(self, problem: Problem) -> tuple[float, float]:
         """The range of possible returns, for an estimate that states its own uncertainties."""

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gym_ope.batches import is_finite_space
-from gym_ope.dynamics import Dynamics, Rollouts, fit_dynamics
+from gym_ope.batches import Array, is_finite_space
+from gym_ope.dynamics import Dynamics, fit_dynamics
 from gym_ope.dynamics.fitting import is_finite, models_of
-from gym_ope.dynamics.history import HistoryLog, history_model, with_history, without_history
+from gym_ope.dynamics.history import HistoryLog, history_model, with_history
 from gym_ope.dynamics.replay import replay
-from gym_ope.dynamics.residuals import correction
-from gym_ope.dynamics.simulation import member_gaps, roll_out
+from gym_ope.dynamics.gaps import with_estimates
+from gym_ope.dynamics.simulation import roll_out
 from gym_ope.evaluators.fitted_values import fitted_q_evidence
-from gym_ope.evaluators.simulated import outside_the_data, redrawn_actions, rollout_evidence
+from gym_ope.evaluators.simulated import Metric, Simulation, outside_the_data, redrawn_actions, rollout_evidence
 from gym_ope.evaluators.table import (
     MOST_TESTED,
     clustered_surprises,
@@ -34,7 +34,7 @@ from gym_ope.inference.constants import (
     TOO_MUCH_MASS,
     WEAK_CORRELATION,
 )
-from gym_ope.inference.evidence import OUTSIDE, UNTRIED, mixture
+from gym_ope.inference.evidence import OUTSIDE, SHORTFALL, UNTRIED, mixture
 from gym_ope.nuisance.fitting import fit_chosen_values
 from gym_ope.nuisance.learners import suits_ridge
 from gym_ope.nuisance.problem import Problem
@@ -56,13 +56,15 @@ class Checked(NamedTuple):
     """A model's evidence below the top rung, and its `tests` against each trace of the past.
 
     `posed` is the problem as the model saw it, which may be with a history. A table has no
-    `rollouts`.
+    `simulation`, and so no coefficients for its `values`.
     """
 
     evidence: Evidence
     tests: dict[tuple[str, int], float]
     posed: Problem
-    rollouts: Rollouts | None = None
+    residuals: ladder.Residuals
+    simulation: Simulation | None = None
+    values: Array | None = None
 
     @property
     def is_refuted(self) -> bool:
@@ -80,6 +82,7 @@ class Referee:
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
+        self.metric: Metric | None = None  # where the model is another reward's
 
     @cached_property
     def table(self) -> Evidence:
@@ -97,7 +100,7 @@ class Referee:
             control, name = outcomes.control(problem), outcomes.name
         elif bare.size < TOO_FEW_EPISODES:
             return None
-        elif is_tabular(problem) or suits_ridge(problem.log):
+        elif is_tabular(problem) or (self.metric is None and suits_ridge(problem.log)):
             control, name = problem.held_out_values().control, problem.held_out_values().name
         else:
             return bare.noting(method="weighted PDIS")
@@ -110,7 +113,9 @@ class Referee:
     @cached_property
     def uses_table(self) -> bool:
         """Numbers that recur are a table, unless the target leaves it and a regression is exact."""
-        problem = self.problem
+        problem, knowledge = self.problem, self.problem.log.knowledge
+        if knowledge.needs_regression or knowledge.simulator is not None:
+            return False
         if not is_tabular(problem) or is_finite_space(problem.data.observation_space):
             return is_tabular(problem)
         leaves = self.table.mass(OUTSIDE) > NOTICEABLE_MASS
@@ -119,8 +124,10 @@ class Referee:
     @cached_property
     def model(self) -> Checked:
         """The default model, given the traces of the past that the tests ask for, if they help."""
-        problem, traces = self.problem, dict[str, int]()
+        problem, traces = with_estimates(self.problem), dict[str, int]()
         found = self._table() if self.uses_table else self._simulated(problem)
+        if found.is_refuted and self.uses_table and problem.log.knowledge.exogenous is not None:
+            found = self._simulated(problem)
         tried = {_TRAIT}
         while found.is_refuted and len(tried) <= _MOST_REFITS:
             untried = {trace: z for trace, z in found.tests.items() if trace[0] not in tried}
@@ -139,6 +146,17 @@ class Referee:
         return found
 
     @property
+    def has_simulated(self) -> bool:
+        """Whether rollouts have been run, without running any."""
+        return "model" in vars(self) and self.model.simulation is not None
+
+    @property
+    def dynamics(self) -> Dynamics:
+        """What simulates `model.posed`."""
+        simulation = self.model.simulation
+        return fit_dynamics(self.problem.log) if simulation is None else simulation.model
+
+    @property
     def _has_many_items(self) -> bool:
         return (count_actions(self.problem.data.action_space) or 0) > MANY_ACTIONS
 
@@ -149,7 +167,7 @@ class Referee:
         Among thousands of items, few rows match the target, and a model must share strength.
         """
         is_weighable = self.problem.log.is_one_step and self.problem.target.has_density
-        is_weighable &= not self._has_many_items
+        is_weighable &= not self._has_many_items and self.problem.log.knowledge.simulator is None
         return is_weighable and not self.uses_table and self.weighted is not None
 
     @cached_property
@@ -158,7 +176,7 @@ class Referee:
         problem = self.problem
         if self.is_bandit or self.uses_table or len(problem.data) < ENOUGH_EPISODES:
             return False
-        unchanged = float((1 - redrawn_actions(problem)) ** problem.data.lengths.mean())
+        unchanged = float((1 - problem.shared(redrawn_actions)) ** problem.data.lengths.mean())
         return 1 - unchanged > TOO_MUCH_MASS
 
     @cached_property
@@ -184,6 +202,10 @@ class Referee:
         evidence = replace(evidence, value=float(np.clip(evidence.value, min(ends), max(ends))))
         if (ratios := self.problem.any_ratios) is not None and ratios.false:
             return evidence.adding(*ratios.concerns)
+        if ratios is not None and is_finite_space(self.problem.data.action_space):
+            data, chances = self.problem.data, np.exp(np.minimum(ratios.logs, 20))
+            means = np.add.reduceat(chances, data.offsets[:-1]) / data.lengths
+            evidence = evidence.adding(by_episode={SHORTFALL: means.mean() - means})
         if self.weighted is None:
             return evidence
         climbed = ladder.checked_against_weights(evidence, self.weighted)
@@ -237,19 +259,22 @@ class Referee:
 
     def _simulated(self, posed: Problem) -> Checked:
         log, data = posed.log, self.problem.data
-        is_table = is_finite(self.problem.log)
+        is_table = is_finite(self.problem.log) and log.knowledge.exogenous is None
         if isinstance(log, HistoryLog):
             model = log.shared(history_model)
         elif is_table := is_table and is_finite_space(data.observation_space):
             model = fit_dynamics(log)
         else:
             model = models_of(log).ranked[0].model
-        found = checked_rollouts(self.problem, posed, [model], roll_out(posed, model))
+        simulation = Simulation(self.problem, posed, [model], roll_out(posed, model))
+        found = checked_simulation(self.problem, simulation)
         notes: dict[str, Any] = {
             "method": f"dynamics: {model.name}",
             "held_out_error": replay(model).error,
         }
         notes |= {} if is_table else models_of(log).summary()
+        if log.gaps:
+            notes["method"] += "; gaps in the measurements are simulated"
         if isinstance(log, HistoryLog):
             notes["method"] += f"; the state includes {log.history.name}"
         return found._replace(evidence=found.evidence.noting(**notes))
@@ -259,25 +284,24 @@ def referee_of(problem: Problem) -> Referee:
     return problem.shared(Referee)
 
 
-def checked_rollouts(
-    problem: Problem, posed: Problem, models: Sequence[Dynamics], rollouts: Rollouts
+def checked_simulation(
+    problem: Problem, simulation: Simulation, metric: Metric | None = None
 ) -> Checked:
-    """The mean return of `rollouts`, which `models` of the `posed` problem made, corrected."""
-    found = correction(posed, models, rollouts, problem.action_weights)
-    experts = rollouts.trajectories.infos.get("expert", [0])
-    leader = models[int(np.bincount(experts).argmax())]
-    gaps = member_gaps(posed, leader, rollouts) if leader.is_ensemble else None
-    rollouts = rollouts._replace(trajectories=without_history(rollouts.trajectories, problem.data))
+    """The mean simulated return, corrected. With a `metric`, that is the problem's reward."""
+    posed, models = simulation.posed, simulation.models
+    rollouts, found, gaps = simulation.scored(metric)
     spread = _spread(problem, float(rollouts.returns.mean()), float(rollouts.returns.std()))
-    evidence = rollout_evidence(problem, rollouts, found, spread, models, gaps)
-    if not any(model.is_fitted for model in models):
+    error = max(*(max(replay(model)) for model in models), metric.error if metric else 0.0)
+    is_fitted = any(model.is_fitted for model in models)
+    evidence = rollout_evidence(problem, rollouts, found, gaps, spread, error, is_fitted)
+    if not is_fitted:
         evidence = replace(evidence, limits=(-inf, inf)).adding(bounds={UNTRIED: Bound(0, 0)})
     elif is_tabular(problem) and (referee := referee_of(problem)).uses_table:
         evidence = evidence.adding(bounds=referee.table.bounds).noting(
             rollout_distance=referee.table.mass(OUTSIDE)
         )
     else:
-        evidence = outside_the_data(problem, evidence, rollouts, leader)
+        evidence = outside_the_data(problem, evidence, simulation, rollouts.trajectories)
     if isinstance(posed.log, HistoryLog):
         text = (
             "Observations hide something that matters, so the model was also given "
@@ -287,7 +311,7 @@ def checked_rollouts(
         evidence = evidence.adding(Concern("caution", text))
     own_error = max(model.own_error for model in models)
     checked = _against_past(problem, evidence, found.residuals, found.residuals, spread, own_error)
-    return checked._replace(posed=posed, rollouts=rollouts)
+    return checked._replace(posed=posed, simulation=simulation, values=found.values)
 
 
 def shortfall(problem: Problem, models: Sequence[Dynamics]) -> float:
@@ -312,7 +336,7 @@ def _against_past(
 ) -> Checked:
     """A model's `own_error` lasts from step to step, so the past predicts a little of it."""
     if not residuals.steps.any():
-        return Checked(evidence, {}, problem)
+        return Checked(evidence, {}, problem, residuals)
     margin = own_error * 2 * WEAK_CORRELATION * sqrt(len(tested.steps))
     tests = {trace: max(z - margin, 0.0) for trace, z in ladder.history_tests(tested).items()}
     if is_tabular(problem):
@@ -322,9 +346,8 @@ def _against_past(
     found = ladder.PastTests(statistic, len(tested.steps), margin)
     checked = ladder.checked_against_past(evidence, scores, found, spread)
     share = min(statistic / sqrt(len(tested.steps)), 1.0)
-    return Checked(
-        checked.noting(history_evidence=statistic, history_dependence=share), tests, problem
-    )
+    checked = checked.noting(history_evidence=statistic, history_dependence=share)
+    return Checked(checked, tests, problem, residuals)
 
 
 def _spread(problem: Problem, value: float, deviation: float) -> float:

@@ -4,9 +4,13 @@ from dataclasses import replace
 from math import inf
 from typing import Any, TypeVar
 
+import numpy as np
+
+from gym_ope.inference.segments import drift
+from gym_ope.nuisance.log import Log
 from gym_ope.inference import Bound, Concern, Estimate, Evidence
-from gym_ope.inference.conclusion import conclude, untried_actions_matter
-from gym_ope.inference.constants import TOO_MUCH_MASS
+from gym_ope.inference.conclusion import NO_CONFOUNDING, conclude, untried_actions_matter
+from gym_ope.inference.constants import NOTICEABLE_MASS, TOO_MUCH_MASS
 from gym_ope.inference.evidence import LOGGED, OUTSIDE, UNTRIED
 from gym_ope.inference.uncertainty import Pair, shift_across
 from gym_ope.nuisance.problem import Problem
@@ -36,12 +40,18 @@ def concluded(
 
 
 def checked(problem: Problem, evidence: Evidence) -> Evidence:
-    """With untried actions, unseen goals and false propensities allowed for."""
+    """With untried actions, unseen goals, false propensities and the log's own flaws allowed for."""
+    evidence = of_the_log(problem.log, evidence)
+    if (chances := problem.untried_probability) is not None:
+        places = 1 - np.multiply.reduceat(1 - chances, problem.data.offsets[:-1])
+        evidence = evidence.adding(by_episode={UNTRIED: places})
     if UNTRIED not in evidence.bounds:
         evidence = evidence.adding(bounds={UNTRIED: Bound(0, 0, problem.untried_mass)})
     evidence = _bounded(problem, evidence)
     (low, high), value = evidence.limits, evidence.value
-    concerns = [problem.log.disagreement]
+    concerns = [problem.log.disagreement, drift(evidence, problem.log.is_late)]
+    if not problem.log.has_propensities:
+        concerns.append(NO_CONFOUNDING)
     if max(low - value, value - high) > 1e-6 * (high - low + abs(high)):
         concerns.append(_IMPOSSIBLE)
     is_assumed = problem.data.reward_range is None and high - low < inf
@@ -50,6 +60,22 @@ def checked(problem: Problem, evidence: Evidence) -> Evidence:
     prints, meets_untried = problem.choices
     evidence = evidence.adding(*filter(None, concerns), choices={LOGGED: prints})
     return replace(evidence, meets_untried=meets_untried)
+
+
+def of_the_log(log: Log, evidence: Evidence) -> Evidence:
+    """In the log's clusters, and with what it has lost."""
+    evidence = evidence.in_clusters(log.clusters)
+    if not log.is_censored or log.span is not None:
+        return evidence
+    share, name = float(1 - log.given.finished.mean()), log.censoring.name
+    evidence = evidence.noting(share_lost=share, dropout_model=name or "by the step alone")
+    if name is None or share < NOTICEABLE_MASS:
+        return evidence
+    text = (
+        f"{share:.0%} of the episodes were lost, and not at random. The value is corrected for "
+        "that as far as the logged rows explain it. `gym_ope.sensitivity` allows for the rest."
+    )
+    return evidence.adding(Concern("caution", text))
 
 
 def checked_as_stated(problem: Problem, estimate: Result, limits: Pair) -> Result:

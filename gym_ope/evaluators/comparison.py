@@ -1,11 +1,12 @@
 """Rank several policies on one log."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from os import PathLike, fspath
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from joblib import Parallel, delayed, effective_n_jobs
@@ -13,18 +14,23 @@ from joblib import Parallel, delayed, effective_n_jobs
 from gym_ope.data import Dataset
 from gym_ope.data.dataset import PathName
 from gym_ope.errors import PolicyError
+from gym_ope.evaluators.answering import answer, as_asked, behaviour_estimate, problem_on, starts_of
 from gym_ope.evaluators.auto import Auto
 from gym_ope.evaluators.base import Evaluator
-from gym_ope.evaluators.streaming import mean_return, solve_log
+from gym_ope.evaluators.checking import referee_of
+from gym_ope.evaluators.decisions import Simulated, simulated
+from gym_ope.evaluators.metrics import Outcomes, rescored_logs
 from gym_ope.inference import Estimate
-from gym_ope.inference.comparison import BEHAVIOUR, Comparison, Run
-from gym_ope.inference.weighted import Scorer
+from gym_ope.inference.comparison import BEHAVIOUR, Comparison
+from gym_ope.inference.evidence import LOGGED
+from gym_ope.inference.explanation import Explanation
 from gym_ope.nuisance.log import Log
 from gym_ope.nuisance.problem import Problem
-from gym_ope.nuisance.ratios import weights_from
 from gym_ope.nuisance.stream import Stream, open_log
 from gym_ope.policies import Policy
+from gym_ope.policies.randomness import seeded_globals
 from gym_ope.progress import track
+from gym_ope.threads import thrifty_threads
 
 
 def compare(
@@ -35,6 +41,9 @@ def compare(
     seed: int | None = 0,
     evaluator: Evaluator[Any] | None = None,
     n_jobs: int | None = None,
+    reward: str | Callable[..., Any] | None = None,
+    metrics: Any = (),
+    average: bool = False,
 ) -> Comparison:
     """Estimate each policy's value, and rank them beside the policy that made the log.
 
@@ -47,6 +56,9 @@ def compare(
             path is its own name, and other policies are named by position: "policy 0", ...
         evaluator: `Auto()` by default.
         n_jobs: Worker processes, as in joblib. The results do not depend on it.
+        reward, average: As in `evaluate`.
+        metrics: Further outcomes, given as `reward` is, in a list or a dict by name. They share
+            the reward's model and rollouts, and each has a `Comparison` in the result's `metrics`.
 
     >>> import gym_ope
     >>> def safe(epsilon):
@@ -56,26 +68,72 @@ def compare(
     >>> comparison.best, comparison.difference("careful").interval[0] > 0
     ('careful', True)
     """
-    log, evaluator = open_log(data, gamma, seed, n_jobs), chosen_evaluator(evaluator)
+    evaluator = chosen_evaluator(evaluator)
+    log = open_log(data, gamma, seed, n_jobs, reward, whole=bool(average or metrics))
     # A stream shares out its pieces, and a log in memory its policies.
     sample, n_jobs = (log.sample, 1) if isinstance(log, Stream) else (log, n_jobs)
-    targets = []
-    for name, policy in _named(policies).items():
+    targets, given = {}, sample.given
+    for name, policy in named(policies).items():
         with blaming(name):
-            targets.append((name, Problem(sample, policy).policy))
-    n_workers = min(effective_n_jobs(n_jobs), len(targets))
-    if n_workers == 1:
-        estimates = _score(log, evaluator, track(targets, "Policies"))
+            targets[name] = Problem(sample, policy).policy
+    if isinstance(log, Log):
+        log = sample = as_asked(evaluator, log, targets.values(), average)
+    rescored, listed = rescored_logs(sample.given, metrics), list(targets.items())
+    run = Run(given, targets, gamma, seed, evaluator, None if sample is log else data, sample, {})
+
+    if (n_workers := min(effective_n_jobs(n_jobs), len(targets))) == 1:
+        estimates = _score(log, evaluator, rescored, track(listed, "Policies"), run.kept)
     else:
-        score = partial(delayed(_score), sample.afresh(), evaluator)
-        tasks = [score(targets[first::n_workers]) for first in range(n_workers)]
+        score = partial(delayed(_score), sample.afresh(), evaluator, rescored)
+        tasks = [score(listed[first::n_workers]) for first in range(n_workers)]
         shares = Parallel(n_workers, return_as="generator", max_nbytes=None)(tasks)
         estimates = {}
         for _, share in zip(track(tasks, "Workers"), shares, strict=True):
             estimates |= share
-    streamed = None if sample is log else data
-    run = Run(sample.data, dict(targets), gamma, seed, evaluator, streamed, sample)
-    return Comparison({name: estimates[name] for name, _ in targets}, behaviour_estimate(log), run)
+
+    def comparison(metric: str | None, own: Log | Stream, run: Run) -> Comparison:
+        found = {name: replace(estimates[name, metric], starts=starts_of(own)) for name in targets}
+        return Comparison(found, behaviour_estimate(own), run)
+
+    result = comparison(None, log, run)
+    for metric, own in Outcomes(rescored).logs(sample).items():
+        result.metrics[metric] = comparison(metric, own, run._replace(log=own, kept={}))
+    return result
+
+
+class Run(NamedTuple):
+    """What `compare` was given. Of a log that it `streamed` from a path, `data` is a sample.
+
+    `log` and `kept` hold what was fitted and simulated, which later questions need not repeat.
+    """
+
+    data: Dataset
+    policies: Mapping[Any, Policy]
+    gamma: float
+    seed: int | None
+    evaluator: Evaluator[Any]
+    streamed: Any
+    log: Log
+    kept: dict[Any, Simulated]
+
+    def problem(self, comparison: Comparison, name: Hashable) -> Problem:
+        """A policy's again. Raises `PolicyError` if it has since come to act otherwise."""
+        problem, before = problem_on(self.evaluator, self.log, self.policies[name]), comparison[name]
+        _ = problem.target  # Only a policy that has been asked knows if it only samples.
+        if self.streamed is None and before.evidence and not problem.policy.samples_only:
+            if not np.array_equal(before.evidence.choices[LOGGED], problem.choices.prints):
+                raise PolicyError(
+                    f"{name} has changed since it was compared, so it would not match its "
+                    "estimate. Compare again, and write the report before training further."
+                )
+        return problem
+
+    def explain(self, comparison: Comparison, name: Hashable, problem: Problem | None = None) -> Explanation:
+        from gym_ope.evaluators.explaining import explain
+
+        with seeded_globals(self.log.seed), thrifty_threads():
+            gain = comparison.gain_evidence(name), comparison.difference(name)
+            return explain(problem or self.problem(comparison, name), self.kept.get(name), name, *gain)
 
 
 def chosen_evaluator(evaluator: Evaluator[Any] | None) -> Evaluator[Any]:
@@ -87,28 +145,27 @@ def chosen_evaluator(evaluator: Evaluator[Any] | None) -> Evaluator[Any]:
     return Auto() if evaluator is None else evaluator
 
 
-def behaviour_estimate(log: Log | Stream) -> Estimate:
-    """The logged return. Episodes that go on also stand for those that were cut off."""
-    if isinstance(log, Stream):
-        evidence = mean_return(log)
-    else:
-        weights = weights_from(log, np.zeros(log.data.n_steps))
-        scorer = Scorer(weights, log.data.rewards, log.gamma, log.returns)
-        evidence = scorer.evidence(None, normalised=True)
-    return Estimate.of(evidence, evaluator="mean return", policy="whatever made the log")
-
-
 def _score(
-    log: Log | Stream, evaluator: Evaluator[Any], targets: Iterable[tuple[Hashable, Policy]]
-) -> dict[Hashable, Estimate]:
-    estimates = {}
+    log: Log | Stream,
+    evaluator: Evaluator[Any],
+    rescored: Mapping[str, Dataset],
+    targets: Iterable[tuple[Hashable, Policy]],
+    kept: dict[Any, Simulated] | None = None,
+) -> dict[tuple[Hashable, str | None], Estimate]:
+    """Each policy's estimate of the reward, under None, and of each metric."""
+    estimates, outcomes = dict[tuple[Hashable, str | None], Estimate](), Outcomes(rescored)
     for name, policy in targets:
-        with blaming(name):
-            estimates[name] = solve_log(evaluator, log, policy)
+        with blaming(name), closing(problem_on(evaluator, log, policy)) as problem:
+            estimates[name, None] = answer(evaluator, log, problem)
+            with thrifty_threads():
+                for metric, own in outcomes.problems(problem):
+                    estimates[name, metric] = answer(evaluator, own.log, own)
+            if kept is not None and referee_of(problem).has_simulated:
+                kept[name] = simulated(problem)
     return estimates
 
 
-def _named(policies: Mapping[Any, Any] | Iterable[Any]) -> dict[Hashable, Any]:
+def named(policies: Mapping[Any, Any] | Iterable[Any]) -> dict[Hashable, Any]:
     if isinstance(policies, str | np.ndarray) or not isinstance(policies, Iterable):
         raise PolicyError(
             "compare takes a dict from names to policies, or a list of them. "

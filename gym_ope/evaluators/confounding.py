@@ -9,7 +9,7 @@ from gym_ope.batches import Array, is_finite_space
 from gym_ope.data import Dataset
 from gym_ope.evaluators.distribution import weigh_episodes
 from gym_ope.inference.confounding import Sensitivity, check_odds_ratio, log_corrections, weakest
-from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.log import kept_log
 from gym_ope.nuisance.problem import Problem
 from gym_ope.nuisance.ratios import Ratios
 from gym_ope.nuisance.support import inflated_ratios
@@ -20,6 +20,7 @@ def sensitivity(
     policy: Any,
     odds_ratio: float = 2.0,
     *,
+    dropout_odds_ratio: float | None = None,
     gamma: float = 1.0,
     seed: int | None = 0,
 ) -> Sensitivity:
@@ -30,6 +31,9 @@ def sensitivity(
     That multiplies the step's ratio by `p + (1 - p) * c`, for c from `1 / odds_ratio` to
     `odds_ratio`. For Box actions the factor is c itself. What is hidden may last a whole episode.
 
+    The odds of being lost at each step may be off by `dropout_odds_ratio` in the same way, for
+    reasons that the log does not hold. By default that is `odds_ratio` too.
+
     >>> import gym_ope
     >>> clinician = gym_ope.reference_policy("Sepsis-v0", "clinician", epsilon=0.05)
     >>> data = gym_ope.collect("Sepsis-v0", clinician, 1000, seed=0)
@@ -38,8 +42,8 @@ def sensitivity(
     True
     """
     check_odds_ratio(odds_ratio)
-    problem = Problem(Log(data, gamma, seed), policy)
-    ratios = problem.ratios
+    problem = Problem(log := kept_log(data, gamma, seed), policy)
+    ratios, data = problem.ratios, log.data
     propensities = _propensities(problem, ratios)
 
     def explains_ratios(strength: float) -> bool:
@@ -52,6 +56,8 @@ def sensitivity(
     rows = data.finished[data.episodes]
     return Sensitivity(
         odds_ratio=odds_ratio,
+        dropout_odds_ratio=dropout_odds_ratio,
+        staying=np.exp(-log.censoring.logs[rows].clip(min=0)) if log.is_censored else np.ones(rows.sum()),
         least_odds_ratio=1.0 if doubts == ratios.concerns else weakest(explains_ratios),
         estimate=estimate,
         returns=problem.log.episode_returns,
@@ -64,7 +70,8 @@ def sensitivity(
 
 def _propensities(problem: Problem, ratios: Ratios) -> Array:
     """Those behind the ratios and each of their rivals; 0 for a density, which has no odds."""
-    logs = np.stack([ratios.logs, *ratios.rivals])
+    others = len(ratios.alternatives(problem.log)) - len(ratios.rivals)  # models of dropout
+    logs = np.stack([ratios.logs, *ratios.rivals, *[ratios.logs] * others])
     if not is_finite_space(problem.data.action_space):
         return np.zeros(logs.shape)
     target = problem.target.log_prob(problem.data.actions)

@@ -1,27 +1,40 @@
 """The whole distribution of a policy's returns."""
 
+from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from gym_ope.evaluators.answering import answer
+from gym_ope.evaluators.auto import Auto
+from gym_ope.evaluators.checking import referee_of
+from gym_ope.evaluators.decisions import Simulated, simulated
+from gym_ope.inference.conclusion import design_effect
+from gym_ope.inference.constants import ENOUGH_EPISODES
+from gym_ope.nuisance.columns import with_reward
+from gym_ope.policies.randomness import seeded_globals
+from gym_ope.threads import thrifty_threads
 from gym_ope.batches import Array
 from gym_ope.data import Dataset
 from gym_ope.evaluators.base import Evaluator, solve
 from gym_ope.evaluators.weighted import weighted_estimate
 from gym_ope.inference import Estimate
-from gym_ope.inference.distribution import ReturnDistribution
-from gym_ope.nuisance.log import Log
+from gym_ope.inference.distribution import ReturnDistribution, around_simulated
+from gym_ope.nuisance.log import kept_log
 from gym_ope.nuisance.problem import Problem
 from gym_ope.nuisance.ratios import Ratios, weights_from
 
 
 def return_distribution(
-    data: Dataset, policy: Any, *, gamma: float = 1.0, seed: int | None = 0
+    data: Dataset, policy: Any, *, gamma: float = 1.0, seed: int | None = 0, reward: Any = None
 ) -> ReturnDistribution:
     """The CDF `F(x) = sum_i w_i [return_i <= x] / sum_i w_i`, with its quantiles and CVaR.
 
-    `w_i` is a whole episode's importance weight, so the assumptions are those of `IS`.
+    `w_i` is a whole episode's importance weight, so the assumptions are those of `IS`. Where the
+    weights say little, the returns are simulated in `Auto`'s model and moved to its estimate.
+    `reward` is as in `evaluate`.
 
     >>> import gym_ope
     >>> def safe(epsilon):
@@ -31,10 +44,36 @@ def return_distribution(
     >>> bool(returns.cvar(0.1) < returns.quantile(0.1) < returns.quantile(0.5))
     True
     """
-    problem = Problem(Log(data, gamma, seed), policy)
-    estimate, log_weights, missing = weigh_episodes(problem, problem.ratios)
-    weights = np.exp(log_weights - log_weights.max(axis=1, keepdims=True, initial=-1e300))
-    return ReturnDistribution(problem.log.episode_returns, weights, missing, estimate)
+    log = kept_log(data, gamma, seed)
+    log = log if reward is None else log.rescored(with_reward(log.given, reward))
+    with closing(Problem(log, policy)) as problem, seeded_globals(log.seed), thrifty_threads():
+        return distribution_of(problem, lambda: (answer(Auto(), log, problem), simulated(problem)))
+
+
+def distribution_of(
+    problem: Problem, by_model: Callable[[], tuple[Estimate, Simulated]]
+) -> ReturnDistribution:
+    """By weights if they are worth enough episodes, or give the narrower interval."""
+    log, weighed = problem.log, None
+    _ = problem.target
+    if not problem.policy.samples_only:
+        estimate, logs, missing = weigh_episodes(problem, problem.ratios)
+        weights = np.exp(logs - logs.max(axis=1, keepdims=True, initial=-1e300))
+        dilution = design_effect(estimate.evidence)
+        weighed = ReturnDistribution(log.episode_returns, weights, missing, estimate, dilution)
+        enough = np.clip(len(log.data) / 4, ENOUGH_EPISODES, 10 * ENOUGH_EPISODES)
+        is_sound = estimate.verdict != "unsupported" and estimate.effective_sample_size >= enough
+        if is_sound or len(log.data) < ENOUGH_EPISODES or referee_of(problem).is_bandit:
+            return weighed
+        if referee_of(problem).cannot_simulate:
+            return weighed
+    estimate, found = by_model()
+    if weighed is not None:
+        ours, theirs = (high - low for low, high in (estimate.interval, weighed.estimate.interval))
+        if estimate.verdict == "unsupported" or not 2 * ours < theirs:
+            return weighed
+    size = min(len(log.data) / design_effect(estimate.evidence), len(found.returns))
+    return around_simulated(found.returns, estimate, found.spreads, log.episode_returns, size)
 
 
 class WeighedEpisodes(NamedTuple):
@@ -66,7 +105,7 @@ def weigh_episodes(problem: Problem, ratios: Ratios) -> WeighedEpisodes:
     estimate = solve(_WeightedMean(ratios), problem)
     log_weights = [
         weights_from(problem.log, logs, whole_episode=True).log_final[problem.data.finished]
-        for logs in (ratios.logs, *ratios.rivals)
+        for logs in (ratios.logs, *ratios.alternatives(problem.log))
     ]
     missing = max(estimate.diagnostics[key] for key in ("mass_outside_data", "untried_action_mass"))
     return WeighedEpisodes(estimate, np.stack(log_weights), 1.0 if ratios.false else missing)

@@ -15,7 +15,6 @@ from gym_ope.errors import LogError, PolicyError
 from gym_ope.inference.kernel import Control, episode_scores
 from gym_ope.inference.weights import Weights
 from gym_ope.nuisance.log import Log
-from gym_ope.nuisance.ratios import censoring_by_step
 
 _BLOCK_ROWS = 2**18
 _MOST_UNROLLED = 16
@@ -39,6 +38,8 @@ def dr_value(
     True
     """
     log = Log(data, gamma)
+    if data.rewards_known is not None:
+        raise LogError("dr_value needs every episode's outcome, and some are unknown. Use DR().")
     space, logged = data.action_space, data.log_propensities
     if not isinstance(space, Discrete) or logged is None:
         raise LogError(_UNSUITED)
@@ -47,7 +48,7 @@ def dr_value(
         _table("probabilities", probabilities, shape),
         _table("q_values", q_values, shape),
     )
-    censoring = np.exp(censoring_by_step(log))[data.steps] if len(log.unfinished) else None
+    censoring = np.exp(log.censoring.logs) if log.is_censored else None
     # Only self-normalisation ties episodes together. Without it, small blocks spare memory.
     size = data.n_steps if weighted else _BLOCK_ROWS
     firsts = np.searchsorted(data.offsets, np.arange(0, data.n_steps, size))

@@ -5,14 +5,15 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
+from gym_ope.evaluators.simulated import Simulation
 from gym_ope.data import Dataset
 from gym_ope.dynamics import Dynamics, Rollouts, check_model, fit_dynamics
 from gym_ope.dynamics.fitting import is_learned
-from gym_ope.dynamics.history import HistoryLog, history_model, without_history
+from gym_ope.dynamics.history import HistoryLog, as_logged, history_model
 from gym_ope.dynamics.replay import replay
 from gym_ope.dynamics.simulation import roll_out
 from gym_ope.evaluators.base import Evaluator
-from gym_ope.evaluators.checking import checked_rollouts, referee_of, shortfall
+from gym_ope.evaluators.checking import checked_simulation, referee_of, shortfall
 from gym_ope.evaluators.checks import concluded
 from gym_ope.inference import Concern, Estimate, Evidence
 from gym_ope.inference.conclusion import interval_of
@@ -60,30 +61,23 @@ class ModelRollout(Evaluator[RolloutEstimate]):
             )
 
     def estimate(self, problem: Problem) -> RolloutEstimate:
-        referee, is_default = (
-            referee_of(problem),
-            isinstance(self.model, str) and self.model == "auto",
-        )
+        referee, is_default = referee_of(problem), isinstance(self.model, str) and self.model == "auto"
         if is_default and (referee.uses_table or self.n_rollouts is None):
-            evidence, rollouts = (
-                referee.against_weights(referee.model.evidence),
-                referee.model.rollouts,
+            evidence = referee.against_weights(referee.model.evidence)
+            if (simulation := referee.model.simulation) is not None:
+                return concluded(problem, evidence, RolloutEstimate, trajectories=simulation.shown)
+            posed, model = problem, fit_dynamics(problem.log)
+            rollouts = roll_out(problem, model, self.n_rollouts)
+            evidence = evidence.noting(  # A table's mean return is known exactly.
+                held_out_error=replay(model).error, rollout_distance=evidence.mass(OUTSIDE)
             )
-            if rollouts is None:  # A table's mean return is known exactly.
-                model = fit_dynamics(problem.log)
-                rollouts = roll_out(problem, model, self.n_rollouts)
-                evidence = evidence.noting(
-                    held_out_error=replay(model).error, rollout_distance=evidence.mass(OUTSIDE)
-                )
-            return concluded(problem, evidence, RolloutEstimate, trajectories=rollouts.trajectories)
-        posed = with_needed_history(problem) if is_learned(self.model) else problem
-        if isinstance(posed.log, HistoryLog):
-            model = history_model(posed.log, self.model)
         else:
-            model = fit_dynamics(problem.log, self.model)
-        rollouts = roll_out(posed, model, self.n_rollouts)
-        evidence = chosen_model_evidence(problem, posed, [model], rollouts)
-        trajectories = without_history(rollouts.trajectories, problem.data)
+            posed = with_needed_history(problem) if is_learned(self.model) else problem
+            fit = history_model if isinstance(posed.log, HistoryLog) else fit_dynamics
+            model = fit(posed.log, self.model)  # type: ignore[arg-type]
+            rollouts = roll_out(posed, model, self.n_rollouts)
+            evidence = chosen_model_evidence(problem, posed, [model], rollouts)
+        trajectories = as_logged(rollouts.trajectories, posed.log, problem.data)
         return concluded(problem, evidence, RolloutEstimate, trajectories=trajectories)
 
 
@@ -104,7 +98,7 @@ def chosen_model_evidence(
     referee = referee_of(problem)
     experts = rollouts.trajectories.infos.get("expert", [0])
     used = [model for place, model in enumerate(models) if place in experts]
-    own = checked_rollouts(problem, posed, models, rollouts).evidence.noting(
+    own = checked_simulation(problem, Simulation(problem, posed, models, rollouts)).evidence.noting(
         method=f"dynamics: {' and '.join(model.name for model in used)}",
         held_out_error=min(replay(model).error for model in used),
     )

@@ -58,7 +58,7 @@ class SCOPEEstimate(Estimate):
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle leaves out the potential, which holds the log and the policy."""
-        return {**vars(self), "potential": None}
+        return {**super().__getstate__(), "potential": None}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,21 +1,25 @@
 """The evidence in simulated episodes: their mean, its correction, and how far they stray."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from math import inf
+from typing import NamedTuple
 
 import numpy as np
 
+from gym_ope.dynamics.history import as_logged
+from gym_ope.dynamics.simulation import member_gaps, member_rollouts
 from gym_ope.batches import Array, is_finite_space, leaves, take
 from gym_ope.data import Dataset
 from gym_ope.dynamics import Dynamics, Rollouts, act
-from gym_ope.dynamics.extrapolation import extrapolation
+from gym_ope.dynamics.extrapolation import Extrapolation
 from gym_ope.dynamics.fitting import models_of
 from gym_ope.dynamics.replay import replay
-from gym_ope.dynamics.residuals import MOST_ROWS, Correction
+from gym_ope.dynamics.residuals import MOST_ROWS, Correction, Corrector
 from gym_ope.inference import Bound, Concern, Evidence, ladder
 from gym_ope.inference.constants import ENSEMBLE_ERROR, NOTICEABLE_MASS, TOO_MUCH_MASS
-from gym_ope.inference.evidence import OUTSIDE, UNTRIED, Tail, typical_weight
+from gym_ope.inference.evidence import EXPLAINED, OUTSIDE, UNTRIED, Tail, typical_weight
 from gym_ope.inference.uncertainty import Pair, shift_across
 from gym_ope.nuisance.log import Log
 from gym_ope.nuisance.problem import Problem
@@ -28,21 +32,63 @@ _ACTS_DIFFERENTLY = Concern(
 )
 
 
+class Metric(NamedTuple):
+    """Another outcome: `rescore` gives it to simulated episodes, and `misses` are its held-out
+    errors, whose size is this `error` in its own deviations."""
+
+    rescore: Callable[[Dataset], Dataset]
+    misses: Array
+    error: float
+
+
+class Simulation:
+    """Rollouts in `models` of the `posed` problem, with all that no reward changes.
+
+    `shown` holds them as the log would show them.
+    """
+
+    def __init__(
+        self, problem: Problem, posed: Problem, models: Sequence[Dynamics], rollouts: Rollouts
+    ) -> None:
+        self.problem, self.posed, self.models, self.rollouts = problem, posed, models, rollouts
+        self.corrector = Corrector(posed, problem, models, rollouts.trajectories)
+        self.model = model = self.corrector.leader
+        self._alone = member_rollouts(posed, model, rollouts) if model.is_ensemble else None
+        self.shown = as_logged(rollouts.trajectories, posed.log, problem.data)
+
+    @cached_property
+    def extrapolation(self) -> Extrapolation:
+        log = self.problem.log
+        return Extrapolation(log, models_of(log).support, self.shown)
+
+    def scored(self, metric: Metric | None) -> tuple[Rollouts, Correction, Array | None]:
+        """The rollouts, their correction, and how much more each member of an ensemble earns."""
+        rollouts, alone, explored = self.rollouts, self._alone, self.corrector.explored
+        if metric is not None:
+            rollouts, alone = (
+                each and Rollouts.of(metric.rescore(each.trajectories), each.starts, self.posed.log)
+                for each in (rollouts, alone)
+            )  # type: ignore[assignment]
+            explored = metric.rescore(explored)
+        correction = self.corrector(rollouts.trajectories, explored, metric and metric.misses)  # type: ignore[arg-type]
+        return rollouts, correction, None if alone is None else member_gaps(alone, rollouts)
+
+
 def rollout_evidence(
     problem: Problem,
     rollouts: Rollouts,
     correction: Correction,
-    spread: float,
-    models: Sequence[Dynamics],
     gaps: Array | None,
+    spread: float,
+    error: float,
+    is_fitted: bool,
 ) -> Evidence:
     """The mean return plus its bias under the ratio of frequencies.
 
-    An ensemble's `gaps` are how much more each member earns alone.
+    An ensemble's `gaps` are how much more each member earns alone. `error` is the model's on
+    held-out episodes.
     """
     log, count = problem.log, len(problem.data)
-    is_fitted = any(model.is_fitted for model in models)
-    exactness = max(1 - max(max(replay(model)) for model in models) / NOTICEABLE_MASS, 0)
     starts, means = rollouts.by_start()
     value, influence = float(means.mean()), np.zeros(count)
     influence[starts] = (means - value) * count / len(starts)
@@ -52,6 +98,7 @@ def rollout_evidence(
     sampled = Evidence(
         value=value,
         influence=influence,
+        clusters=log.clusters,
         size=count,
         replicates=rounding,
         limits=log.returns.possible,
@@ -61,8 +108,8 @@ def rollout_evidence(
         likely = float(np.sqrt(np.mean(gaps**2)))
         sampled = sampled.adding(doubts={"ensemble": gaps * ENSEMBLE_ERROR / np.sqrt(len(gaps))})
     evidence = ladder.with_bias(sampled, correction.bias, correction.influence, spread, likely)
-    error = evidence.standard_error
-    by_error = (spread / error) ** 2 if spread and error else inf
+    noise, exactness = evidence.standard_error, max(1 - error / NOTICEABLE_MASS, 0)
+    by_error = (spread / noise) ** 2 if spread and noise else inf
     relevance = np.minimum(np.abs(correction.ratios) / (typical_weight(correction.ratios) or 1), 1)
     tails = {
         "starts": unseen_starts(log, value, influence, len(starts), rollouts.returns, is_fitted),
@@ -76,6 +123,7 @@ def rollout_evidence(
         grows_until=MOST_ROWS / problem.data.lengths.mean(),
         tails=tails,
         choices={"simulated": rollouts.returns},
+        by_episode={EXPLAINED: correction.explained},
         diagnostics={"model_value": value, "rollouts": len(rollouts.starts)},
     )
 
@@ -108,23 +156,23 @@ def unseen_steps(log: Log, ratios: Array, residuals: Array, exactness: float = 0
 
 
 def outside_the_data(
-    problem: Problem, evidence: Evidence, rollouts: Rollouts, model: Dynamics
+    problem: Problem, evidence: Evidence, simulation: Simulation, simulated: Dataset
 ) -> Evidence:
     """With bounds for the states and actions that a fitted model knows nothing of."""
-    log, simulated, error = problem.log, rollouts.trajectories, replay(model).error
-    found = extrapolation(log, models_of(log).support, simulated, error)
-    limits, bound = _limits(log, simulated), found.bound
+    log, model, found = problem.log, simulation.model, simulation.extrapolation
+    limits, bound = _limits(log, simulated), found.bound(log, simulated.rewards, replay(model).error)
     if model.is_ensemble:  # Its members' spread already shows a part of this.
         bound = bound.times(ENSEMBLE_ERROR)._replace(mass=bound.mass)
     # Rewards far beyond the log's may be a runaway model's, so neither side is then bounded by it.
     if inf in map(abs, limits) and bound.mass > NOTICEABLE_MASS:
         bound = Bound(inf, inf, bound.mass)
     bounds = {OUTSIDE: bound, UNTRIED: Bound(0, 0, _untried_mass(problem, model))}
-    if model.is_drawn and (changed := redrawn_actions(problem)):
+    if model.is_drawn and (changed := simulation.problem.shared(redrawn_actions)):
         mass = float(1 - ((1 - changed) ** simulated.lengths).mean())
         bounds["images"] = Bound(*shift_across(limits, mass), mass)
         evidence = evidence.adding(*[_ACTS_DIFFERENTLY] * (mass > NOTICEABLE_MASS))
-    evidence = replace(evidence, limits=limits).adding(bounds=bounds)
+    places = np.bincount(simulation.rollouts.starts[found.chosen], found.masses, len(log.data))
+    evidence = replace(evidence, limits=limits).adding(bounds=bounds, by_episode={OUTSIDE: places})
     return evidence.noting(rollout_distance=found.distance)
 
 

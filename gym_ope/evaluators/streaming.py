@@ -13,7 +13,7 @@ import numpy as np
 
 from gym_ope.batches import Array
 from gym_ope.evaluators.auto import Auto
-from gym_ope.evaluators.base import Evaluator, finished, solve
+from gym_ope.evaluators.base import Evaluator, finished
 from gym_ope.evaluators.checking import referee_of
 from gym_ope.evaluators.checks import Result
 from gym_ope.evaluators.doubly_robust import DR, MRDR
@@ -38,18 +38,10 @@ from gym_ope.policies.randomness import seeded_globals
 from gym_ope.threads import thrifty_threads
 
 
-def solve_log(evaluator: Evaluator[Result], log: Log | Stream, policy: Any) -> Result:
-    """`evaluate` on an open log, which keeps what has been fitted for other policies."""
-    with closing(Problem(log.sample if isinstance(log, Stream) else log, policy)) as problem:
-        if isinstance(log, Stream):
-            return _solve_stream(evaluator, log, problem)
-        return solve(evaluator, problem)
-
-
-def _solve_stream(evaluator: Evaluator[Result], stream: Stream, sample: Problem) -> Result:
+def solve_stream(evaluator: Evaluator[Result], stream: Stream, sample: Problem) -> Result:
     """The diagnostic `episodes_used` says what was read."""
     with seeded_globals(sample.log.seed), thrifty_threads():
-        if (type(evaluator) is Auto or evaluator == FQE()) and is_tabular(sample):
+        if (type(evaluator) is Auto or evaluator == FQE()) and is_tabular(sample) and stream.adds_up:
             _give_whole_log(stream, sample)
         estimate = finished(evaluator, sample, evaluator.estimate(sample))
         if isinstance(evaluator, WeightedEvaluator) and _is_a_sum(evaluator):
@@ -92,7 +84,7 @@ def _weighted(
     stream: Stream, sample: Problem, evaluator: WeightedEvaluator[Any], evidence: Evidence
 ) -> Evidence:
     """The sample's `evidence` with the whole log's sums, if its weights are exact."""
-    if not stream.whole.has_propensities or not sample.ratios.exact:
+    if not (stream.whole.has_propensities and stream.adds_up and sample.ratios.exact):
         return evidence
     weigher = _Weigher(stream.whole, evaluator, sample.policy)
     summary, untried = _in_passes(stream, weigher, normalised=evaluator.weighted)

@@ -44,8 +44,12 @@ class _Pairs(NamedTuple):
 def table_evidence(problem: Problem) -> Evidence:
     """The empirical MDP's value. Its error is, to first order, the weighted Bellman residuals."""
     values, data = table_values(problem), problem.data
-    scores = table_scores(data, values.control.v[data.offsets[:-1]], values.occupancy)
-    return summarise_table(values, scores, problem)
+    occupancy, is_whole = values.occupancy, problem.log.given.rewards_known is None
+    if not is_whole:  # The rows whose outcome was drawn give way to those that have one.
+        occupancy = Occupancy(*(part * problem.log.presence[1] for part in occupancy))
+    scores = table_scores(data, values.control.v[data.offsets[:-1]], occupancy)
+    evidence = summarise_table(values, scores, problem).in_clusters(problem.log.clusters)
+    return evidence if is_whole else evidence.plus(float(evidence.influence.mean()))
 
 
 def table_scores(data: Dataset, start_values: Array, occupancy: Occupancy) -> Array:
@@ -100,6 +104,8 @@ def table_residuals(problem: Problem, most: int | None = None) -> Residuals:
     ratios, steps = values.occupancy.ratio[rows], data.steps[rows]
     cells = 2 * values.table.row_pairs[rows] + log.pools[0][rows]
     visits, discounts = np.maximum(np.bincount(cells), 1), log.discounts[steps]
+    if log.is_censored:
+        discounts = discounts * log.presence[0][rows]
 
     def fitted(columns: Array) -> Array:
         means = [np.bincount(cells, column) / visits for column in columns.T]

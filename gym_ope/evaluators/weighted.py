@@ -74,7 +74,7 @@ def weighted_evidence(
     weights = problem.weights if usual else weigh(ratios.logs)
     rivals = {
         ("ratios", place): scorer(problem, weigh(rival)).evidence(control, normalised=True)
-        for place, rival in enumerate(ratios.rivals)
+        for place, rival in enumerate(ratios.alternatives(problem.log))
     }
     mass = max(chance_of_any(untried_by_step(problem, weights)), problem.untried_mass)
     bounds = {UNTRIED: Bound(0, 0, mass)}
@@ -83,7 +83,7 @@ def weighted_evidence(
     evidence = scorer(problem, weights).evidence(control, normalised=normalised)
     return evidence.adding(
         *ratios.concerns, rivals=rivals, bounds=bounds, diagnostics=ratios.diagnostics
-    )
+    ).in_clusters(problem.log.clusters)
 
 
 def untried_by_step(problem: Problem, weights: Weights) -> Array:

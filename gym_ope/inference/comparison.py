@@ -5,39 +5,31 @@ from functools import cached_property
 from itertools import combinations
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from gym_ope.errors import printable
-from gym_ope.inference.estimate import Estimate, readable
+from gym_ope.inference.confounding import e_value
+from gym_ope.inference.estimate import Estimate, readable, required
+from gym_ope.inference.evidence import Evidence
 from gym_ope.inference.joint import Difference, Joint, simultaneous_level
 from gym_ope.inference.uncertainty import Pair
 
 if TYPE_CHECKING:
     import pandas as pd
 
+    from gym_ope.evaluators.comparison import Run
+    from gym_ope.inference.explanation import Explanation
+    from gym_ope.inference.segments import ComparedSegments
+
 BEHAVIOUR = "(behaviour)"
-
-
-class Run(NamedTuple):
-    """What `compare` was given. Of a log that it `streamed` from a path, `data` is a sample.
-
-    `log` holds what was fitted to `data`, which a report then need not fit again.
-    """
-
-    data: Any
-    policies: Mapping[Any, Any]
-    gamma: float
-    seed: int | None
-    evaluator: Any
-    streamed: Any = None
-    log: Any = None
 
 
 class Comparison(Mapping[Any, Estimate]):
     """Each policy's `Estimate` by name, best first.
 
     The policy that made the log is `behaviour`, and has the name "(behaviour)". It is a row of
-    the printed table and of `to_dataframe`, but no candidate for `best`.
+    the printed table and of `to_dataframe`, but no candidate for `best`. `metrics` holds a
+    `Comparison` for each further outcome that `compare` was asked for.
 
     >>> from gym_ope.inference import Uncertainty
     >>> def near(value):
@@ -58,9 +50,10 @@ class Comparison(Mapping[Any, Estimate]):
     )
 
     def __init__(
-        self, estimates: Mapping[Any, Estimate], behaviour: Estimate, run: Run | None = None
+        self, estimates: Mapping[Any, Estimate], behaviour: Estimate, run: "Run | None" = None
     ) -> None:
         self.behaviour, self.run = behaviour, run
+        self.metrics: dict[str, Comparison] = {}
         everyone = {**estimates, BEHAVIOUR: behaviour}
         self._estimates = dict(sorted(everyone.items(), key=lambda item: -item[1].value))
         self._places = {name: place for place, name in enumerate(self._estimates)}
@@ -145,6 +138,50 @@ class Comparison(Mapping[Any, Estimate]):
         level = simultaneous_level(level, len(self))
         return {name: estimate.confidence_interval(level) for name, estimate in self.items()}
 
+    def by(self, segment: Any) -> "ComparedSegments":
+        """A `Comparison` for each segment, which is given as in `Estimate.by`."""
+        segments: ComparedSegments = required(self.behaviour.starts).split(self, segment)
+        return segments
+
+    def explain(self, name: Hashable) -> "Explanation":
+        """Where a policy acts differently from the behaviour, and where its gain arises.
+
+        The gain is `E[sum_t gamma^t (V(s_t) - Q(s_t, a_t))]` over the logged episodes, with the
+        policy's own V and Q. Each logged decision has its term, which Bellman residuals correct.
+
+        >>> import gym_ope
+        >>> def safe(epsilon):
+        ...     return gym_ope.reference_policy("SparseGrid-v0", "safe", epsilon=epsilon)
+        >>> data = gym_ope.collect("SparseGrid-v0", safe(0.5), 500, seed=0)
+        >>> comparison = gym_ope.compare(data, {"careful": safe(0.1)}, gamma=0.98)
+        >>> parts = comparison.explain("careful").steps["gain"]
+        >>> round(float(parts.sum()) / comparison.difference("careful").value, 6)
+        1.0
+        """
+        self._place(name)
+        if self.run is None or self.run.streamed is not None or name == BEHAVIOUR:
+            raise ValueError(
+                "Only a policy whose comparison still holds its log can be explained: not the "
+                "behaviour, a pickle, a segment or a log that was read in pieces. Load the log "
+                "and compare again."
+            )
+        return self.run.explain(self, name)
+
+    def gain_evidence(self, name: Hashable, other: Hashable = BEHAVIOUR) -> Evidence:
+        return self._joint.gap(self._place(name), self._place(other))
+
+    def e_value(self, name: Hashable, other: Hashable = BEHAVIOUR) -> float:
+        """How strong a hidden factor must be for the difference's interval to reach 0.
+
+        It is the risk ratio by which that factor would have to raise the chances of both the
+        action and the outcome, and is 1 where the difference is not settled.
+        """
+        if self.run is None:
+            raise ValueError("This comparison no longer holds its log. Compare again.")
+        low, high = self.difference(name, other).interval
+        nearest = max(low, 0.0) + min(high, 0.0)
+        return e_value(self[other].value, nearest, self.run.log.episode_returns)
+
     def records(self) -> list[dict[str, Any]]:
         """The rows of `to_dataframe`, as dicts of plain values."""
         return [self._record(name, estimate) for name, estimate in self._estimates.items()]
@@ -166,6 +203,14 @@ class Comparison(Mapping[Any, Estimate]):
         """The rows of the printed table, as text under `HEADINGS`."""
         return [self._cells(name) for name in self._estimates]
 
+    def reasons(self, *, every: bool = True) -> dict[str, str]:
+        """Each reason for doubt once, or only the worst ones, with the names that it concerns."""
+        names: dict[str, list[str]] = {}
+        for name, estimate in self._estimates.items():
+            for reason in estimate.warnings[: None if every else 1]:
+                names.setdefault(reason, []).append(str(name))
+        return {reason: ", ".join(sharing) for reason, sharing in names.items()}
+
     def report(self, path: str | PathLike[str], notes: Mapping[str, Any] | None = None) -> Path:
         """Write one self-contained web page: the answer, its evidence and how to repeat it.
 
@@ -178,7 +223,12 @@ class Comparison(Mapping[Any, Estimate]):
 
     def __repr__(self) -> str:
         table = aligned([self.HEADINGS, *self.cells()])
-        return "\n".join([table, *map(printable, [self.conclusion, *self._doubts()])])
+        doubts = (f"  {names}: {reason}" for reason, names in self.reasons(every=False).items())
+        tables = (
+            f"\n{printable(name)}\n{aligned([self.HEADINGS[:4], *(r[:4] for r in each.cells())])}"
+            for name, each in self.metrics.items()
+        )
+        return "\n".join([table, *map(printable, [self.conclusion, *doubts]), *tables])
 
     def _repr_html_(self) -> str:
         from gym_ope.reporting.markup import comparison_html
@@ -229,13 +279,6 @@ class Comparison(Mapping[Any, Estimate]):
         if name in self._supported:
             chance = f"{self.probability_best[name]:.0%}"
         return str(name), value, f"[{low}, {high}]", gain, chance, estimate.verdict, estimate.policy
-
-    def _doubts(self) -> list[str]:
-        names: dict[str, list[str]] = {}
-        for name, estimate in self._estimates.items():
-            if estimate.concerns:
-                names.setdefault(estimate.reason, []).append(str(name))
-        return [f"  {', '.join(sharing)}: {reason}" for reason, sharing in names.items()]
 
 
 def aligned(rows: Sequence[Sequence[str]]) -> str:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from math import ceil, hypot, inf, sqrt
 
 import numpy as np
-from scipy.special import ndtri
+from scipy.special import ndtri, stdtrit
 
 from gym_ope.batches import Array
 from gym_ope.inference.constants import (
@@ -14,10 +14,16 @@ from gym_ope.inference.constants import (
     TOO_FEW_EPISODES,
     TOO_MUCH_MASS,
 )
-from gym_ope.inference.evidence import OUTSIDE, UNTRIED, Concern, Evidence, deviations
+from gym_ope.inference.evidence import OUTSIDE, UNTRIED, Concern, Evidence, cluster_shares, deviations
 from gym_ope.inference.uncertainty import Pair, Uncertainty, span
 
 _Z = float(ndtri(0.975))
+NO_CONFOUNDING = Concern(
+    "caution",
+    "The log lacks propensities, so every estimate from it assumes no hidden confounding: that "
+    "its observations hold all that both guided the actions and bears on the outcome. "
+    "`gym_ope.sensitivity` shows how much that matters. Give the propensities if they are known.",
+)
 _NO_POWER = Concern(
     "caution",
     "No test of the model has power here: the target differs too much from the behaviour, for too "
@@ -63,6 +69,21 @@ def episodes_behind(influence: Array) -> float:
     return float(squares.sum() ** 2 / (squares @ squares)) if squares.any() else inf
 
 
+def effective_clusters(evidence: Evidence) -> float:
+    """How many clusters of equal size the log's are worth."""
+    if evidence.clusters is None:
+        return inf
+    return float(1 / np.sum(cluster_shares(evidence.influence, evidence.clusters) ** 2))
+
+
+def design_effect(evidence: Evidence | None) -> float:
+    """How many times more episodes the clusters make an interval need."""
+    if evidence is None or evidence.clusters is None or not evidence.influence.any():
+        return 1.0
+    margin = stdtrit(max(effective_clusters(evidence) - 1, 1), 0.975) * evidence.standard_error
+    return max(float(margin / _Z / replace(evidence, clusters=None).standard_error) ** 2, 1.0)
+
+
 def untried_actions_matter(evidence: Evidence) -> bool:
     mass = evidence.mass(UNTRIED)
     return mass * len(evidence.influence) > 1 or mass > NOTICEABLE_MASS
@@ -70,7 +91,7 @@ def untried_actions_matter(evidence: Evidence) -> bool:
 
 def _uncertainties(evidence: Evidence) -> Iterator[Uncertainty]:
     count = len(evidence.influence) or inf
-    freedom = min(max(evidence.size, TOO_FEW_EPISODES), count) - 1
+    freedom = min(max(evidence.size, TOO_FEW_EPISODES), count, effective_clusters(evidence)) - 1
     sampling = Uncertainty(evidence.value, evidence.standard_error, freedom, skew=_skew(evidence))
     unseen, ignorance = [], []
     for side, end in enumerate(sampling.interval(0.95)):
@@ -115,7 +136,7 @@ def _concerns(evidence: Evidence) -> Iterator[Concern]:
             "behaviour policy does not, so the log cannot show its effect. Log with a policy that "
             "explores, such as `as_policy(p, epsilon=0.1)`, or `noise=` for continuous actions.",
         )
-    yield from evidence.concerns
+    yield from (concern for concern in evidence.concerns if concern != NO_CONFOUNDING)
     if (outside := evidence.mass(OUTSIDE)) >= NOTICEABLE_MASS:
         yield Concern(
             "unsupported" if outside > TOO_MUCH_MASS else "caution",
@@ -124,11 +145,18 @@ def _concerns(evidence: Evidence) -> Iterator[Concern]:
         )
     if evidence.size < ENOUGH_EPISODES - 1e-6:
         yield _too_few(evidence)
+    if (clusters := effective_clusters(evidence)) < TOO_FEW_EPISODES - 1:
+        yield Concern(
+            "unsupported" if clusters < 1.5 else "caution",
+            f"The clusters are worth {clusters:.1f} of equal size, which says little about how "
+            "they differ. Add clusters, or leave `cluster` out to ask about these ones alone.",
+        )
     yield from (Concern("caution", check.finding) for check in evidence.checks if check.finding)
     if any(check.power < 0.5 for check in evidence.checks):
         yield _NO_POWER
     if count >= ENOUGH_EPISODES and _rests_on_a_few(evidence):
         yield _HEAVY_TAIL
+    yield from (concern for concern in evidence.concerns if concern == NO_CONFOUNDING)
 
 
 def _rests_on_a_few(evidence: Evidence) -> bool:

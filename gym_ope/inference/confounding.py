@@ -9,6 +9,7 @@ from numbers import Real
 import numpy as np
 
 from gym_ope.batches import Array
+from gym_ope.inference.conclusion import design_effect
 from gym_ope.inference.constants import TOO_FEW_EPISODES
 from gym_ope.inference.estimate import Estimate
 from gym_ope.inference.evidence import Concern, Tail, Verdict
@@ -23,9 +24,11 @@ class Sensitivity:
 
     `bounds` is the range of estimates, and `interval` adds the other errors at 95%. `estimate`
     assumes no confounding. The log itself refutes any strength below `least_odds_ratio`.
+    `dropout_odds_ratio` bounds the odds of being lost in the same way; None is `odds_ratio`.
     """
 
     odds_ratio: float
+    dropout_odds_ratio: float | None = None
     least_odds_ratio: float
     estimate: Estimate
     # By episode. The first row of weights gives the bounds; the interval also spans the others.
@@ -34,11 +37,13 @@ class Sensitivity:
     # By step, with a row for each row of weights.
     propensities: Array
     episodes: Array
+    staying: Array  # the chance of not having been lost at that step
     # The share of the target's episodes that the log does not show.
     missing: float
 
     def __post_init__(self) -> None:
         check_odds_ratio(self.odds_ratio)
+        check_odds_ratio(self._dropout)
 
     @property
     def verdict(self) -> Verdict:
@@ -81,11 +86,16 @@ class Sensitivity:
         lines = [
             "{:.4g} to {:.4g}".format(*self.bounds) + f", 95% interval [{low:.4g}, {high:.4g}]",
             f"  if each step's odds are off by at most {self.odds_ratio:g} times",
+            *[f"  and its odds of dropout by {self._dropout:g} times"] * bool(self.staying.min(initial=1) < 1),
             f"  with no confounding: {plain}",
             f"  policy: {self.estimate.policy}",
             f"  {self.verdict}: {self.reason}",
         ]
         return "\n".join(lines)
+
+    @property
+    def _dropout(self) -> float:
+        return self.odds_ratio if self.dropout_odds_ratio is None else self.dropout_odds_ratio
 
     @cached_property
     def _widened(self) -> Estimate:
@@ -108,8 +118,10 @@ class Sensitivity:
                 extremes += [Uncertainty(-inf, 0.0), Uncertainty(inf, 0.0)]
                 continue
             least, most = (
-                logs + np.bincount(self.episodes, log_corrections(chances, factor))
-                for factor in (1 / self.odds_ratio, self.odds_ratio)
+                logs
+                + np.bincount(self.episodes, log_corrections(chances, self.odds_ratio**power))
+                + np.bincount(self.episodes, log_corrections(self.staying, self._dropout**power))
+                for power in (-1.0, 1.0)
             )
             extremes += [self._mean(favouring(s * self.returns, least, most)) for s in (-1, 1)]
         return extremes
@@ -119,7 +131,8 @@ class Sensitivity:
         seen = float(self.returns.min()), float(self.returns.max())
         return Uncertainty(
             value,
-            float(np.linalg.norm(weights * (self.returns - value))),
+            float(np.linalg.norm(weights * (self.returns - value)))
+            * sqrt(design_effect(self.estimate.evidence)),
             max(size, TOO_FEW_EPISODES) - 1,
             unseen=Tail.of(1 / size, (value - seen[0], seen[1] - value), weights)[:2],
             ignorance=shift_towards(self.estimate.limits, value, self.missing),
@@ -129,6 +142,23 @@ class Sensitivity:
 def log_corrections(propensities: Array, factor: float) -> Array:
     """The change in each log-ratio if the true odds are `factor` times less than those given."""
     return np.asarray(np.log(propensities + (1 - propensities) * factor))
+
+
+def e_value(base: float, gain: float, returns: Array) -> float:
+    """`RR + sqrt(RR (RR - 1))`, for the risk ratio RR of `base + gain` to `base`.
+
+    With two possible returns the risk is that of the rarer. Otherwise RR is `exp(0.91 d)`, for a
+    gain of d standard deviations.
+    """
+    if not gain or len(kinds := np.unique(returns)) < 2:
+        return inf if gain else 1.0
+    if len(kinds) == 2:
+        chances = np.clip((base + np.array([0, gain]) - kinds[0]) / np.ptp(kinds), 1e-9, 1 - 1e-9)
+        risks = chances if chances[0] < 0.5 else 1 - chances
+        ratio = float(risks.max() / risks.min())
+    else:
+        ratio = float(np.exp(min(0.91 * abs(gain) / returns.std(), 100)))
+    return ratio + sqrt(ratio * (ratio - 1))
 
 
 def weakest(suffices: Callable[[float], bool], weak: float = 1.0) -> float:

@@ -1,11 +1,14 @@
 """The distribution of returns, from weighted episodes."""
 
 from dataclasses import dataclass
+from itertools import product
 from math import log
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import betaincinv
+from scipy.linalg import block_diag
+from scipy.optimize import minimize_scalar
+from scipy.special import betaincinv, logsumexp, softmax
 
 from gym_ope.batches import Array
 from gym_ope.inference.estimate import Estimate
@@ -13,6 +16,7 @@ from gym_ope.inference.evidence import Verdict
 from gym_ope.inference.joint import simultaneous_level
 from gym_ope.inference.uncertainty import Pair
 
+_FEW_RETURNS, _VAST = 30, 1e100
 _MOST_BOUNDS = 20_000  # with more distinct returns, neighbours share the widest of their bounds
 
 
@@ -39,13 +43,16 @@ class ReturnDistribution:
 
     `weights[0, i]` is the importance weight of the episode with `returns[i]`. The band also spans
     the other rows of weights, and lets a share `missing` of episodes have any possible return.
-    `estimate` is the mean, whose verdict and warnings apply here too.
+    `estimate` is the mean, whose verdict and warnings apply here too. The band counts `dilution`
+    episodes as one. Where `returns` are simulated, `logged` holds the log's own.
     """
 
     returns: Array
     weights: Array
     missing: float
     estimate: Estimate
+    dilution: float = 1.0
+    logged: Array | None = None
 
     @property
     def verdict(self) -> Verdict:
@@ -88,6 +95,7 @@ class ReturnDistribution:
             "Returns, with simultaneous 95% intervals",
             *((form + " [{2:.4g}, {3:.4g}]").format(*row) for row in rows),
             f"  policy: {self.estimate.policy}",
+            *["  simulated in the checked model"] * (self.logged is not None),
             f"  {self.verdict}: {self.estimate.reason}",
         ]
         return "\n".join(lines)
@@ -103,13 +111,18 @@ class ReturnDistribution:
         """The distributions with the lowest and the highest returns that the log allows."""
         points, places = np.unique(self.returns, return_inverse=True)
         # Neighbouring points of a CDF err together: n of them act like about log(n)^2 tests.
-        n_tests = min(len(points) + 1, round(2 + 1.2 * log(len(places) + 1) ** 2))
+        count = np.count_nonzero(self.weights[0]) / self.dilution if self.dilution > 1 else len(places)
+        n_tests = min(len(points) + 1, round(2 + 1.2 * log(count + 1) ** 2))
         upper = (1 + simultaneous_level(level, n_tests)) / 2
         edges = []
         for order in (places, len(points) - 1 - places):
-            shares = np.max([_most_below(order, row, upper) for row in self.weights], axis=0)
+            bounds = [_most_below(order, row, upper, self.dilution) for row in self.weights]
+            shares = np.max(bounds, axis=0)
             edges.append(np.minimum(shares + self.missing * (1 - shares), 1.0))
         low, high = self.estimate.limits
+        if self.logged is not None and self.verdict != "unsupported":
+            reach = points[-1] - points[0]
+            low, high = max(low, points[0] - reach / 4), min(high, points[-1] + reach / 4)
         points = np.r_[points.min(initial=low), points, points.max(initial=high)]
         return (
             _Steps(points, np.r_[edges[0], 1.0]),
@@ -117,7 +130,38 @@ class ReturnDistribution:
         )
 
 
-def _most_below(places: Array, weights: Array, probability: float) -> Array:
+def around_simulated(
+    returns: Array, estimate: Estimate, spreads: Pair, logged: Array, size: float
+) -> ReturnDistribution:
+    """Simulated `returns`, moved to the estimate's value. The band spans them at both ends of its
+    interval, with their deviations times both of the `spreads`, and counts `size` episodes.
+
+    Returns that take few values keep them, and are tilted where others are shifted.
+    """
+    is_lumpy = len(np.unique(np.r_[returns, logged])) <= _FEW_RETURNS
+    deviations, samples = returns - returns.mean(), []
+    ends = np.nan_to_num(estimate.interval, posinf=_VAST, neginf=-_VAST)
+    for mean, spread in [(estimate.value, 1.0), *product(ends, spreads)]:
+        if is_lumpy and returns.min() < mean < returns.max():
+            samples.append((returns, _tilted(returns, mean)))
+        else:
+            moved = np.clip(mean + spread * deviations, *estimate.limits)
+            samples.append((moved, np.ones(len(returns))))
+    values, weights = zip(*samples, strict=True)
+    dilution = max(len(returns) / size, 1 + 1e-9)
+    return ReturnDistribution(
+        np.concatenate(values), block_diag(*weights), 0.0, estimate, dilution, logged
+    )
+
+
+def _tilted(returns: Array, mean: float) -> Array:
+    """The weights `exp(slope * return)` that give this mean."""
+    standard = (returns - mean) / np.ptp(returns)
+    slope = minimize_scalar(lambda x: logsumexp(x * standard), bounds=(-200, 200)).x
+    return np.asarray(softmax(slope * standard))
+
+
+def _most_below(places: Array, weights: Array, probability: float, dilution: float) -> Array:
     """For k = 0, 1, ..., an upper bound on the share of weight at places below k.
 
     The weights below and above are taken as gamma variables with matched moments, and one more
@@ -126,7 +170,7 @@ def _most_below(places: Array, weights: Array, probability: float) -> Array:
     if not weights.any():
         return np.ones(places.max(initial=-1) + 2)
     weights = weights / weights.max()
-    sums = np.stack([np.bincount(places, weights), np.bincount(places, weights**2)])
+    sums = np.stack([np.bincount(places, weights), np.bincount(places, weights**2)]) / dilution
     below = 1 + np.pad(sums, ((0, 0), (1, 0))).cumsum(axis=1)
     above = 1e-100 + np.pad(sums[:, ::-1], ((0, 0), (1, 0))).cumsum(axis=1)[:, ::-1]
     count = below.shape[1]

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from math import inf
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
 import numpy as np
 
@@ -23,6 +23,16 @@ from gym_ope.inference.evidence import (
     deviations,
 )
 from gym_ope.inference.uncertainty import Pair, Uncertainty, span
+
+if TYPE_CHECKING:
+    from gym_ope.inference.segments import Segments
+
+
+class Starts(Protocol):
+    """How the episodes behind an estimate start."""
+
+    def split(self, result: Any, by: Any) -> Any:
+        """An estimate's or a comparison's segments."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -49,6 +59,7 @@ class Estimate:
     evaluator: str = "Estimate"
     policy: str = "policy"
     evidence: Evidence | None = None
+    starts: Starts | None = None
 
     @classmethod
     def of(cls, evidence: Evidence, **fields: Any) -> Self:
@@ -103,6 +114,28 @@ class Estimate:
             limits=self.limits,
             choices={} if self.evidence is None else self.evidence.choices,
         )
+
+    def with_evidence(self, evidence: Evidence) -> Self:
+        """A copy whose value, interval and verdict follow from this evidence instead."""
+        fresh = Estimate.of(evidence)
+        names = "value", "uncertainties", "concerns", "influence", "limits", "evidence"
+        changed = replace(self, **{name: getattr(fresh, name) for name in names})
+        return changed.noting(**fresh.diagnostics)
+
+    def by(self, segment: Any) -> "Segments":
+        """The value in each segment: the mean of its episodes' scores, with nothing refitted.
+
+        `segment` is a column's name, several of them, or a function of a DataFrame of the
+        episodes' first rows. A column of many numbers is cut at its quartiles.
+
+        >>> import gym_ope
+        >>> uniform = gym_ope.reference_policy("Sepsis-v0", "uniform")
+        >>> estimate = gym_ope.evaluate(gym_ope.collect("Sepsis-v0", uniform, 300, seed=0), uniform)
+        >>> list(estimate.by(lambda rows: rows["observation"] % 2))
+        [0, 1]
+        """
+        segments: Segments = required(self.starts).split(self, segment)
+        return segments
 
     def without_evidence(self) -> Self:
         """A light copy, with the same interval and verdict."""
@@ -184,6 +217,10 @@ class Estimate:
         """A copy whose interval also spans these."""
         return replace(self, uncertainties=(*self.uncertainties, *uncertainties))
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle leaves out the log."""
+        return {**vars(self), "starts": None}
+
     def __float__(self) -> float:
         return self.value
 
@@ -206,6 +243,15 @@ class Estimate:
     @property
     def _worst_first(self) -> list[Concern]:
         return sorted(self.concerns, key=lambda concern: concern.verdict != "unsupported")
+
+
+def required(starts: Starts | None) -> Starts:
+    if starts is None:
+        raise ValueError(
+            "This result is not tied to the starts of a log's episodes: it was pickled, read in "
+            "pieces, or is about a task that never resets. Evaluate a loaded log of episodes."
+        )
+    return starts
 
 
 def readable(value: float, low: float, high: float) -> list[str]:

@@ -15,6 +15,7 @@ Verdict: TypeAlias = Literal["reliable", "caution", "unsupported"]
 Part = TypeVar("Part")
 OUTSIDE, UNTRIED = "outside the data", "untried actions"
 LOGGED = "logged"
+EXPLAINED, SHORTFALL = "explained", "shortfall"
 _RULE_OF_THREE = -log(0.05)  # the expected count at which an event is absent from 1 sample in 20
 _MOST_EXPOSURES = 20_000
 
@@ -81,6 +82,7 @@ class Evidence:
 
     Attributes:
         influence: Each episode's part in the sampling error, which is about their mean.
+        clusters: Each episode's cluster, numbered from 0, where their errors are not independent.
         replicates: Further sampling errors, as vectors whose squares add up to a variance.
         doubts: The same, for what models and weights disagree on. It is not sampling error.
         tails, bounds: What the log has missed by chance, and what it cannot show at all.
@@ -91,11 +93,14 @@ class Evidence:
         limits: The range of possible values.
         choices: Fingerprints of the target's actions, equal where two policies act alike.
         meets_untried: Which of the logged `choices` include an action that the behaviour lacks.
+        by_episode: What segments need. `EXPLAINED` is the part of a score that cancels over the
+            whole log, and `SHORTFALL` is 1 less a weight. A bound's name says where its mass is.
     """
 
     value: float
     influence: Array
     size: float
+    clusters: Array | None = None
     grows_until: float | None = None
     replicates: Mapping[Any, Array] = field(default_factory=dict)
     doubts: Mapping[Any, Array] = field(default_factory=dict)
@@ -108,12 +113,17 @@ class Evidence:
     limits: Pair = (-inf, inf)
     choices: Mapping[str, Array] = field(default_factory=dict)
     meets_untried: Array | None = None
+    by_episode: Mapping[str, Array] = field(default_factory=dict)
     diagnostics: Mapping[str, Any] = field(default_factory=dict)
 
     @cached_property
     def standard_error(self) -> float:
         """The sampling error alone."""
-        return hypot(_norm(deviations(self.influence)), *map(_norm, self.replicates.values()))
+        return hypot(self.error_of(self.influence), *map(_norm, self.replicates.values()))
+
+    def error_of(self, scores: Array) -> float:
+        """The standard error of the mean of other scores of the same episodes."""
+        return _norm(deviations(scores, self.clusters))
 
     @property
     def doubt(self) -> float:
@@ -132,13 +142,64 @@ class Evidence:
     def mass(self, bound: str) -> float:
         return self.bounds[bound].mass if bound in self.bounds else 0.0
 
+    def in_clusters(self, clusters: Array | None) -> Self:
+        if clusters is None or len(clusters) != len(self.influence):
+            return self
+        rivals = {name: rival.in_clusters(clusters) for name, rival in self.rivals.items()}
+        return replace(self, clusters=clusters, rivals=rivals)
 
-def deviations(influence: Array) -> Array:
-    """A vector whose squares add up to the variance of the mean; infinite for one episode."""
+    def plus(self, amount: float, influence: Array | float = 0.0) -> Self:
+        """With an amount added to its value and its rivals', and that amount's `influence`."""
+        return replace(
+            self,
+            value=self.value + amount,
+            influence=self.influence + influence,
+            rivals={name: rival.plus(amount, influence) for name, rival in self.rivals.items()},
+        )
+
+    def times(self, factor: float) -> Self:
+        """In other units. The `factor` is not negative."""
+
+        def ends(pair: tuple[Any, ...]) -> Pair:
+            return (factor * pair[0], factor * pair[1]) if factor else (0.0, 0.0)
+
+        return replace(
+            self,
+            value=factor * self.value,
+            influence=factor * self.influence,
+            replicates={name: factor * part for name, part in self.replicates.items() if factor},
+            doubts={name: factor * part for name, part in self.doubts.items() if factor},
+            tails={name: tail.times(factor) for name, tail in self.tails.items()},
+            bounds={name: Bound(*ends(bound), bound.mass) for name, bound in self.bounds.items()},
+            guess=None if self.guess is None else factor * self.guess,
+            rivals={name: rival.times(factor) for name, rival in self.rivals.items()},
+            limits=ends(self.limits),
+            by_episode={},
+        )
+
+
+def deviations(influence: Array, clusters: Array | None = None) -> Array:
+    """A vector whose squares add up to the variance of the mean; infinite for one episode.
+
+    With `clusters`, it is the jackknife's that leaves out one cluster at a time.
+    """
     count = len(influence)
     if count < 2:
         return np.full(count, inf)
-    return np.asarray((influence - influence.mean()) / sqrt(count * (count - 1)))
+    errors = influence - influence.mean()
+    if clusters is None or len(clusters) != count:
+        return np.asarray(errors / sqrt(count * (count - 1)))
+    shares = cluster_shares(influence, clusters)
+    if (used := np.count_nonzero(shares)) < 2:
+        return np.full(len(shares), inf)
+    return np.asarray(np.bincount(clusters, errors) / count / (1 - shares) * sqrt(1 - 1 / used))
+
+
+def cluster_shares(influence: Array, clusters: Array) -> Array:
+    """Each cluster's share of the episodes that have any influence."""
+    sizes = np.bincount(clusters, influence != 0)
+    sizes = sizes if np.count_nonzero(sizes) > 1 else np.bincount(clusters)
+    return np.asarray(sizes / sizes.sum())
 
 
 def typical_weight(weights: Array) -> float:
@@ -162,6 +223,7 @@ def mixture(first: Evidence, second: Evidence, share: float) -> Evidence:
         size=first.size ** shares[0] * second.size**share,
         tails=_merged(first.tails, second.tails, shares, Tail.times, tail),
         bounds=_merged(first.bounds, second.bounds, shares, Bound.times, _sum),
+        by_episode=_merged(first.by_episode, second.by_episode, shares, np.multiply, _paired),
     )
 
 
@@ -214,10 +276,13 @@ def _combined(
         return _merged(one, other, factors, np.multiply, _paired)
 
     influence, replicates = first.influence, vectors(first.replicates, second.replicates)
+    clusters = first.clusters
     if len(influence) == len(second.influence) > 1:
         influence = factors[0] * influence + factors[1] * second.influence
+        clusters = second.clusters if clusters is None else clusters
     else:
-        replicates["unpaired", len(replicates)] = factors[1] * deviations(second.influence)
+        unpaired = deviations(second.influence, second.clusters)
+        replicates["unpaired", len(replicates)] = factors[1] * unpaired
         influence = factors[0] * influence
     rivals = {
         name: combine(*(_rival(each, name) for each in (first, second)))
@@ -226,6 +291,7 @@ def _combined(
     return {
         "value": factors[0] * first.value + factors[1] * second.value,
         "influence": influence,
+        "clusters": clusters,
         "replicates": replicates,
         "doubts": vectors(first.doubts, second.doubts),
         "rivals": rivals,

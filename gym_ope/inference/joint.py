@@ -58,12 +58,14 @@ class Joint:
         ]
         self._gaps: dict[tuple[int, int], Estimate] = {}
 
+    def gap(self, first: int, second: int) -> Evidence:
+        return difference(self._evidence[first], self._evidence[second])
+
     def difference(self, first: int, second: int, level: float) -> Difference:
         if first == second:
             return Difference(0.0, (0.0, 0.0), 0.0)
         if (first, second) not in self._gaps:
-            gap = Estimate.of(difference(self._evidence[first], self._evidence[second]))
-            self._gaps[first, second] = gap.without_evidence()
+            self._gaps[first, second] = Estimate.of(self.gap(first, second)).without_evidence()
         return Difference.of(self._gaps[first, second], level)
 
     def chance_of_greatest(self, places: Sequence[int]) -> Array:

@@ -82,6 +82,7 @@ class Residuals(NamedTuple):
     """Bellman residuals on the rows of some whole episodes, with what the tests need.
 
     Attributes:
+        discounts: Each row's discount, times how many rows it stands for after dropout.
         own: Each row's residual at its own step.
         pooled: The same at an average step. The weighted regression `fitted` finds nothing in it.
         weights: Each row's weight, given its state and action.
@@ -126,7 +127,7 @@ def with_bias(
     few episodes. Where the `likely` size of the bias is known, it is at most Bayes's share. The
     interval has all of the noise: a model is no surer than the log can confirm.
     """
-    noise = float(np.linalg.norm(deviations(influence)))
+    noise = model.error_of(influence)
     statistic = abs(bias) / noise if noise else inf
     witnesses = min(episodes_behind(influence) / TOO_FEW_EPISODES, 1.0)
     stands_out = (1 - 1 / max(statistic, 1) ** 2) * witnesses**4
@@ -224,7 +225,7 @@ def checked_against_past(
     `spread` is the standard deviation of a return. Doubt remains where a test has little power,
     and about the second order wherever the first was needed.
     """
-    gap, noise = _mean_and_error(scores[0])
+    gap, noise = float(scores[0].mean()), model.error_of(scores[0])
     if noise == inf:
         return replace(model, checks=(*model.checks, Check("the past", 0.0, 0.0)))
     statistic = max(tests.statistic, abs(gap) / noise - tests.margin if noise else 0.0)
@@ -242,7 +243,7 @@ def checked_against_past(
         model, _moved(model, scores[0]), "the past", statistic, share, remaining, reach
     )
     if share:
-        gap, noise = _mean_and_error(scores[1])
+        gap, noise = float(scores[1].mean()), model.error_of(scores[1])
         higher = _moved(replace(climbed, rivals={}), share * scores[1])
         pairs = abs(gap) / noise if noise else 0.0
         taken = doubt_of(pairs) ** 2 * _worth(noise, scale)
@@ -272,10 +273,6 @@ def checked_against_weights(model: Evidence, weighted: Evidence) -> Evidence:
     checks = (*(model.checks if share <= 0.5 else ()), Check("weights", statistic, 1.0, finding))
     diagnostics = {**weighted.diagnostics, **model.diagnostics, "weighted_share": share}
     return replace(climbed, checks=checks, choices=model.choices, diagnostics=diagnostics)
-
-
-def _mean_and_error(scores: Array) -> tuple[float, float]:
-    return float(scores.mean()), float(np.linalg.norm(deviations(scores)))
 
 
 def _moved(evidence: Evidence, scores: Array) -> Evidence:
@@ -308,7 +305,8 @@ def _climbed(
     climbed = mixture(lower, higher, share)
     if doubt > share**2:
         gap = difference(replace(higher, choices={}, rivals={}), replace(lower, rivals={}))
-        errors = np.concatenate([deviations(gap.influence), *gap.replicates.values(), [gap.value]])
+        sampling = deviations(gap.influence, gap.clusters)
+        errors = np.concatenate([sampling, *gap.replicates.values(), [gap.value]])
         climbed = climbed.adding(doubts={name: np.sqrt(doubt - share**2) * errors})
     if (reach := worth * doubt_of(statistic + 1)) > share:
         climbed = climbed.adding(rivals={name: mixture(replace(lower, rivals={}), higher, reach)})

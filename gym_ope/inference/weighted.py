@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gym_ope.batches import Array
-from gym_ope.inference.evidence import OUTSIDE, Bound, Evidence, Tail
+from gym_ope.inference.evidence import OUTSIDE, SHORTFALL, Bound, Evidence, Tail
 from gym_ope.inference.kernel import Control, episode_scores
 from gym_ope.inference.overlap import last_step_that_counts, missing_mass, weight_diagnostics
 from gym_ope.inference.returns import ReturnRange
@@ -82,6 +82,7 @@ class Scorer:
             tails={"episodes": Tail.of(one_more[-1], stakes, exposure)},
             bounds={OUTSIDE: Bound(*shift, mass)},
             guess=value,
+            by_episode={SHORTFALL: 1 - exposure},
             limits=returns.possible,
             diagnostics=weight_diagnostics(weights, last),
         )

@@ -123,15 +123,12 @@ def _extended(
     room = margin * np.ptp(sample, axis=0)
     low, high = sample.min(axis=0) - room, sample.max(axis=0) + room
     first_state = 1 + examples.inputs.actions.shape[1]
-    n_plain = first_state + examples.inputs.states.shape[1]
+    n_plain = first_state + examples.inputs.given().shape[1]
 
     def features(inputs: Inputs) -> Array:
         out = np.empty((len(inputs.cells), n_plain + len(penalties)))
-        out[:, 0], out[:, 1:first_state], out[:, first_state:n_plain] = (
-            1,
-            inputs.actions,
-            inputs.states,
-        )
+        out[:, 0], out[:, 1:first_state] = 1, inputs.actions
+        out[:, first_state:n_plain] = inputs.given()
         fill(np.minimum(np.maximum(examples.variables(inputs), low), high), out[:, n_plain:])
         return out
 

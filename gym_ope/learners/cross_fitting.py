@@ -17,30 +17,37 @@ class Split(NamedTuple):
     scorer: Array
 
 
-def random_folds(n_episodes: int, count: int, rng: np.random.Generator) -> Split:
+def random_folds(units: Array, count: int, rng: np.random.Generator) -> Split:
+    """Episodes with the same number in `units` share a fold."""
     if count < 2:
         raise ValueError(f"n_folds={count} leaves nothing to fit on. Give at least 2.")
-    count = min(count, n_episodes)
-    scorer = rng.permutation(n_episodes) % count
+    count = min(count, n_units := int(units.max()) + 1)
+    scorer = (rng.permutation(n_units) % count)[units]
     return Split(scorer[:, None] != np.arange(count), scorer)
 
 
 class Inputs(NamedTuple):
     """What a regression sees. `cells` numbers the action where there are few, and is else 0.
 
-    `items` numbers it where there are too many for a column each.
+    `items` numbers it where there are too many for a column each. `hints` are further columns
+    that the user's knowledge gives, such as a simulator's answer.
     """
 
     states: Array
     actions: Array
     cells: Array
     items: Array | None = None
+    hints: Array | None = None
 
     def take(self, rows: Array | slice) -> "Inputs":
         return Inputs(*take(tuple(self), rows))
 
+    def given(self) -> Array:
+        """All but the actions."""
+        return self.states if self.hints is None else np.hstack([self.states, self.hints])
+
     def joined(self) -> Array:
-        return np.concatenate([self.states, self.actions], axis=1)
+        return np.concatenate([self.given(), self.actions], axis=1)
 
 
 class Examples(NamedTuple):
@@ -63,7 +70,7 @@ class Examples(NamedTuple):
 
     def variables(self, inputs: Inputs) -> Array:
         """Listed actions are left out, since each has a fit of its own."""
-        return inputs.states if self.n_cells > 1 else inputs.joined()
+        return inputs.given() if self.n_cells > 1 else inputs.joined()
 
     def rows_of(self, member: int) -> Array:
         """Falls back on every row where the member would have none."""

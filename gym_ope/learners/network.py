@@ -20,6 +20,7 @@ _SMALLEST_MAP, _IMAGE_FEATURES = 5, 64
 _ROUND, _PATIENCE = 10, 5  # updates between scores, and scores without progress
 _NARROW = 64  # units, up to which neither more threads nor fewer bits save time
 _TRAITS = 4
+_FURTHEST = 20  # standard deviations, at which inputs are clipped
 _CHUNK = 1024  # rows whose activations stay in the processor's cache
 
 
@@ -96,6 +97,7 @@ class Ensemble:
             places = inputs[..., -1:].long() * _TRAITS + torch.arange(_TRAITS, device=self.device)
             found = traits[:, 0].gather(1, places.flatten(1)).view_as(places)
             inputs = torch.cat([inputs[..., :-1], found], dim=2)
+        inputs = inputs.clamp(-_FURTHEST, _FURTHEST)
         values = torch.baddbmm(self._first[1], inputs, self._first[0]).to(kind)
         values = torch.mul(*values.chunk(2, dim=2)) if self.design.is_sparse else silu(values)
         for weights, biases in self._hidden:

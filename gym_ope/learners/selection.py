@@ -18,16 +18,20 @@ class Candidate(NamedTuple):
 
 
 class Chosen(NamedTuple):
-    """A fit, with its held-out residuals and their loss."""
+    """A fit, with its held-out residuals for one `target` and their loss."""
 
     name: str
     columns: Array
     predictor: Predictor
     residuals: Array
     loss: float
+    target: int
 
     def __call__(self, inputs: Inputs, members: Array) -> Array:
-        return self.predictor(_reading(inputs, self.columns), members)[:, 0]
+        return self.every_target(inputs, members)[:, self.target]
+
+    def every_target(self, inputs: Inputs, members: Array) -> Array:
+        return self.predictor(_reading(inputs, self.columns), members)
 
 
 def best(
@@ -35,23 +39,27 @@ def best(
     candidates: Iterable[Candidate],
     good_enough: float,
     total: Callable[[Array], float] = np.sum,
-) -> Chosen:
-    """The first candidate is the constant, whose loss the others are measured against.
+) -> list[Chosen]:
+    """A fit for each target. The first candidate is the constant, which the others are held to.
 
     Candidates come simplest first, and a later one must win by more than chance. `total` adds up
     the rows' weighted squared errors.
     """
-    fits: list[Chosen] = []
+    fits: list[list[Chosen]] = [[] for _ in examples.targets.T]
+    unsettled = list(range(len(fits)))
     for name, columns, learner in candidates:
         own = viewed(examples, columns)
         predictor = learner(own)
         residuals = own.targets - held_out(predictor, own)
-        loss = total(examples.weights * residuals[:, 0] ** 2) / len(residuals)
-        if not fits or loss * (1 + 0.5 / len(residuals) ** 0.5) < fits[-1].loss:
-            fits.append(Chosen(name, columns, predictor, residuals, loss))
-        if loss <= good_enough * fits[0].loss:
+        for target in unsettled:
+            loss = total(examples.weights * residuals[:, target] ** 2) / len(residuals)
+            if not fits[target] or loss * (1 + 0.5 / len(residuals) ** 0.5) < fits[target][-1].loss:
+                fit = Chosen(name, columns, predictor, residuals[:, [target]], loss, target)
+                fits[target].append(fit)
+        unsettled = [k for k in unsettled if fits[k][-1].loss > good_enough * fits[k][0].loss]
+        if not unsettled:
             break
-    return fits[-1]
+    return [own[-1] for own in fits]
 
 
 def viewed(examples: Examples, columns: Array) -> Examples:
@@ -59,4 +67,4 @@ def viewed(examples: Examples, columns: Array) -> Examples:
 
 
 def _reading(inputs: Inputs, columns: Array) -> Inputs:
-    return Inputs(inputs.states[:, columns], inputs.actions, inputs.cells)
+    return inputs._replace(states=inputs.states[:, columns])

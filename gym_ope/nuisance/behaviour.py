@@ -3,215 +3,284 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 from gymnasium import spaces
 from scipy.special import log_softmax, logsumexp
 
-from gym_ope.batches import Array, chunks, some_rows, take
+from gym_ope.learners.encoder import MOST_LEVELS
+from gym_ope.learners.scikit import seeded_clone
+from gym_ope.batches import Array, chunks, concatenate, some_rows, take
 from gym_ope.learners.designs import sparse_design
 from gym_ope.nuisance.features import RadialBasis
 from gym_ope.nuisance.states import count_actions, number_actions, number_rows
-from gym_ope.policies import ClippedGaussian
+from gym_ope.policies import ClippedGaussian, Context
 
 if TYPE_CHECKING:
     from gym_ope.nuisance.log import Log
 
 _MOST_ROWS = 50_000
 _MOST_FOR_TREES = 100_000  # rows times actions
-_MOST_CLASSES = 128
 _FOLDS = 3
 _REPEATED_ROWS, _MOST_REPEATS = 6000, 6
 _PLAUSIBLE_GAP = 0.02  # in log-likelihood a step
 
 
+Predict: TypeAlias = Callable[[Context], Array]
+
+
+class Fit(NamedTuple):
+    """A model's outputs at the logged rows, each held out, and its way to those at any others.
+
+    Nothing in it refers to the log, so that a policy made of it can go to a worker.
+    """
+
+    held_out: Array
+    predict: Predict
+
+    def then(self, function: Callable[[Array], Array]) -> "Fit":
+        predict = self.predict
+        return Fit(function(self.held_out), lambda context: function(predict(context)))
+
+
 class Behaviour(NamedTuple):
-    """Held-out log-propensities from the best model, and from its mix with the runner-up."""
+    """Held-out log-propensities from the best model, and from its mix with the runner-up.
+
+    `logits` are that model's, for each of the `classes` that the listed actions fall in.
+    """
 
     name: str
     log_propensities: Array
     rival: Array
+    logits: Fit | None = None
+    classes: Array | None = None
 
 
 def fit_behaviour(log: Log) -> Behaviour:
     """Fit several families, and rank them by held-out likelihood."""
-    data = log.data
-    if isinstance(data.action_space, spaces.Box):
+    models, classes = dict[str, Fit](), None
+    if isinstance(log.data.action_space, spaces.Box):
         fits = dict(_densities(log))
     else:
-        fits = _probabilities(log, _inputs(log, slice(None)))
+        fits, models, classes = _probabilities(log)
     best, second = sorted(fits, key=lambda name: -fits[name].sum())[:2]
+    if log.knowledge.classifier is not None and best != (own := list(fits)[-1]):
+        best, second = own, best
     gap = max(float(np.mean(fits[best] - fits[second])), 1e-12)
     share = float(np.clip(_PLAUSIBLE_GAP / gap, 0.02, 0.99))
     rival = np.logaddexp(np.log1p(-share) + fits[best], np.log(share) + fits[second])
-    return Behaviour(best, fits[best], rival)
+    return Behaviour(best, fits[best], rival, models.get(best), classes)
 
 
-def _inputs(log: Log, rows: Array | slice) -> Array:
-    clock = log.data.steps[rows] / log.data.lengths.max()
-    return np.column_stack([log.encoder.encode(take(log.data.observations, rows)), clock])
+def _reader(log: Log) -> Predict:
+    """The encoded observation, and the clock."""
+    encode, longest = log.encoder.encode, log.data.lengths.max()
+    pace = 0.0 if log.is_endless else 1 / longest
+    return lambda context: np.column_stack([encode(context.observations), pace * context.steps])
 
 
-def _held_out(log: Log, predict: Callable[[Array, Array], Array]) -> Array:
-    """`predict(training rows, other rows)` for each fold, put back in row order.
+def _logged(log: Log) -> Context:
+    return Context(log.data.observations, log.data.steps)
+
+
+def _cross_fit(
+    log: Log, fit: Callable[[Array], Callable[[Array], Array]], inputs: Callable[[Array], Array]
+) -> Fit:
+    """`fit(training rows)` for each fold is a function of the `inputs` at other rows.
 
     A small log is split several times and the results averaged, so that no seed matters.
     """
     repeats, total = int(np.clip(_REPEATED_ROWS // log.data.n_steps, 1, _MOST_REPEATS)), 0.0
     for repeat in range(repeats):
-        fold, parts = log.folds(_FOLDS, repeat).scorer[log.data.episodes], []
+        fold, parts, models = log.folds(_FOLDS, repeat).scorer[log.data.episodes], [], []
         for held in range(fold.max() + 1):
             training = np.flatnonzero(fold != held) if fold.any() else np.arange(len(fold))
-            training = training[some_rows(len(training), _MOST_ROWS, log.rng("behaviour"))]
-            parts.append(predict(training, np.flatnonzero(fold == held)))
+            models.append(fit(training[some_rows(len(training), _MOST_ROWS, log.rng("behaviour"))]))
+            rows = np.flatnonzero(fold == held)
+            parts += [models[-1](inputs(rows[part])) for part in chunks(len(rows), 256)]
         predictions = np.empty_like(stacked := np.concatenate(parts))
         predictions[np.argsort(fold, kind="stable")] = stacked
         total = total + predictions
-    return np.asarray(total / repeats)
+    read = _reader(log)
+
+    def predict(context: Context) -> Array:
+        queries = read(context)
+        return np.asarray(np.mean([model(queries) for model in models], axis=0))
+
+    return Fit(np.asarray(total / repeats), predict)
 
 
-def _probabilities(log: Log, inputs: Array) -> dict[str, Array]:
+def _probabilities(log: Log) -> tuple[dict[str, Array], dict[str, Fit], Array | None]:
     """Where joint actions are too many to list, each component is given the ones before it."""
-    data = log.data
+    data, inputs = log.data, _reader(log)(_logged(log))
     listed = count_actions(data.action_space)
+    is_listed = listed is not None and (listed <= 64 or data.actions.ndim == 1)
     parts = (
         [number_actions(data.actions, data.action_space)]
-        if listed is not None and (listed <= 64 or data.actions.ndim == 1)
+        if is_listed
         else list(data.actions.reshape(data.n_steps, -1).T)
     )
     masks = data.masks if isinstance(data.action_space, spaces.Discrete) else None
-    fits: dict[str, Array] = {}
+    fits, models = dict[str, Any](), dict[str, Fit]()
     for index, part in enumerate(parts):
         labels, within = _classes(part)
         given, allowed = np.column_stack([inputs, *parts[:index]]), np.ones(labels.max() + 1, bool)
         if masks is not None and not within.any():
             allowed = masks[:, np.unique(part)]
-        for name, logits in _classifiers(log, given, labels, parts[:index]):
-            fits[name] = fits.get(name, 0) + within + _calibrated(logits, labels, allowed)
-    return fits
+        for name, fit in _classifiers(log, given, labels, parts[:index]):
+            models[name] = fit = fit.then(_calibration(fit.held_out, labels, allowed))
+            fits[name] = fits.get(name, 0) + within + _chosen(fit.held_out, labels, allowed)
+    return (fits, models, labels) if is_listed else (fits, {}, None)
 
 
 def _classes(actions: Array) -> tuple[Array, Array]:
     """Each action's class, and its log share of that class. The rarest of many share one."""
     _, labels, counts = np.unique(actions, return_inverse=True, return_counts=True)
-    if len(counts) <= _MOST_CLASSES:
+    if len(counts) <= MOST_LEVELS:
         return labels, np.zeros(len(labels))
-    classes = np.argsort(np.argsort(-counts, kind="stable")).clip(max=_MOST_CLASSES)[labels]
+    classes = np.argsort(np.argsort(-counts, kind="stable")).clip(max=MOST_LEVELS)[labels]
     return classes, np.log(counts[labels] / np.bincount(classes)[classes])
 
 
 def _classifiers(
     log: Log, inputs: Array, labels: Array, earlier: list[Array]
-) -> Iterator[tuple[str, Array]]:
+) -> Iterator[tuple[str, Fit]]:
     from sklearn.ensemble import HistGradientBoostingClassifier
     from sklearn.linear_model import LogisticRegression
 
     n_classes = int(labels.max()) + 1
 
-    def classify(model: Any, training: Array, rows: Array) -> Array:
-        shares = (np.bincount(labels[training], minlength=n_classes) + 0.5) / len(training)
-        chances = np.tile(shares * min(3 / np.sqrt(len(training)), 0.01), (len(rows), 1))
-        if np.ptp(labels[training]) == 0:
-            return np.asarray(np.log(np.tile(shares, (len(rows), 1))))
-        model.fit(inputs[training], labels[training])
-        chances[:, model.classes_] += model.predict_proba(inputs[rows])
-        return np.log(chances)
+    def classified(model: Any) -> Fit:
+        def fit(training: Array) -> Callable[[Array], Array]:
+            shares = (np.bincount(labels[training], minlength=n_classes) + 0.5) / len(training)
+            if np.ptp(labels[training]) == 0:
+                return lambda queries: np.log(np.tile(shares, (len(queries), 1)))
+            fitted = seeded_clone(model, 0).fit(inputs[training], labels[training])
+            return partial(_logits, fitted, shares * min(3 / np.sqrt(len(training)), 0.01))
 
-    linear = LogisticRegression(max_iter=500, tol=1e-3)
-    yield "logistic regression", _held_out(log, lambda *rows: classify(linear, *rows))
-    if (states := log.states) is not None:
-        seen = (states.codes[: len(labels)], *earlier)
-        for name, key in (("state", seen), ("state and step", (*seen, log.data.steps))):
-            yield f"counts by {name}", _counts(log, number_rows(key).codes, labels)
-        return
-    if len(labels) * n_classes > _MOST_FOR_TREES:
-        yield "small networks", _network_logits(log, inputs, labels)
-        return
-    trees = HistGradientBoostingClassifier(
-        max_iter=40, learning_rate=0.15, max_leaf_nodes=12, l2_regularization=5.0
-    )
-    trees.set_params(early_stopping=False, random_state=0)
-    yield "boosted trees", _held_out(log, lambda *rows: classify(trees, *rows))
+        return _cross_fit(log, fit, inputs.__getitem__)
+
+    yield "logistic regression", classified(LogisticRegression(max_iter=500, tol=1e-3))
+    if (own := log.knowledge.classifier) is not None:
+        yield type(own).__name__, classified(own)
+    elif log.states is not None:
+        yield "counts by state", _counts(log, labels, earlier, by_step=False)
+        if not log.is_endless:
+            yield "counts by state and step", _counts(log, labels, earlier, by_step=True)
+    elif len(labels) * n_classes > _MOST_FOR_TREES:
+        yield "small networks", _networks(log, inputs, labels)
+    else:
+        trees = HistGradientBoostingClassifier(
+            max_iter=40, learning_rate=0.15, max_leaf_nodes=12, l2_regularization=5.0
+        )
+        yield "boosted trees", classified(trees.set_params(early_stopping=False))
 
 
-def _network_logits(log: Log, inputs: Array, labels: Array) -> Array:
+def _logits(classifier: Any, floor: Array, queries: Array) -> Array:
+    chances = np.tile(floor, (len(queries), 1))
+    if hasattr(classifier, "predict_proba"):
+        chances[:, classifier.classes_] += classifier.predict_proba(queries)
+    else:
+        chances[np.arange(len(queries)), classifier.predict(queries)] += 1
+    return np.log(chances)
+
+
+def _networks(log: Log, inputs: Array, labels: Array) -> Fit:
     """One network serves all the actions, where boosting needs trees for each."""
     from gym_ope.learners.likelihood import Columns
 
     folds, n_classes = log.folds().scorer[log.data.episodes], int(labels.max()) + 1
     pools = [np.flatnonzero((folds != fold) | (not folds.any())) for fold in range(folds.max() + 1)]
-    design, flags = (
-        sparse_design(len(labels), log.training),
-        labels[:, None] == np.arange(n_classes),
-    )
-    inputs = np.hstack([inputs, inputs[:, : log.encoder.width] @ log.encoder.ranks]).clip(-20, 20)
-    targets = inputs[:, :0], flags.astype(np.float32), np.zeros(n_classes, int)
-    networks = Columns(inputs, *targets, pools, design, log.training.device, log.seed)
+    design, flags = sparse_design(len(labels), log.training), labels[:, None] == np.arange(n_classes)
+    ranks, read = log.encoder.ranks, _reader(log)
     floor = flags.mean(axis=0) * min(3 / np.sqrt(len(labels)), 0.01)
-    return np.asarray(np.log(networks(inputs, 1 + folds)[2] + floor))
+
+    def ranked(columns: Array) -> Array:
+        return np.hstack([columns, columns[:, : len(ranks)] @ ranks], dtype=np.float32)
+
+    targets = inputs[:, :0], flags.astype(np.float32), np.zeros(n_classes, int)
+    networks = Columns(ranked(inputs), *targets, pools, design, log.training.device, log.seed)
+
+    def logits(columns: Array, members: Array) -> Array:
+        return np.asarray(np.log(networks(ranked(columns), members)[2] + floor))
+
+    return Fit(logits(inputs, 1 + folds), lambda context: logits(read(context), 0 * context.steps))
 
 
-def _counts(log: Log, groups: Array, labels: Array) -> Array:
+def _counts(log: Log, labels: Array, earlier: list[Array], *, by_step: bool) -> Fit:
     """Counts from the other folds, shrunk to the overall shares by the likeliest amount."""
-    n_classes, split = int(labels.max()) + 1, log.folds(20)
-    fold = split.scorer[log.data.episodes]
+    assert log.states is not None
+    data, n_classes = log.data, int(labels.max()) + 1
+    examples, groups = number_rows((log.states.codes[: len(labels)], *earlier, by_step * data.steps))
 
     def tally(keys: Array) -> Array:
         cells = np.bincount(keys * n_classes + labels, minlength=(keys.max() + 1) * n_classes)
-        return cells.reshape(-1, n_classes)[keys]
+        return cells.reshape(-1, n_classes)
 
-    counts = tally(groups) - tally(number_rows((groups, fold)).codes)
+    in_fold = number_rows((groups, log.folds(20).scorer[data.episodes])).codes
+    table = tally(groups)
+    counts = table[groups] - tally(in_fold)[in_fold]
     shares, totals = np.bincount(labels) / len(labels), counts.sum(axis=1)
     own = counts[np.arange(len(labels)), labels]
-    prior = max(
+    prior = shares * max(
         np.geomspace(0.05, 5000, 16),
         key=lambda size: np.log((own + size * shares[labels]) / (totals + size)).sum(),
     )
-    return np.asarray(np.log(counts + prior * shares))
+    known = take(data.observations, examples), by_step * data.steps[examples]
+    logits = np.log(np.vstack([table + prior, prior]))
+
+    def predict(context: Context) -> Array:
+        asked = context.observations, by_step * context.steps
+        first, codes = number_rows(concatenate([known, asked]))
+        return np.asarray(logits[np.minimum(first[codes[len(table) :]], len(table))])
+
+    return Fit(np.log(counts + prior), predict)
 
 
-def _calibrated(logits: Array, labels: Array, allowed: Array) -> Array:
-    """The labels' log-probabilities with the logits drawn towards the overall shares, or away,
-    by the likeliest amount."""
+def _calibration(logits: Array, labels: Array, allowed: Array) -> Callable[[Array], Array]:
+    """Draws logits towards the overall shares, or away, by the likeliest amount."""
     shares = np.log(np.bincount(labels) / len(labels))
-
-    def at(sharpness: float, rows: slice) -> Array:
-        usable = np.broadcast_to(allowed, logits.shape)[rows]
-        chances = log_softmax(
-            np.where(usable, shares + sharpness * (logits[rows] - shares), -1e3), axis=1
-        )
-        return np.asarray(np.take_along_axis(chances, labels[rows, None], axis=1)[:, 0])
-
-    sample = slice(None, None, max(len(labels) // _MOST_ROWS, 1))
-    return at(max(np.linspace(0, 2, 41), key=lambda s: at(s, sample).sum()), slice(None))
+    rows = slice(None, None, max(len(labels) * len(shares) // (4 * _MOST_ROWS), 1))
+    sample = labels[rows], np.broadcast_to(allowed, logits.shape)[rows]
+    sharpness = max(
+        np.linspace(0, 2, 41),
+        key=lambda x: _chosen(shares + x * (logits[rows] - shares), *sample).sum(),
+    )
+    return lambda raw: np.asarray(shares + sharpness * (raw - shares))
 
 
-def mean_actions(log: Log) -> Array:
-    """(N, A): the behaviour's mean Box action at each row, by cross-fitted ridge regression."""
+def _chosen(logits: Array, labels: Array, allowed: Array) -> Array:
+    chances = log_softmax(np.where(allowed, logits, -1e3), axis=1)
+    return np.asarray(np.take_along_axis(chances, labels[:, None], axis=1)[:, 0])
+
+
+def mean_actions(log: Log) -> Fit:
+    """(N, A): the behaviour's mean Box action, by cross-fitted ridge regression."""
     from sklearn.linear_model import RidgeCV
 
-    data, rng = log.data, log.rng("densities")
+    data, rng, read = log.data, log.rng("densities"), _reader(log)
     actions = data.actions.reshape(data.n_steps, -1).astype(float)
-    sample = _inputs(log, some_rows(data.n_steps, 5000, rng))
-    basis = RadialBasis(sample, min(data.n_steps // 30, 100), rng)
 
-    def regress(training: Array, rows: Array) -> Array:
+    def inputs(rows: Array) -> Array:
+        return read(_logged(log).take(rows))
+
+    basis = RadialBasis(inputs(some_rows(data.n_steps, 5000, rng)), min(data.n_steps // 30, 100), rng)
+
+    def fit(training: Array) -> Callable[[Array], Array]:
         training = training if len(training) > 1 else np.r_[training, training]
-        ridge = RidgeCV(np.geomspace(1e-6, 1e3, 10)).fit(
-            basis(_inputs(log, training)), actions[training]
-        )
-        parts = [ridge.predict(basis(_inputs(log, rows[part]))) for part in chunks(len(rows), 256)]
-        return np.concatenate(parts).reshape(len(rows), -1)
+        ridge = RidgeCV(np.geomspace(1e-6, 1e3, 10)).fit(basis(inputs(training)), actions[training])
+        return lambda queries: np.reshape(ridge.predict(basis(queries)), (len(queries), -1))
 
-    return _held_out(log, regress)
+    return _cross_fit(log, fit, inputs)
 
 
 def _densities(log: Log) -> Iterator[tuple[str, Array]]:
     """Mixtures of clipped Gaussians for the held-out errors of `mean_actions`."""
     from sklearn.mixture import GaussianMixture
 
-    data, means = log.data, log.mean_actions
+    data, means = log.data, log.mean_actions.held_out
     assert isinstance(data.action_space, spaces.Box)
     actions = data.actions.reshape(means.shape).astype(float)
     sample = some_rows(data.n_steps, 5000, log.rng("densities"))

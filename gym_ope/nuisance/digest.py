@@ -90,6 +90,8 @@ def digest_values(digest: Digest, sample: Problem) -> TabularValues | None:
         behaviour_probabilities=None,
         reference_log_propensities=None,
         infos={},
+        times=None,
+        final_observations_known=True,
     )
     log, (usual, last) = Log(data, sample.gamma), sample.log.pools
     log.seed, log.returns = sample.log.seed, sample.log.returns

@@ -93,7 +93,7 @@ class RadialBasis:
 
 
 class ActionBasis:
-    """A constant, then one-hot actions or polynomials of continuous ones.
+    """A constant, then one-hot actions, their given features, or polynomials of continuous ones.
 
     A value that is linear in these needs only their mean under a policy.
     """
@@ -101,7 +101,7 @@ class ActionBasis:
     def __init__(self, log: Log) -> None:
         self._space, actions = log.data.action_space, log.data.actions
         count = count_actions(self._space)
-        self._listed = None
+        self._listed, self._described = None, log.knowledge.action_features
         if count is not None and (count <= 32 or isinstance(self._space, spaces.Discrete)):
             self._listed = common_levels(number_actions(actions, self._space))
         self._encoder = narrow_encoder(actions, self._space, log.rng("actions"))
@@ -116,6 +116,8 @@ class ActionBasis:
 
     def __call__(self, actions: Array) -> Array:
         ones = np.ones((len(actions), 1))
+        if self._described is not None:
+            return np.hstack([ones, self._described[number_actions(actions, self._space)] / 2])
         if self._listed is not None:
             return np.hstack([ones, number_actions(actions, self._space)[:, None] == self._listed])
         encoded = self._encoder.encode(actions) / 2

@@ -1,12 +1,19 @@
 """A log as the models see it, with everything that can be shared between target policies."""
 
 from collections.abc import Callable, Hashable
+from copy import copy
+from dataclasses import replace
 from functools import cached_property
 from numbers import Real
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
+from gym_ope.inference.constants import ENOUGH_EPISODES, TOO_FEW_EPISODES
+from gym_ope.nuisance.censoring import fit_censoring, presence
+from gym_ope.nuisance.columns import cluster_codes, is_cluster_observed
+from gym_ope.nuisance.imputation import completed
+from gym_ope.nuisance.knowledge import Knowledge
 from gym_ope.batches import Array, Batch, concatenate, take
 from gym_ope.data import Dataset
 from gym_ope.errors import LogError
@@ -17,7 +24,6 @@ from gym_ope.nuisance import support
 from gym_ope.nuisance.behaviour import fit_behaviour, mean_actions
 from gym_ope.nuisance.features import ActionBasis, encode_observations
 from gym_ope.nuisance.outcomes import OutcomeModel
-from gym_ope.nuisance.ratios import censoring_by_step
 from gym_ope.nuisance.shaping import default_features
 from gym_ope.nuisance.states import number_states
 from gym_ope.nuisance.tabulation import tabulate
@@ -42,6 +48,10 @@ class Fits:
         result: Result = self._shared[key]
         return result
 
+    def lend(self, other: "Fits", *names: str) -> None:
+        """Give `other` those of these fields that have been fitted."""
+        vars(other).update({name: vars(self)[name] for name in names if name in vars(self)})
+
     def close(self) -> None:
         """Free the fitted parts now. They refer back to this, so nothing else soon would."""
         for name in list(vars(self)):
@@ -53,7 +63,7 @@ class Log(Fits):
     """A `Dataset`, a discount, a seed, and how many workers may resample it.
 
     A point is a place where a policy decides: the N logged rows, and then the final observation
-    of each episode that did not terminate.
+    of each episode that did not terminate. `data` is the `given` log with draws for what it lacks.
     """
 
     states = cached_property(number_states)
@@ -64,7 +74,8 @@ class Log(Fits):
     outcomes = cached_property(OutcomeModel)
     mean_actions = cached_property(mean_actions)
     behaviour = cached_property(fit_behaviour)
-    censoring = cached_property(censoring_by_step)
+    censoring = cached_property(fit_censoring)
+    presence = cached_property(presence)
     never_logged = cached_property(support.never_logged)
     disagreement = cached_property(support.disagreement)
 
@@ -83,21 +94,50 @@ class Log(Fits):
                 f"The log's horizon is {data.horizon:,} steps, and the limit is "
                 f"{_LONGEST_HORIZON:,}. Declare the env's real time limit, or no horizon."
             )
-        self.data: Dataset = data
+        self.given: Dataset = data
+        self.data: Dataset = completed(data)
         self.gamma: float = float(gamma)
         self.seed: int = int(np.random.SeedSequence(seed).generate_state(1)[0])
         self.n_jobs: int | None = n_jobs
         self.training: Training = Training()
+        self.knowledge: Knowledge = Knowledge()
+        # What was made from the user's objects, which may have changed by the next call.
+        self.borrowed: dict[Hashable, Any] = {}
+        # Set on the views of a log that `dynamics` and `evaluators` make.
+        self.gaps: Any = None
+        self.span: Any = None
 
-    def afresh(self) -> "Log":
-        """The same log with nothing fitted, which is light enough to send to a worker."""
-        log = Log(self.data, self.gamma)
-        log.seed, log.returns, log.training = self.seed, self.returns, self.training
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "borrowed": {}}
+
+    def __copy__(self) -> Self:
+        log = object.__new__(type(self))
+        vars(log).update(vars(self))
         return log
 
-    def trained_with(self, training: Training) -> "Log":
+    def afresh(self, data: Dataset | None = None) -> Self:
+        """The same log with nothing fitted, which is light enough to send to a worker.
+
+        `data` is another view of the same episodes and rewards.
+        """
+        log = copy(self)
+        log.close()
+        log.data, log.returns, log.n_jobs = self.data if data is None else data, self.returns, 1
+        return log
+
+    def informed(self, training: Training, knowledge: Knowledge | None = None) -> Self:
         log = self.afresh()
-        log.training = training
+        log.training, log.knowledge = training, knowledge or self.knowledge
+        return log
+
+    def rescored(self, given: Dataset) -> Self:
+        """For the same episodes with other rewards. What does not depend on those is kept."""
+        log = copy(self)
+        log.close()
+        log.given, log.data = given, completed(given)
+        self.lend(log, "states", "encoder", "action_basis", "mean_actions", "behaviour", "points")
+        if given.rewards_known is None and self.given.rewards_known is None:
+            self.lend(log, "censoring", "presence")
         return log
 
     def rng(self, purpose: str) -> np.random.Generator:
@@ -106,7 +146,36 @@ class Log(Fits):
 
     def folds(self, count: int = FOLDS, repeat: int = 0) -> Split:
         """Cross-fitting: each episode is scored by a model trained on the other folds."""
-        return random_folds(len(self.data), count, self.rng("folds" + "+" * repeat))
+        return random_folds(self._units, count, self.rng("folds" + "+" * repeat))
+
+    @cached_property
+    def clusters(self) -> Array | None:
+        """Each episode's, numbered from 0."""
+        return cluster_codes(self.data)
+
+    @cached_property
+    def _units(self) -> Array:
+        """What a fold holds whole. A cluster that models adjust for must be in every fold."""
+        if self.clusters is None or not self.clusters.any() or is_cluster_observed(self.data):
+            return np.arange(len(self.data))
+        return self.clusters
+
+    @property
+    def is_censored(self) -> bool:
+        return len(self.unfinished) > 0 or self.given.rewards_known is not None
+
+    @cached_property
+    def has_propensities(self) -> bool:
+        logged = self.data.log_propensities
+        return logged is not None and not np.isnan(logged.sum())
+
+    @cached_property
+    def is_late(self) -> Array:
+        """The later half of the episodes: by their dates, or else in the order of the log."""
+        times, order = self.data.times, np.arange(len(self.data))
+        if times is not None:
+            order[np.argsort(times[self.data.offsets[:-1]], kind="stable")] = order.copy()
+        return order >= len(order) // 2
 
     @cached_property
     def everything(self) -> Split:
@@ -128,6 +197,14 @@ class Log(Fits):
     @cached_property
     def is_one_step(self) -> bool:
         return self.data.n_steps == len(self.data) and bool(self.data.finished.all())
+
+    @cached_property
+    def is_endless(self) -> bool:
+        """Whether it is a few long stretches of a task that shows no sign of ending."""
+        data = self.data
+        ends = data.terminated.any() and data.layout is None  # A table's last rows end by default.
+        is_long = data.n_steps >= ENOUGH_EPISODES**2 and len(data) < TOO_FEW_EPISODES
+        return is_long and not ends
 
     @cached_property
     def returns(self) -> ReturnRange:
@@ -206,6 +283,18 @@ class Log(Fits):
         lengths = self.data.lengths
         running = len(lengths) - np.cumsum(np.bincount(lengths))
         return self.data.offsets[np.argsort(-lengths, kind="stable")], running
+
+
+def kept_log(data: Dataset, gamma: float, seed: int | None, n_jobs: int | None = 1) -> Log:
+    """The `Log` that a `Dataset` was last used as, with its fits, if the settings are the same."""
+    if not isinstance(data, Dataset) or seed is None:
+        return Log(data, gamma, seed, n_jobs)
+    if data.fits.get("settings") != (gamma, seed):
+        data.fits.update(log=Log(replace(data), gamma, seed), settings=(gamma, seed))
+    log: Log = data.fits["log"]
+    log.n_jobs = n_jobs
+    log.borrowed.clear()
+    return log
 
 
 def _differ(last: Array, earlier: Array) -> bool:

@@ -26,7 +26,6 @@ _DRAWS = 8  # of a random target's actions, at each point
 _TIME_SCALES = 6
 _STEPS_A_ROW = 4
 _SMALLEST_IMAGE = 8  # pixels a side
-_FURTHEST = 20  # standard deviations
 
 
 class Observations:
@@ -55,7 +54,7 @@ class Observations:
             columns.append(problem.state_inputs(np.arange(count))[:, log.encoder.width :])
         if problem.policy.uses_step:
             columns.append(4 * problem.context.steps[:, None] / data.horizon - 2)
-        self.numbers = np.hstack(columns, dtype=np.float32).clip(-_FURTHEST, _FURTHEST)
+        self.numbers = np.hstack(columns, dtype=np.float32)
 
     def __call__(self, networks: Ensemble, points: Array) -> Tensor:
         """The inputs for (networks, rows) points."""

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from scipy.optimize import nnls
 
+from gym_ope.learners.scikit import seeded_clone
 from gym_ope.batches import Array, chunks, some_rows, take
 from gym_ope.inference.kernel import Control
 from gym_ope.learners.cross_fitting import FOLDS
@@ -68,6 +69,11 @@ class OutcomeModel:
         v = (chances * self._predict(self._fits, actions, chances > 0)).sum(axis=1)
         return Control(self._mean + q, self._mean + v, np.zeros(len(data)))
 
+    def action_values(self, rows: Array, actions: Array) -> Array:
+        everyone, wanted = self._log.data.actions.copy(), np.zeros((len(self._log.data), 1), bool)
+        everyone[rows], wanted[rows] = actions, True
+        return np.asarray(self._mean + self._predict(self._fits, everyone[:, None], wanted)[rows, 0])
+
     def _families(self) -> dict[str, tuple[Design, Any]]:
         from sklearn.ensemble import HistGradientBoostingRegressor
         from sklearn.linear_model import RidgeCV
@@ -88,6 +94,8 @@ class OutcomeModel:
             products = (states[:, :, None] * actions[:, None]).reshape(len(states), -1)
             return np.hstack([products, actions[:, 1:]])
 
+        if (own := log.knowledge.regressor) is not None:
+            return {type(own).__name__: (joined, seeded_clone(own, log.seed))}
         families: dict[str, tuple[Design, Any]] = {
             "ridge": (joined, ridge),
             "ridge for each action": (crossed, ridge),
@@ -103,7 +111,9 @@ class OutcomeModel:
 
         log, data, fits = self._log, self._log.data, []
         for training in log.folds(FOLDS, repeat).training.T:
-            rows = np.flatnonzero(training)
+            known = log.given.rewards_known
+            rows = np.flatnonzero(training if known is None else training & known)
+            rows = rows if len(rows) > 1 else np.flatnonzero(training)
             rows = rows[some_rows(len(rows), _MOST_ROWS, log.rng("outcomes"))]
             inputs = design(
                 log.encoder.encode(take(data.observations, rows)),
@@ -123,6 +133,8 @@ class OutcomeModel:
             for part in chunks(len(held_out), actions.shape[1] * regressor.n_features_in_):
                 rows = held_out[part]
                 places, columns = np.nonzero(wanted[rows])
+                if not len(places):
+                    continue
                 states = log.encoder.encode(take(log.data.observations, rows))[places]
                 inputs = design(states, log.action_basis(actions[rows[places], columns]))
                 values[rows[places], columns] += share * regressor.predict(inputs)

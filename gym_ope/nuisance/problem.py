@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from gym_ope.nuisance.behaviour_policy import BehaviourPolicy, Probe, probing
 from gym_ope.batches import Array, concatenate, take
 from gym_ope.data import Dataset
 from gym_ope.learners.cross_fitting import FOLDS
@@ -43,7 +44,14 @@ class Problem(Fits):
 
     def restricted(self, episodes: Array) -> "Problem":
         """The same question, asked of some of the episodes."""
-        return Problem(Log(self.data[episodes], self.gamma, self.log.seed), self.policy)
+        return Problem(Log(self.log.given[episodes], self.gamma, self.log.seed), self.policy)
+
+    def rescored(self, log: Log) -> "Problem":
+        """The same target on a `Log.rescored`."""
+        problem = Problem(log, self.policy)
+        self.lend(problem, "_replay", "fitted_behaviour", "ratios", "any_ratios", "action_weights")
+        self.lend(problem, "choices", "untried_probability", "untried_mass")
+        return problem
 
     def held_out_values(self, n_folds: int = FOLDS) -> Values:
         """The default Q-function, cross-fitted. `cross_fitted` holds it for each `n_folds`."""
@@ -97,15 +105,24 @@ class Problem(Fits):
     @cached_property
     def _replay(self) -> Replay:
         data = self.data
-        return replay(
-            self.policy,
-            data.observations,
-            data.actions,
-            data.offsets,
-            data.masks,
-            steps=data.steps,
-            episode_ids=data.episode_ids,
-        )
+        with probing(Probe()) as probe:
+            found = replay(
+                self.policy,
+                data.observations,
+                data.actions,
+                data.offsets,
+                data.masks,
+                steps=data.steps,
+                episode_ids=data.episode_ids,
+            )
+        self.fitted_behaviour = next((each for each in probe.asked if each.is_of(data)), None)
+        return found
+
+    @cached_property
+    def fitted_behaviour(self) -> BehaviourPolicy | None:
+        """The `behaviour_policy` of this log, if the target consults it."""
+        _ = self._replay
+        return self.fitted_behaviour
 
     @cached_property
     def _final_context(self) -> Context:

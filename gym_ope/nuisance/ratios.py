@@ -11,7 +11,7 @@ from gym_ope.batches import Array, is_finite_space
 from gym_ope.inference import Concern
 from gym_ope.inference.constants import NOTICEABLE_MASS, SURPRISING
 from gym_ope.inference.uncertainty import error_of_mean
-from gym_ope.inference.weights import Weights, count_lengths, log_censoring
+from gym_ope.inference.weights import Weights
 from gym_ope.nuisance import support
 
 if TYPE_CHECKING:
@@ -32,7 +32,14 @@ class Ratios:
 
     @property
     def exact(self) -> bool:
-        return not self.concerns
+        return not (self.concerns or self.rivals)
+
+    def alternatives(self, log: Log) -> list[Array]:
+        """The rivals, and the ratios under each rival model of dropout."""
+        if not log.is_censored:
+            return list(self.rivals)
+        best, *others = (x.clip(min=0) for x in (log.censoring.logs, *log.censoring.rivals))
+        return [*self.rivals, *(self.logs + other - best for other in others)]
 
     @property
     def false(self) -> bool:
@@ -115,8 +122,8 @@ def step_weights(problem: Problem) -> Weights:
 def weights_from(log: Log, log_ratios: Array, *, whole_episode: bool = False) -> Weights:
     """Products of ratios up to each step, or over each whole episode at all of its steps."""
     data = log.data
-    if len(log.unfinished):
-        log_ratios = log_ratios + log.censoring[data.steps]
+    if log.is_censored:
+        log_ratios = log_ratios + log.censoring.logs
     if whole_episode:
         totals = np.add.reduceat(log_ratios, data.offsets[:-1])
         log_ratios = np.zeros(data.n_steps)
@@ -124,15 +131,12 @@ def weights_from(log: Log, log_ratios: Array, *, whole_episode: bool = False) ->
     return Weights.from_log_ratios(data.offsets, log_ratios, data.finished)
 
 
-def censoring_by_step(log: Log) -> Array:
-    return log_censoring(count_lengths(log.data.lengths, log.unfinished))
-
-
 def _against_behaviour(problem: Problem, target: Ratios) -> Ratios:
     logged = problem.data.log_propensities
-    if logged is not None and not np.isnan(logged.sum()):
-        logs = target.logs - logged
-        doubt = problem.log.disagreement or support.inflated_ratios(logs)
+    if logged is not None and problem.log.has_propensities:
+        logs, doubt = target.logs - logged, problem.log.disagreement
+        if problem.fitted_behaviour is None:  # One that was fitted favours the logged actions.
+            doubt = doubt or support.inflated_ratios(logs)
         concerns = (*target.concerns, *([doubt] if doubt else []))
         rivals = tuple(rival - logged for rival in target.rivals)
         return Ratios(logs, rivals, concerns, target.diagnostics)
@@ -141,14 +145,10 @@ def _against_behaviour(problem: Problem, target: Ratios) -> Ratios:
         guess if logged is None else np.where(np.isnan(logged), guess, logged)
         for guess in (fitted.log_propensities, fitted.rival)
     )
-    text = (
-        f"Propensities were estimated ({fitted.name}), which assumes that the log holds all that "
-        "the behaviour policy saw. The interval also spans a second model. Log them if you can."
-    )
     return Ratios(
         target.logs - best,
         (target.logs - other, *(rival - best for rival in target.rivals)),
-        (*target.concerns, Concern("caution", text)),
+        target.concerns,
         {**target.diagnostics, "behaviour_model": fitted.name},
     )
 

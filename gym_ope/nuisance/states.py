@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
-from gym_ope.batches import Array, Batch, Space, distinct_rows, is_finite_space, leaves, take
-from gym_ope.policies.distributions.discrete import choices
+from gym_ope.policies import Distribution
+from gym_ope.batches import Array, Batch, Space, chunks, distinct_rows, is_finite_space, leaves, take
+from gym_ope.policies.distributions.discrete import MANY_ACTIONS, choices
 
 if TYPE_CHECKING:
     from gym_ope.nuisance.log import Log
 
 _WIDEST_STATE = 256
 _SAMPLE = 4000
-_MOST_ACTIONS = 1024
 
 
 class States(NamedTuple):
@@ -58,7 +58,7 @@ def count_actions(space: Space) -> int | None:
     if not is_finite_space(space):
         return None
     count = math.prod(choices(space)[0])
-    return count if count <= _MOST_ACTIONS or isinstance(space, spaces.Discrete) else None
+    return count if count <= MANY_ACTIONS or isinstance(space, spaces.Discrete) else None
 
 
 def number_actions(actions: Array, space: Space) -> Array:
@@ -69,6 +69,37 @@ def number_actions(actions: Array, space: Space) -> Array:
     leading = actions.shape[: actions.ndim - len(space.shape or ())]
     digits = actions.reshape(*leading, len(sizes)).astype(np.int64) - starts
     return np.asarray(np.ravel_multi_index(tuple(np.moveaxis(digits, -1, 0)), sizes))
+
+
+def numbered_actions(numbers: Array, space: Space) -> Array:
+    """The inverse of `number_actions`."""
+    sizes, starts = choices(space)
+    digits = np.stack(np.unravel_index(numbers, sizes), axis=-1) + starts
+    return np.asarray(digits.reshape(*numbers.shape, *(space.shape or ())), space.dtype)
+
+
+def listed_probabilities(
+    distribution: Distribution, space: Space, rng: np.random.Generator, draws: int
+) -> Array:
+    """(N, A), for actions that can be listed; frequencies if they can only be sampled."""
+    actions, weights = distribution.support(rng, draws)
+    count = count_actions(space) or 0
+    cells = number_actions(actions, space) + count * np.arange(len(weights))[:, None]
+    return np.bincount(cells.ravel(), weights.ravel(), len(weights) * count).reshape(-1, count)
+
+
+def fingerprints(observations: Batch) -> Array:
+    """A 64-bit hash of each row's values, whatever their dtype."""
+    from pandas.util import hash_array
+
+    columns = [leaf.reshape(len(leaf), -1) for leaf in leaves(observations)]
+    width, parts = sum(column.shape[1] for column in columns), []
+    salts = hash_array(np.arange(1, width + 1))
+    for rows in chunks(len(columns[0]), width):
+        matrix = np.concatenate([column[rows] for column in columns], axis=1, dtype=np.float64)
+        bits = (matrix + 0.0).view(np.uint64) ^ salts
+        parts.append(hash_array(bits.ravel()).reshape(bits.shape).sum(axis=1))
+    return np.concatenate(parts)
 
 
 def _lone_share(codes: Array) -> float:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from joblib import Parallel, delayed
 
+from gym_ope.nuisance.columns import with_reward
 from gym_ope.batches import Array
 from gym_ope.data import Dataset, load
 from gym_ope.data.dataset import PathName
@@ -18,7 +19,7 @@ from gym_ope.data.pieces import Piece, plan_pieces
 from gym_ope.errors import LogError
 from gym_ope.inference.returns import ReturnRange, extremes, return_range
 from gym_ope.inference.weights import count_lengths, log_censoring
-from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.log import Log, kept_log
 from gym_ope.nuisance.support import never_logged
 from gym_ope.progress import track
 
@@ -68,6 +69,13 @@ class Stream:
         self.whole = _whole(surveys, Log(sample, gamma, seed), seed)
         self.sample: Log = self.whole.log(sample)
 
+    @property
+    def adds_up(self) -> bool:
+        """Whether pieces can be weighed apart: no clusters, and dropout by the step alone."""
+        log = self.sample
+        is_plain = log.clusters is None and log.given.rewards_known is None
+        return is_plain and not (log.is_censored and log.censoring.name)
+
     def each(
         self, function: Callable[[Log], Result], description: str
     ) -> Iterator[tuple[slice, Result]]:
@@ -83,17 +91,23 @@ class Stream:
 
 
 def open_log(
-    data: Dataset | PathName, gamma: float, seed: int | None, n_jobs: int | None
+    data: Dataset | PathName,
+    gamma: float,
+    seed: int | None,
+    n_jobs: int | None,
+    reward: Any = None,
+    whole: bool = False,
 ) -> Log | Stream:
-    """A path is loaded if it makes one piece, and streamed otherwise."""
+    """A path is streamed if it makes several pieces, unless the log is needed `whole`."""
     if not isinstance(data, str | PathLike):
-        return Log(data, gamma, seed, n_jobs)
+        log = kept_log(data, gamma, seed, n_jobs)
+        return log if reward is None else log.rescored(with_reward(log.given, reward))
     if not Path(data).exists():
         raise LogError(f"Expected a Dataset or a log's path, but {data} does not exist. Check it.")
     pieces = plan_pieces(data)
-    if len(pieces) > 1:
+    if len(pieces) > 1 and reward is None and not whole:
         return Stream(pieces, gamma, seed, n_jobs)
-    return Log(load(data), gamma, seed, n_jobs)
+    return open_log(load(data), gamma, seed, n_jobs, reward)
 
 
 class _Survey(NamedTuple):
@@ -109,18 +123,19 @@ class _Survey(NamedTuple):
 
 def _survey(gamma: float, seed: int, share: float, piece: Piece) -> _Survey:
     piece.verify()
-    log = Log(data := piece.read(), gamma, seed)
+    log = Log(piece.read(), gamma, seed)
+    data = log.data
     rng, last = log.rng(f"sample {piece.number}"), log.last_rows[data.finished]
     count = max(int(share * len(data) + rng.random()), int(piece.number == 0))
     return _Survey(
-        replace(data, infos={})[rng.permutation(len(data)) < count] if count else None,
+        replace(log.given, infos={})[rng.permutation(len(data)) < count] if count else None,
         count_lengths(data.lengths, log.unfinished),
         extremes(np.delete(data.rewards, last)),
         extremes(data.rewards[last]),
         log.episode_returns,
         len(log.open_ends) == 0,
         never_logged(log),
-        data.log_propensities is not None and not np.isnan(data.log_propensities.sum()),
+        log.has_propensities,
     )
 
 

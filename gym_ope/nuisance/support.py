@@ -26,6 +26,8 @@ def never_logged(log: Log) -> Array | None:
     data = log.data
     if (count := count_actions(data.action_space)) is None:
         return None
+    if log.knowledge.action_features is not None:  # Like actions stand in for one that is absent.
+        return None
     numbers = data.actions
     if not isinstance(data.action_space, spaces.Discrete) or data.action_space.start:
         numbers = number_actions(numbers, data.action_space)
@@ -68,7 +70,7 @@ def _ruled_out(log: Log, actions: Array) -> Array:
 
 def standardised_actions(problem: Problem) -> tuple[Array, Array]:
     """The logged Box actions and the target's mean ones, in deviations from the behaviour's."""
-    data, usual = problem.data, problem.log.mean_actions
+    data, usual = problem.data, problem.log.mean_actions.held_out
     actions, chances = problem.target.support(problem.log.rng("mean actions"), DRAWS)
     wanted = np.einsum("nk,nkd->nd", chances, actions.reshape(*chances.shape, -1))
     logged = data.actions.reshape(usual.shape)

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from gym_ope.batches import Array, Batch, concatenate, count_rows, take
+from gym_ope.batches import Array, Batch, by_value, concatenate, count_rows, take
 from gym_ope.learners.cross_fitting import Split
 from gym_ope.nuisance.pooling import Pooling
-from gym_ope.nuisance.states import number_rows
+from gym_ope.nuisance.states import number_actions, number_rows
 from gym_ope.nuisance.tabulation import Tabulation, policy_draws
 from gym_ope.nuisance.values import Occupancy, Values, empty_control
 
@@ -111,6 +111,14 @@ class TabularValues(Values):
         n_states, values = count_rows(known), self._at(step)[:-1, 0]
         values = np.r_[values, self._pool(step).pooling.rarity[0] @ values]
         return np.asarray(values[np.minimum(first[codes[n_states:]], n_states)])
+
+    def action_values(self, rows: Array, actions: Array) -> Array:
+        """The first model's Q for these actions at logged rows."""
+        data, values = self.problem.data, np.empty(len(rows))
+        numbers = number_actions(actions, data.action_space)
+        for step, own in by_value(data.steps[rows]):
+            values[own] = self._action_values(step)[self.table.states[rows[own]], numbers[own], 0]
+        return values
 
     @property
     def occupancy(self) -> Occupancy:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from gym_ope.batches import Array, distinct_rows
-from gym_ope.nuisance.states import count_actions, number_actions
+from gym_ope.nuisance.states import count_actions, listed_probabilities, number_actions
 from gym_ope.policies import decide
 
 if TYPE_CHECKING:
@@ -68,11 +68,8 @@ def policy_table(problem: Problem, step: int) -> Array:
     context = problem.context.take(table.examples)
     context = replace(context, steps=np.full(len(context), step))
     distribution = decide(policy, context).distribution
-    actions, weights = distribution.support(problem.log.rng(f"table {step}"), policy_draws(problem))
-    cells = number_actions(actions, problem.data.action_space)
-    cells = cells + table.n_actions * np.arange(len(context))[:, None]
-    totals = np.bincount(cells.ravel(), weights.ravel(), len(context) * table.n_actions)
-    return totals.reshape(len(context), -1)
+    rng, space = problem.log.rng(f"table {step}"), problem.data.action_space
+    return listed_probabilities(distribution, space, rng, policy_draws(problem))
 
 
 def policy_draws(problem: Problem) -> int:

@@ -31,7 +31,8 @@ def plot_returns(
     named = style.named(distributions, "target")
     if not all(isinstance(each, ReturnDistribution) for each in named.values()):
         raise ValueError("Give the result of `gym_ope.return_distribution`, or a dict of them.")
-    logged = np.sort(next(iter(named.values())).returns)
+    first = next(iter(named.values()))
+    logged = np.sort(first.returns if first.logged is None else first.logged)
     if len(logged) == 0:
         raise ValueError("No episode is finished, so there are no returns. Log whole episodes.")
     points = _points(np.concatenate([each.returns for each in named.values()]))

@@ -61,7 +61,7 @@ def test_training_is_seeded_and_leaves_torch_as_it_was():
     before, found = torch.get_rng_state(), []
     for _ in range(2):
         with torch.no_grad():
-            log = Log(physics()).trained_with(Training(0.05))
+            log = Log(physics()).informed(Training(0.05))
             found.append(fit_dynamics(log, "neural").predict(ask(starts(5, 12))).observations)
     assert np.array_equal(*found)
     assert torch.equal(before, torch.get_rng_state())
@@ -101,7 +101,7 @@ def test_a_sensor_at_its_limit_stays_there():
 
     first = sensed(starts(200, 13), np.zeros(200), None)[0]
     data = play(sensed, first, 15)
-    model = fit_dynamics(Log(data).trained_with(Training(0.5)), "neural")
+    model = fit_dynamics(Log(data).informed(Training(0.5)), "neural")
     rows = np.flatnonzero((data.observations[:, 12] == 1) & (data.next_observations[:, 0] > 0))
     drawn = model.sample(model.held_out(rows), RNG(0)).observations[:, 12]
     assert np.isclose(drawn, 1, rtol=0, atol=1e-12).mean() > 0.95

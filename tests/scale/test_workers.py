@@ -13,7 +13,7 @@ from distributed import Client, LocalCluster
 import gym_ope
 from gym_ope.data.pieces import Piece
 from gym_ope.evaluators import DR, SCOPE, Auto
-from gym_ope.evaluators.streaming import solve_log
+from gym_ope.evaluators.answering import solve_log
 from tests.scale.logs import GAMMA, grid_log, grid_policy, stored, stream_of
 
 TARGET = grid_policy(0.3)

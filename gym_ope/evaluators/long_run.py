@@ -1,0 +1,160 @@
+"""Tasks that never reset. The log is cut into blocks, which stand in for episodes.
+
+A block starts where the behaviour was, so its value per step is not yet the target's own. The
+model supplies that difference, by running on, and the log corrects the model over a block.
+"""
+
+from dataclasses import replace
+from math import ceil, inf, sqrt
+from typing import NamedTuple
+
+import numpy as np
+
+from gym_ope.nuisance.imputation import lost_rows
+from gym_ope.batches import Array, take
+from gym_ope.data import Dataset
+from gym_ope.data.episodes import STEP_FIELDS
+from gym_ope.dynamics.fitting import models_of
+from gym_ope.dynamics.history import as_logged
+from gym_ope.dynamics.simulation import run_on, step_budget
+from gym_ope.errors import LogError
+from gym_ope.evaluators.checking import referee_of
+from gym_ope.inference import Bound, Concern, Evidence
+from gym_ope.inference.constants import ENOUGH_EPISODES, FAR, SHARED_ERROR, SURPRISING
+from gym_ope.inference.evidence import OUTSIDE, deviations
+from gym_ope.inference.uncertainty import error_of_mean, shift_across
+from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.problem import Problem
+
+_SETTLING, _SETTLED = 2, 6  # blocks that a long rollout runs before, and while, it is counted
+_LONGEST_BLOCK = 400
+_UNSETTLED = Concern(
+    "caution",
+    "The target's simulated reward is still changing after {:,} steps, so it may have no long-run "
+    "level, or reach it slowly. Ask about a horizon instead, with logs of episodes that long.",
+)
+
+
+class Span(NamedTuple):
+    """What the blocks stand for. `discounts` are those of the whole horizon, and None asks for
+    the average. `firsts` are the blocks that begin episodes, whose mean return is `logged`."""
+
+    scale: float
+    discounts: Array | None
+    firsts: Array
+    logged: float | None
+
+
+def in_blocks(log: Log, average: bool) -> Log:
+    """Of about sqrt(N) steps. Runs of them are clusters, which allows for dependence in time."""
+    data = log.given
+    if average and log.gamma != 1:
+        raise ValueError("average=True has no discount. Leave out `gamma`, or `average`.")
+    if data.layout is None and data.terminated.any():
+        raise LogError(
+            f"average=True is for tasks that never end, and {data.terminated.sum():,} of these "
+            "episodes terminate. Leave it out to estimate the return of an episode."
+        )
+    # A table's last rows have no next observation.
+    rows = np.setdiff1d(np.flatnonzero(~data.terminated), lost_rows(data))
+    if len(rows) < 4:
+        raise LogError("average=True needs steps that follow one another. Log a longer run.")
+    episodes, steps = data.episodes[rows], data.steps[rows]
+    longest = int(steps.max()) + 1
+    length = max(longest // ceil(longest / min(sqrt(len(rows)), _LONGEST_BLOCK)), 2)
+    firsts = np.flatnonzero(steps % length == 0)
+    offsets = np.r_[firsts, len(rows)]
+    columns = {name: take(getattr(data, name), rows) for name in STEP_FIELDS}
+    columns["truncated"] = np.isin(np.arange(len(rows)), offsets[1:] - 1)
+    if data.clusters is None:
+        runs = np.arange(len(firsts)) * min(ENOUGH_EPISODES, len(firsts)) // len(firsts)
+        is_many = len(data) >= ENOUGH_EPISODES / 2
+        columns["clusters"] = episodes if is_many else runs.repeat(np.diff(offsets))
+    pairs = zip(data.episode_ids[episodes[firsts]].tolist(), steps[firsts].tolist(), strict=True)
+    ids = np.array([f"{episode}, from step {step}" for episode, step in pairs])
+    cut = replace(data, **columns, offsets=offsets, episode_ids=ids, horizon=length, final_observations_known=True)
+
+    blocks = Log(cut, log.gamma, n_jobs=log.n_jobs)
+    blocks.seed, blocks.borrowed, blocks.is_endless = log.seed, log.borrowed, True
+    scale = (1.0 if average else log.discounts.sum()) / blocks.discounts.sum()
+    logged = float(log.episode_returns.mean()) if data.finished.all() and not average else None
+    begins = np.flatnonzero(steps[firsts] == 0)
+    blocks.span = Span(float(scale), None if average else log.discounts, begins, logged)
+    return blocks
+
+
+def in_the_long_run(problem: Problem, evidence: Evidence) -> Evidence:
+    """The model's own answer, plus what the `evidence` finds that it misses over a block."""
+    log, referee, length = problem.log, referee_of(problem), problem.data.horizon
+    span: Span = log.span
+    simulated, *opening = problem.shared(long_rollouts)
+    rewards = simulated.rewards.reshape(len(simulated), -1)
+    settled = rewards[:, _SETTLING * length :]
+    level, levels = float(settled.mean()), settled.mean(axis=1)
+    value, weight, errors = level, 1.0, {}
+    if span.discounts is not None:
+        profile = np.full(len(span.discounts), level)
+        known = rewards[:, : _SETTLING * length].mean(axis=0)
+        known[:length] = opening[0].rewards.reshape(-1, length).mean(axis=0)
+        profile[: len(known)] = known[: len(profile)]
+        value, weight = float(span.discounts @ profile), float(span.discounts[length:].sum())
+        # The real starts are few, and may vary as much as the blocks' do.
+        errors = {"starts": np.array([_start_values(problem).std() / sqrt(len(span.firsts))])}
+        errors["opening"] = deviations(opening[0].returns(log.gamma))
+    model_value = referee.model.evidence.diagnostics["model_value"]
+    moved = evidence.times(span.scale).plus(value - span.scale * model_value)
+
+    first, second = (half.mean(axis=1) for half in np.array_split(settled, 2, axis=1))
+    change, noise = float(np.mean(second - first)), error_of_mean(second - first)
+    doubts = {
+        "settling": np.array([weight * SHARED_ERROR / 2 * (level - rewards[:, :length].mean())]),
+        "unsettled": np.array([2 * weight * np.sign(change) * max(abs(change) - 2 * noise, 0)]),
+    }
+    is_unsettled = abs(change) > max(SURPRISING * noise, moved.standard_error / (weight or inf))
+    concerns = [_UNSETTLED._replace(text=_UNSETTLED.text.format(rewards.shape[1]))] * is_unsettled
+    limits = min(moved.limits[0], moved.value), max(moved.limits[1], moved.value)
+    bounds = {}
+    if not referee.uses_table and weight > 0.01 * span.scale:
+        shown = as_logged(simulated, referee.model.posed.log, problem.data)
+        ends = take(shown.observations, shown.offsets[1:] - 1)
+        mass = float(np.mean(np.minimum(models_of(log).support.overshoots(ends) / FAR, 1) ** 2))
+        if mass > moved.mass(OUTSIDE):
+            bounds[OUTSIDE] = Bound(*shift_across(limits, mass), mass)
+    errors["long rollouts"] = weight * deviations(levels)
+    method = f"{evidence.diagnostics.get('method', 'weights')}; on blocks of {length} steps"
+    return (
+        replace(moved, limits=limits)
+        .adding(*concerns, replicates=errors, doubts=doubts, bounds=bounds)
+        .noting(model_value=value, method=method)
+    )
+
+
+def behaviour_in_the_long_run(log: Log, evidence: Evidence) -> Evidence:
+    span: Span = log.span
+    scaled = evidence.times(span.scale)
+    if span.discounts is None:
+        return scaled
+    error = np.array([log.returns.deviation / sqrt(len(span.firsts))])
+    shift = 0.0 if span.logged is None else span.logged - scaled.value
+    return scaled.plus(shift).adding(replicates={"logged starts": error})
+
+
+def long_rollouts(problem: Problem) -> list[Dataset]:
+    """From every block's start, and for one block from the real starts."""
+    referee, log, data = referee_of(problem), problem.log, problem.data
+    if (simulation := referee.model.simulation) is not None and simulation.problem is not problem:
+        assert referee.metric is not None
+        return list(map(referee.metric.rescore, simulation.problem.shared(long_rollouts)))
+    posed, model = referee.model.posed, referee.dynamics
+    n_steps, order = (_SETTLING + _SETTLED) * data.horizon, log.rng("starts").permutation(len(data))
+    count = max(2 * step_budget(model) // n_steps, ENOUGH_EPISODES)
+    runs = [run_on(posed, model, np.resize(order, count // len(data) * len(data) or count), n_steps)]
+    if log.span.discounts is not None:
+        runs.append(run_on(posed, model, np.resize(log.span.firsts, 2 * count), data.horizon))
+    return runs
+
+
+def _start_values(problem: Problem) -> Array:
+    if (simulation := (referee := referee_of(problem)).model.simulation) is None:
+        return np.asarray(problem.values.control.v[problem.data.offsets[:-1]])
+    return simulation.scored(referee.metric)[0].by_start()[1]

@@ -1,0 +1,171 @@
+"""Episodes that the log lost, and the weights with which the others stand for them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from gym_ope.batches import Array, chunks, some_rows, take
+from gym_ope.inference.constants import SUSPICIOUS
+
+if TYPE_CHECKING:
+    from gym_ope.nuisance.log import Log
+
+_FEWEST_LOSSES = 10
+_MOST_ROWS = 20_000  # of each kind, to fit on
+_LOSSES_A_COLUMN = 10
+
+
+class Censoring(NamedTuple):
+    """`logs` is what each row adds to its episode's log-weight: -log P(still followed).
+
+    It is -inf where an outcome is unknown. `rivals` are as plausible. `name` says what model
+    predicts the losses, and is None where only the step does.
+    """
+
+    logs: Array
+    rivals: tuple[Array, ...] = ()
+    name: str | None = None
+
+
+def fit_censoring(log: Log) -> Censoring:
+    """A model of who is cut off after each step, and one of whose outcome goes unrecorded."""
+    data, known = log.data, log.given.rewards_known
+    is_lost = np.zeros(data.n_steps, bool)
+    is_lost[log.last_rows[log.unfinished]] = True
+    at_risk = np.flatnonzero(~data.terminated & (data.steps < data.horizon - 1))
+    odds, name = _odds(log, at_risk, is_lost[at_risk], data.steps[at_risk], is_last=False)
+    logs, stays = np.zeros((3, data.n_steps)), ~is_lost[at_risk]
+    logs[:, at_risk[stays] + 1] = np.log1p(odds[:, stays])
+    if known is not None:
+        last = log.last_rows[data.finished]
+        odds, other = _odds(log, last, ~known[last], np.zeros(len(last), np.int64), is_last=True)
+        logs[:, last] += np.where(known[last], np.log1p(odds), -np.inf)
+        name = name or other
+    rivals = tuple(rival for rival in logs[1:] if not np.array_equal(rival, logs[0]))
+    return Censoring(logs[0], rivals, name)
+
+
+def presence(log: Log) -> tuple[Array, Array]:
+    """How many rows each one stands for: on reaching its step, and in having a known reward."""
+    data, known = log.data, log.given.rewards_known
+    if not log.is_censored:
+        return np.ones(data.n_steps), np.ones(data.n_steps)
+    logs = np.where(np.isinf(log.censoring.logs), 0.0, log.censoring.logs)
+    totals = np.cumsum(logs)
+    followed = np.exp(totals - (totals - logs)[data.offsets[:-1]].repeat(data.lengths))
+    if known is None:
+        return followed, np.ones(data.n_steps)
+    recorded = np.ones(data.n_steps)
+    last = log.last_rows[data.finished]
+    recorded[last] = np.exp(log.censoring.logs[last])
+    return followed / np.where(recorded > 0, recorded, 1), recorded
+
+
+def _odds(
+    log: Log, rows: Array, is_lost: Array, strata: Array, *, is_last: bool
+) -> tuple[Array, str | None]:
+    """(3, rows) odds `c_t exp(slope * f(x))`, and their rivals. f is a cross-fitted score.
+
+    Each stratum's c_t makes those who stay stand for exactly all of it, so with a slope of 0
+    these are Kaplan and Meier's. The slope is taken as far as held-out rows confirm it.
+    """
+    n_lost, scores, name = np.bincount(strata, is_lost), np.zeros((3, len(rows))), None
+    telling = np.flatnonzero((n_lost > 0)[strata] & (n_lost < np.bincount(strata))[strata])
+    lost = is_lost[telling]
+    if min(lost.sum(), (~lost).sum()) >= _FEWEST_LOSSES:
+        fits = _held_out_scores(log, rows[telling], lost, is_last)
+        slopes = {key: _slope(score, lost, strata[telling]) for key, score in fits.items()}
+        best, *others = sorted(fits, key=lambda key: -slopes[key][0] / slopes[key][1])
+        slope, error = slopes[best]
+        if slope > SUSPICIOUS * error:
+            name, second = best, others[0] if others else best
+            scores[0, telling] = slope * fits[best]
+            is_close = slopes[second][0] / slopes[second][1] > slope / error - SUSPICIOUS
+            scores[2] = scores[0]
+            scores[2, telling] += is_close * (slopes[second][0] * fits[second] - slope * fits[best])
+        scores[1, telling] = max(slope + error, 0) * fits[best]
+    relative = np.exp(scores.clip(-30, 30))
+    totals = np.array([np.bincount(strata, each * ~is_lost) for each in relative])
+    return relative * (n_lost / np.where(totals > 0, totals, np.inf))[:, strata], name
+
+
+def _held_out_scores(log: Log, rows: Array, lost: Array, is_last: bool) -> dict[str, Array]:
+    """Each family's log-odds, from models that have not seen the row's episode."""
+    from sklearn.ensemble import HistGradientBoostingClassifier
+    from sklearn.linear_model import LogisticRegression
+
+    data, rng = log.data, log.rng("censoring")
+    scale = data.rewards.std() or 1.0
+
+    def inputs(places: Array | slice) -> Array:
+        own = rows[places]
+        seen = [data.observations] + [data.next_observations] * log.given.final_observations_known
+        columns = [log.encoder.encode(take(each, own)) for each in seen]
+        columns += [each @ log.encoder.ranks for each in columns]
+        paid = 0.0 if is_last else (data.rewards[own] - data.rewards.mean()) / scale
+        clock = data.steps[own] / data.lengths.max()
+        return np.column_stack([*columns, log.action_basis(data.actions[own]), paid + 0 * clock, clock])
+
+    kinds = map(np.flatnonzero, (lost, ~lost))
+    sample = np.concatenate([own[some_rows(len(own), _MOST_ROWS, rng)] for own in kinds])
+    known, labels = inputs(sample), lost[sample]
+
+    def sparse(used: Array) -> Callable[[Array], Array]:
+        """On the columns and squares that tell most, as far as there are losses to fit them."""
+        terms = np.hstack([known[used], known[used] ** 2 / 2])
+        centred, flags = terms - terms.mean(axis=0), labels[used] - labels[used].mean()
+        deviates = np.abs(flags @ centred) / (np.sqrt(flags**2 @ centred**2) + 1e-9)
+        count = np.clip(np.count_nonzero(deviates > SUSPICIOUS), 1, lost.sum() // _LOSSES_A_COLUMN)
+        kept = np.argsort(-deviates)[:count]
+        fit = LogisticRegression(solver="newton-cholesky").fit(terms[:, kept], labels[used])
+        return lambda x: np.asarray(fit.decision_function(np.hstack([x, x**2 / 2])[:, kept]))
+
+    def boosted(used: Array) -> Callable[[Array], Array]:
+        trees = HistGradientBoostingClassifier(
+            max_iter=30, max_depth=3, l2_regularization=10, max_bins=32, early_stopping=False
+        )
+        return trees.fit(known[used], labels[used]).decision_function  # type: ignore[no-any-return]
+
+    families = {"logistic regression": sparse}
+    if lost.sum() >= _FEWEST_LOSSES**2:
+        families["boosted trees"] = boosted
+    folds = log.folds(3).scorer[data.episodes[rows]]
+    scores = {name: np.zeros(len(rows)) for name in families}
+    for fold in range(folds.max() + 1):
+        used, held = folds[sample] != fold, np.flatnonzero(folds == fold)
+        if len(np.unique(labels[used])) < 2:
+            continue
+        fits = {name: family(used) for name, family in families.items()}
+        for part in chunks(len(held), known.shape[1]):
+            queries = inputs(held[part])
+            for name, fit in fits.items():
+                scores[name][held[part]] = fit(queries)
+        for score in scores.values():
+            score[held] -= score[held].mean() if len(held) else 0.0
+    return scores
+
+
+def _slope(scores: Array, lost: Array, strata: Array) -> tuple[float, float]:
+    """The slope at which those who stay, weighted by their odds, match the mean score of the
+    lost in each stratum; and its standard error."""
+    from scipy.optimize import brentq
+
+    n_lost = np.bincount(strata, lost)
+
+    def centred(slope: float) -> tuple[Array, Array]:
+        odds = np.exp((slope * scores).clip(-30, 30)) * ~lost
+        odds /= np.bincount(strata, odds)[strata]
+        return scores - np.bincount(strata, odds * scores)[strata], odds * n_lost[strata]
+
+    def imbalance(slope: float) -> float:
+        return float(centred(slope)[0] @ lost)
+
+    if not np.ptp(scores) or imbalance(0) <= 0:
+        return 0.0, 1e-9
+    slope = 4.0 if imbalance(4) > 0 else float(brentq(imbalance, 0, 4, xtol=1e-3))
+    gaps = centred(0)[0]  # Under no dependence, which also holds where the lost stand apart.
+    surprise = imbalance(0) / np.sqrt(gaps**2 @ (lost + centred(0)[1] ** 2))
+    return slope, max(slope / surprise, 1e-9)

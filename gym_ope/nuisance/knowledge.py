@@ -1,0 +1,60 @@
+"""What the user knows about the world besides the log."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+
+from gym_ope.inference import Check
+from gym_ope.batches import Array
+from gym_ope.data import Dataset
+from gym_ope.data.layout import unpack
+from gym_ope.nuisance.columns import layout_of
+
+
+class Knowledge(NamedTuple):
+    """`Auto`'s arguments, checked against a log. `source` is that evaluator, and `exogenous`
+    lists the entries of an observation that have passed the `checks`."""
+
+    source: Any = None
+    simulator: Callable[..., Any] | None = None
+    exogenous: Array | None = None
+    action_features: Array | None = None
+    regressor: Any = None
+    classifier: Any = None
+    checks: tuple[Check, ...] = ()
+
+    @property
+    def needs_regression(self) -> bool:
+        """Whether a table of the log would ignore it."""
+        return self.action_features is not None or self.regressor is not None
+
+
+def described_actions(data: Dataset, table: Any) -> Array:
+    """(actions, features), standardised. A DataFrame's rows are found by the actions' labels."""
+    import pandas as pd
+
+    space = data.action_space
+    if not isinstance(space, spaces.Discrete):
+        raise ValueError(f"action_features describes Discrete actions, not {space}. Leave it out.")
+    actions = np.arange(space.n) + space.start
+    labels = list(unpack(actions, layout_of(data).actions, space).values())
+    wanted = pd.MultiIndex.from_arrays(labels) if labels[1:] else pd.Index(labels[0])
+    frame = pd.DataFrame(table)
+    if not isinstance(table, pd.DataFrame | pd.Series) and len(frame) == len(wanted):
+        frame.index = wanted
+    if len(absent := wanted.difference(frame.index)) or not frame.index.is_unique:
+        fault = f"has no row for {absent[0]!r}" if len(absent) else "lists an action twice"
+        raise ValueError(
+            f"action_features {fault}. Give one row for each of the {len(wanted):,} actions: an "
+            "array in their order, or a DataFrame indexed by their labels."
+        )
+    columns = pd.get_dummies(frame.loc[wanted].infer_objects()).to_numpy(float)
+    if not np.isfinite(columns).all() or not (varies := np.ptp(columns, axis=0) > 0).any():
+        raise ValueError(
+            "action_features has a missing or infinite number, or no column that varies. Give "
+            "finite numbers or labels that tell the actions apart."
+        )
+    columns = columns[:, varies]
+    return np.asarray((columns - columns.mean(axis=0)) / columns.std(axis=0))
