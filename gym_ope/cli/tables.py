@@ -13,7 +13,10 @@ from gym_ope.cli.plumbing import json_object
 from gym_ope.errors import LogError
 
 LogPath: TypeAlias = Annotated[
-    Path, typer.Argument(metavar="LOG", help="A log's directory, or a CSV or Parquet table.")
+    Path,
+    typer.Argument(
+        metavar="LOG", help="A log's directory, or a CSV, Parquet, xlsx or Stata table."
+    ),
 ]
 Text: TypeAlias = str | None
 # Repeat the option, or join the names with commas.
@@ -32,11 +35,16 @@ def _names(text: str) -> Any:
 class Table:
     """The keywords of `Dataset.from_table`. None is one that the user did not give."""
 
-    episode: Annotated[Names, _names("The episode's id.")] = None
+    episode: Annotated[Names, _names("The episode's id; '' if each row is a subject.")] = None
     step: Annotated[Text, _option("Step numbers or times; '' if rows are in order.")] = None
     observations: Annotated[Names, _names("The features.")] = None
     action: Annotated[Names, _names("The action.")] = None
     reward: Annotated[Text, _option("The reward.")] = None
+    outcome: Annotated[Text, _option("One result for each episode; blank if lost.")] = None
+    sum_rewards: Annotated[
+        bool | None, _option("Add up a reward that repeats.", "--sum-rewards", metavar=None)
+    ] = None
+    cluster: Annotated[Names, _names("What episodes share, such as a hospital.")] = None
     propensity: Annotated[Text, _option("The logged action's probability; '' for none.")] = None
     log_propensity: Annotated[Text, _option("Its logarithm instead.")] = None
     behaviour_probabilities: Annotated[Names, _names("Each action's probability.")] = None
@@ -53,6 +61,7 @@ class Table:
     ] = None
     categorical: Annotated[Names, _names("Columns that hold labels.")] = None
     continuous: Annotated[Names, _names("Columns that hold measurements.")] = None
+    gaps_in: Annotated[Names, _names("Count these features' gaps even if none.")] = None
     categories: Annotated[Text, _option("Each column's labels, in order.", metavar="JSON")] = None
     action_labels: Annotated[Names, _names("The actions, in the policy's order.")] = None
     env: Annotated[Text, _option("Use this env's spaces and time limit.", metavar="ID")] = None

@@ -34,6 +34,13 @@ def identity(data: "Dataset") -> dict[str, Any]:
 
 def difference(first: Mapping[str, Any], second: Mapping[str, Any]) -> str | None:
     """The first entry of `first` that `second` contradicts, in words."""
+    if first.get("layout") and second["layout"]:
+        ours, theirs = list(first["layout"].counters), list(second["layout"].counters)
+        if set(ours) != set(theirs):
+            return (
+                f"columns with gaps are {ours}, not {theirs}, so read every table of the study "
+                f"with gaps_in={sorted({*ours, *theirs})}"
+            )
     differing = (key for key in first if first[key] != second[key])
     return next((f"{key} is {first[key]}, not {second[key]}" for key in differing), None)
 
@@ -47,7 +54,8 @@ def joined_fields(logs: Sequence["Dataset"]) -> dict[str, Any]:
             f"{lengths.max()} steps. Join only logs of one env with one time limit."
         )
     keys = dict.fromkeys(key for log in logs for key in log.infos)
-    return {
+    ids = distinct_ids(np.concatenate([log.episode_ids for log in logs]))
+    joined = {
         **shared,
         **{name: concatenate([getattr(log, name) for log in logs]) for name in REQUIRED},
         **{
@@ -56,12 +64,16 @@ def joined_fields(logs: Sequence["Dataset"]) -> dict[str, Any]:
         },
         "infos": {key: _joined_info(logs, key) for key in keys},
         "offsets": np.r_[0, np.cumsum(lengths)],
-        "episode_ids": distinct_ids(np.concatenate([log.episode_ids for log in logs])),
+        "episode_ids": ids,
         "horizon": shared["horizon"] or max(log.horizon for log in logs),
         "horizon_declared": shared["horizon"] is not None,
         "reward_range": joined_range([log.reward_range for log in logs]),
         "final_observations_known": all(log.final_observations_known for log in logs),
     }
+    if 0 < sum(log.clusters is None for log in logs) < len(logs):
+        alone = np.repeat(np.char.add("episode ", ids.astype(str)), lengths)
+        joined["clusters"] = np.where(joined["clusters"] == "", alone, joined["clusters"])
+    return joined
 
 
 def _shared_identity(logs: Sequence["Dataset"]) -> dict[str, Any]:

@@ -18,6 +18,11 @@ if TYPE_CHECKING:
 PathName: TypeAlias = str | PathLike[str]
 
 
+def percent(share: float) -> str:
+    """A small share is not rounded to nothing."""
+    return f"{share:.0%}" if share >= 0.1 else f"{100 * share:.2g}%"
+
+
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Dataset(Episodes):
     """Episodes stored one row a step; episode i is rows `offsets[i]:offsets[i + 1]`.
@@ -45,6 +50,9 @@ class Dataset(Episodes):
         behaviour_probabilities: Any = None,
         reference_log_propensities: Any = None,
         masks: Any = None,
+        clusters: Any = None,
+        times: Any = None,
+        rewards_known: Any = None,
         infos: Mapping[str, Any] | None = None,
         env_id: str | None = None,
         reward_range: tuple[float, float] | None = None,
@@ -72,12 +80,14 @@ class Dataset(Episodes):
         )
         if (reference := reference_log_propensities) is not None:
             reference = validation.floats(rows, "reference_log_propensities", reference)
+        limit = validation.horizon(rows, horizon)
+        known = validation.rewards_known(rows, rewards_known, terminated, limit)
         return cls(
             offsets=rows.offsets,
             episode_ids=rows.ids,
             observations=validation.elements(rows, "observations", observations, observation_space),
             actions=actions,
-            rewards=validation.rewards(rows, rewards, reward_range),
+            rewards=validation.rewards(rows, rewards, reward_range, known),
             next_observations=validation.elements(
                 rows, "next_observations", next_observations, observation_space
             ),
@@ -85,23 +95,27 @@ class Dataset(Episodes):
             truncated=truncated,
             observation_space=observation_space,
             action_space=action_space,
-            horizon=validation.horizon(rows, horizon),
+            horizon=limit,
             horizon_declared=horizon is not None,
             log_propensities=logged,
             behaviour_probabilities=table,
             reference_log_propensities=behaviour.known(reference),
             masks=behaviour.masks(rows, masks, action_space),
+            clusters=validation.clusters(rows, clusters),
+            times=behaviour.known(validation.times(rows, times)),
+            rewards_known=known,
             infos=validation.infos(rows, infos or {}),
             env_id=env_id,
             reward_range=reward_range,
         )
 
     @classmethod
-    def from_dataframe(cls, frame: "pd.DataFrame", **options: Any) -> "Dataset":
-        """Read a DataFrame with one row for each step. The keywords name its columns.
+    def from_dataframe(cls, frame: Any, **options: Any) -> "Dataset":
+        """Read a pandas, Polars, Arrow or DuckDB table with one row for each step.
 
-        The main ones are `episode`, `step`, `observations`, `action`, `reward`, `propensity`,
-        `next_observations`, `terminated` and `truncated`; docs/tables.md lists them all.
+        The keywords name its columns. The main ones are `episode`, `step`, `observations`,
+        `action`, `reward` or `outcome`, `cluster`, `propensity` and `terminated`; docs/tables.md
+        lists them all. A missing measurement is carried forward within its episode.
 
         >>> import pandas as pd
         >>> frame = pd.DataFrame({"patient": ["007", "007", "7"], "step": [1, 0, 0],
@@ -124,7 +138,7 @@ class Dataset(Episodes):
         encoding: str = "utf-8-sig",
         **options: Any,
     ) -> "Dataset":
-        """Read a CSV or Parquet file, with the keywords of `from_dataframe`."""
+        """Read a CSV, Parquet, xlsx or Stata file, with the keywords of `from_dataframe`."""
         from gym_ope.data.tables.files import read_file
 
         return read_file(path, separator, encoding, options)
@@ -190,13 +204,19 @@ class Dataset(Episodes):
         return policy_from_rows(self, rule)
 
     def __repr__(self) -> str:
-        unfinished = int((~self.finished).sum())
+        lost, filled = ~self.finished, self.filled
         facts = [
-            f"{len(self):,} episodes" + (f" ({unfinished:,} unfinished)" if unfinished else ""),
+            f"{len(self):,} episodes"
+            + (f" ({lost.sum():,} unfinished, {percent(lost.mean())})" if lost.any() else ""),
             f"{self.n_steps:,} steps",
             f"horizon {self.horizon}",
             "no propensities" if self.log_propensities is None else "with propensities",
         ]
+        if self.clusters is not None:
+            facts.append(f"{self.n_clusters:,} clusters")
+        if filled:
+            which = printable(*filled) if len(filled) == 1 else f"{len(filled)} columns"
+            facts.append(f"{percent(sum(filled.values()) / len(filled))} of {which} filled")
         source = f"{printable(self.env_id)}: " if self.env_id else ""
         return f"Dataset({source}{', '.join(facts)})"
 

@@ -10,7 +10,7 @@ import numpy as np
 from gym_ope.batches import Array, Batch, Space, map_leaves, read_only, take
 from gym_ope.data import behaviour
 from gym_ope.data.combine import OPTIONAL, REQUIRED
-from gym_ope.data.layout import Layout
+from gym_ope.data.layout import Layout, counter_name
 from gym_ope.data.rows import distinct_ids
 from gym_ope.errors import LogError
 
@@ -42,7 +42,7 @@ class Episodes:
     masks: Array | None = None
     # Each row's cluster, such as its hospital, as an integer or text. An episode has one.
     clusters: Array | None = None
-    # Each row's time in seconds, where its table had dates.
+    # Each row's time in seconds since 1970, where its table had dates; NaN where unknown.
     times: Array | None = None
     # False where an episode's outcome was not recorded. Its reward there reads 0.
     rewards_known: Array | None = None
@@ -54,8 +54,8 @@ class Episodes:
     episode_ids: Array = field(default_factory=lambda: np.zeros(0, np.int64))
     # False where `horizon` is only the longest episode.
     horizon_declared: bool = True
-    # False for a table without next observations. Its terminal rows repeat their observation,
-    # and one at the horizon is marked terminal whether or not the process would have gone on.
+    # False for a table without next observations. Its last rows repeat their observation, and
+    # one at the horizon is marked terminal whether or not the process would have gone on.
     final_observations_known: bool = True
     # The column names and labels of the table that the log came from.
     layout: Layout | None = None
@@ -63,12 +63,14 @@ class Episodes:
     def __post_init__(self) -> None:
         if len(self.episode_ids) != len(self):
             object.__setattr__(self, "episode_ids", np.arange(len(self)))
+        if self.rewards_known is not None and self.rewards_known.all():
+            object.__setattr__(self, "rewards_known", None)
         for name in (*_STEP_FIELDS, "offsets", "episode_ids"):
             object.__setattr__(self, name, map_leaves(read_only, getattr(self, name)))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Copied and unpickled arrays would be writeable again."""
-        self.__dict__.update({entry.name: state[entry.name] for entry in fields(self)})
+        self.__dict__.update({f.name: state.get(f.name, f.default) for f in fields(self)})
         self.__post_init__()
 
     def __len__(self) -> int:
@@ -86,8 +88,7 @@ class Episodes:
         offsets = np.r_[0, np.cumsum(lengths)]
         rows = np.repeat(self.offsets[picked] - offsets[:-1], lengths) + np.arange(offsets[-1])
         columns = {name: take(getattr(self, name), rows) for name in _STEP_FIELDS}
-        for name in ("log_propensities", "behaviour_probabilities", "reference_log_propensities"):
-            columns[name] = behaviour.known(columns[name])
+        columns |= {n: behaviour.known(columns[n]) for n in OPTIONAL if OPTIONAL[n] is np.nan}
         ids = distinct_ids(self.episode_ids[picked])
         return replace(self, offsets=offsets, episode_ids=ids, **columns)
 
@@ -114,6 +115,10 @@ class Episodes:
     def n_steps(self) -> int:
         return int(self.offsets[-1])
 
+    @property
+    def n_clusters(self) -> int | None:
+        return None if self.clusters is None else len(np.unique(self.clusters[self.offsets[:-1]]))
+
     @cached_property
     def lengths(self) -> Array:
         return read_only(np.diff(self.offsets))
@@ -130,8 +135,23 @@ class Episodes:
 
     @cached_property
     def finished(self) -> Array:
-        """For each episode, whether it terminated or reached the horizon."""
-        return read_only(self.terminated[self.offsets[1:] - 1] | (self.lengths >= self.horizon))
+        """For each episode, whether it terminated or reached the horizon, with a known outcome."""
+        last = self.offsets[1:] - 1
+        ended = self.terminated[last] | (self.lengths >= self.horizon)
+        return read_only(ended if self.rewards_known is None else ended & self.rewards_known[last])
+
+    @cached_property
+    def filled(self) -> Mapping[str, float]:
+        """For each observation column with gaps, the share of steps at which it was filled in."""
+        if self.layout is None:
+            return {}
+        names = (column.name for column in self.layout.observations)
+        counts = {name: self.infos.get(counter_name(name)) for name in names}
+        if counters := self.layout.counters:
+            columns = self.layout.observation_columns(self.observations, self.observation_space)
+            counts |= {name: columns[counter] for name, counter in counters.items()}
+        gaps = {k: v > 0 for k, v in counts.items() if v is not None and v.dtype.kind == "f"}
+        return {name: float(missing.mean()) for name, missing in gaps.items() if missing.any()}
 
     @cached_property
     def _positions(self) -> Array:

@@ -46,19 +46,35 @@ class Layout:
             tuple(map(Column, column_names("action", action_space))),
         )
 
+    @property
+    def counters(self) -> dict[str, str]:
+        """For each column whose gaps are counted, the name of the column that counts them."""
+        return {column.gaps_in: column.name for column in self.observations if column.gaps_in}
+
     def observation_columns(self, batch: Batch, space: Space) -> dict[str, Array]:
         return unpack(batch, self.observations, space)
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        return asdict(self, dict_factory=lambda items: dict(filter(_is_stored, items)))
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Layout":
         observations, actions = (
-            tuple(Column(c["name"], c["labels"] and tuple(c["labels"])) for c in stored[part])
+            tuple(
+                Column(**c | {"labels": c["labels"] and tuple(c["labels"])}) for c in stored[part]
+            )
             for part in ("observations", "actions")
         )
         return cls(observations, actions, stored["names"])
+
+
+def _is_stored(item: tuple[str, Any]) -> bool:
+    """Format 1 has no `gaps_in`."""
+    return item != ("gaps_in", None)
+
+
+def counter_name(name: str) -> str:
+    return f"{name}_missing_for"
 
 
 def column_names(prefix: str, space: Space) -> list[str]:

@@ -26,6 +26,9 @@ _INFO_KEYS = {
     "behaviour_probabilities": "behaviour_probabilities",
     "reference_log_propensities": "reference_log_propensity",
     "masks": "behaviour_mask",
+    "clusters": "gym_ope_cluster",
+    "times": "gym_ope_time",
+    "rewards_known": "gym_ope_reward_known",
 }
 
 
@@ -83,7 +86,7 @@ def _count_steps(episode: Any) -> int:
             if len(column) != wanted and (n_steps or len(column)):
                 raise LogError(
                     f"Minari episode {episode.id} has {len(column)} {name} for {n_steps} rewards, "
-                    f"not {wanted}. Correct it, or leave it out with MinariDataset.filter_episodes."
+                    f"not {wanted}. Correct it."
                 )
     return n_steps
 
@@ -155,7 +158,7 @@ def _step_infos(episodes: Sequence[Any]) -> dict[str, Array]:
         if any(key in (episode.infos or {}) for episode in episodes):
             raise LogError(
                 f"infos[{key!r}] is not there for every step of every episode. "
-                "Keep only the episodes that have it, with MinariDataset.filter_episodes."
+                "Read those with it and those without apart, with MinariDataset.filter_episodes."
             )
     return infos
 
@@ -217,7 +220,7 @@ def _require_unbroken(data: Dataset) -> None:
 def _all_infos(data: Dataset) -> dict[str, Array]:
     if taken := set(data.infos) & {"propensity", *_INFO_KEYS.values()}:
         raise LogError(
-            f"The infos {sorted(taken)} would be read back as propensities. Rename them."
+            f"The infos {sorted(taken)} would be read back as other fields. Rename them."
         )
     columns = {key: getattr(data, field) for field, key in _INFO_KEYS.items()}
     return {**data.infos, **{key: value for key, value in columns.items() if value is not None}}

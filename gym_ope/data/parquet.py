@@ -11,11 +11,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from gymnasium import spaces
 
-from gym_ope.batches import Array, Batch, Space, is_finite_space, leaf_spaces
+from gym_ope.batches import Array, Batch, Space, is_finite_space, leaf_spaces, leaves, take
 from gym_ope.data import header
 from gym_ope.data.dataset import Dataset
 
-FORMAT = 1
+FORMAT = 2
 _NAMES = {
     "observations": "observation",
     "actions": "action",
@@ -28,12 +28,16 @@ _NAMES = {
     "reference_log_propensities": "reference_log_propensity",
     "masks": "mask",
 }
+_FORMAT_2_NAMES = {"clusters": "cluster", "times": "time", "rewards_known": "reward_known"}
 # An absent column is written as nulls, so that all the parts of a log have one schema.
 _ABSENT_TYPES = {
     "log_propensities": pa.float64(),
     "behaviour_probabilities": pa.large_list(pa.float64()),
     "reference_log_propensities": pa.float64(),
     "masks": pa.large_list(pa.bool_()),
+    "clusters": pa.large_string(),
+    "times": pa.float64(),
+    "rewards_known": pa.bool_(),
 }
 _GROUP_BYTES = 32 * 2**20
 _GROUP_ROWS = 2**18
@@ -45,12 +49,13 @@ class NewerFormatError(Exception):
 
 def encode(data: Dataset, stamp: str) -> Any:
     """The file's bytes. `stamp` is unique to the part, and so makes its `episode` values unique."""
+    facts = _describe(data)
     columns = {
         "step": pa.array(data.steps),
-        **{name: _field_to_arrow(data, field) for field, name in _NAMES.items()},
+        **{name: _field_to_arrow(data, field) for field, name in _names(facts).items()},
         **{f"info_{key}": _to_arrow(column) for key, column in data.infos.items()},
     }
-    table = pa.table(columns, metadata={header.KEY: json.dumps(_describe(data))})
+    table = pa.table(columns, metadata={header.KEY: json.dumps(facts)})
     group_rows = min(data.n_steps * _GROUP_BYTES // table.nbytes + 1, _GROUP_ROWS)
     # Row groups hold whole episodes, so that each can be read alone.
     firsts = np.unique(np.r_[data.episodes[::group_rows], len(data)]).tolist()
@@ -86,9 +91,11 @@ def _to_log(table: Any, facts: Mapping[str, Any]) -> Dataset:
     space_of["actions"] = facts["action_space"]
     columns = {
         field: _batch(_whole(table[name]), space_of.get(field))
-        for field, name in _NAMES.items()
+        for field, name in _names(facts).items()
         if table[name].null_count == 0
     }
+    if "clusters" in columns:
+        columns["clusters"] = columns["clusters"].ravel().astype(facts["cluster_type"])
     infos = {
         key: _from_arrow(_whole(table[f"info_{key}"])).reshape(len(table), *shape)
         for key, shape in facts["infos"].items()
@@ -116,12 +123,28 @@ def _packing(space: Space) -> dict[str, Any]:
 
 
 def _describe(data: Dataset) -> Mapping[str, Any]:
+    kind = None if data.clusters is None else "str" if data.clusters.dtype.kind == "U" else "int64"
     return {
-        "format": FORMAT,
+        **({"format": FORMAT, "cluster_type": kind} if _needs_format_2(data) else {"format": 1}),
         **header.describe(data),
         "text_ids": data.episode_ids.dtype.kind == "U",
         "infos": {key: column.shape[1:] for key, column in data.infos.items()},
     }
+
+
+def _needs_format_2(data: Dataset) -> bool:
+    """Whether a reader of format 1 would lose something, or take a repeat for a real step."""
+    cut = np.flatnonzero(data.truncated & (not data.final_observations_known))
+    repeats = np.ones(len(cut), bool)
+    now, after = (leaves(take(part, cut)) for part in (data.observations, data.next_observations))
+    for before, later in zip(now, after, strict=True):
+        repeats &= (before == later).all(axis=tuple(range(1, before.ndim)))
+    has_fields = any(getattr(data, field) is not None for field in _FORMAT_2_NAMES)
+    return bool(has_fields or (data.layout and data.layout.counters) or repeats.any())
+
+
+def _names(facts: Mapping[str, Any]) -> dict[str, str]:
+    return _NAMES if facts["format"] == 1 else _NAMES | _FORMAT_2_NAMES
 
 
 def _group(table: Any, data: Dataset, stamp: str, episodes: range) -> Any:
@@ -141,7 +164,9 @@ def _group(table: Any, data: Dataset, stamp: str, episodes: range) -> Any:
 
 def _field_to_arrow(data: Dataset, field: str) -> Any:
     batch = getattr(data, field)
-    return pa.nulls(data.n_steps, _ABSENT_TYPES[field]) if batch is None else _to_arrow(batch)
+    if batch is None:
+        return pa.nulls(data.n_steps, _ABSENT_TYPES[field])
+    return _to_arrow(batch.astype(str) if field == "clusters" else batch)
 
 
 def _to_arrow(batch: Batch) -> Any:

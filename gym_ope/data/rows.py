@@ -63,7 +63,7 @@ def as_array(name: str, values: Any) -> Array:
 
 def group_rows(episode: Any) -> Rows:
     """Episodes in order of first appearance, each with its rows in the order given."""
-    ids = _episode_ids(episode)
+    ids = as_ids("episode", episode)
     starts = np.flatnonzero(np.r_[True, ids[1:] != ids[:-1]])
     _, first_runs, run_codes = np.unique(ids[starts], return_index=True, return_inverse=True)
     run_offsets = np.r_[starts, len(ids)]
@@ -91,15 +91,15 @@ def distinct_ids(ids: Array) -> Array:
     return np.array(renamed)
 
 
-def _episode_ids(episode: Any) -> Array:
+def as_ids(name: str, values: Any) -> Array:
     """The ids as int64 where they are whole numbers, and as text otherwise."""
-    ids = as_array("episode", episode)
+    ids = as_array(name, values)
     if ids.ndim != 1:
-        raise LogError(f"`episode` has shape {ids.shape}. Give one episode id for each step.")
+        raise LogError(f"`{name}` has shape {ids.shape}. Give one {name} id for each step.")
     if len(ids) == 0:
         raise LogError("The log is empty. Give it at least one episode of one step.")
     if ids.dtype.kind in "OfM":
-        _require_present(ids)
+        _require_present(name, ids)
     if ids.dtype.kind in "iuf" and np.abs(ids).max() < 2**63:
         whole = ids.astype(np.int64, copy=False)
         if ids.dtype.kind != "f" or np.array_equal(whole, ids):
@@ -107,8 +107,8 @@ def _episode_ids(episode: Any) -> Array:
     return np.array(ids.tolist(), dtype=str) if ids.dtype.kind == "T" else ids.astype(str)
 
 
-def _require_present(ids: Array) -> None:
+def _require_present(name: str, ids: Array) -> None:
     from pandas import isna
 
     if (missing := isna(ids)).any():
-        raise LogError(f"Row {missing.argmax()} has no episode id. Give every step its episode.")
+        raise LogError(f"Row {missing.argmax()} has no {name} id. Give every step its {name}.")

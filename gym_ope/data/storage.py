@@ -216,7 +216,7 @@ def _naming(part: Path) -> Iterator[None]:
         yield
     except NewerFormatError as error:
         raise LogError(
-            f"{part} has log format {error}, and this version of gym-ope reads format {FORMAT}. "
+            f"{part} has log format {error}, and this version of gym-ope reads up to {FORMAT}. "
             "Upgrade gym-ope to read it."
         ) from None
     except PermissionError:

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from gym_ope.batches import Array, Batch, Space
-from gym_ope.data.rows import Rows, as_array
+from gym_ope.data.rows import Rows, as_array, as_ids
 from gym_ope.errors import LogError
 
 ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
@@ -124,18 +124,59 @@ def reward_range(bounds: Any) -> tuple[float, float] | None:
     return float(bounds[0]), float(bounds[1])
 
 
-def rewards(rows: Rows, values: Any, reward_range: tuple[float, float] | None) -> Array:
+def rewards(
+    rows: Rows, values: Any, reward_range: tuple[float, float] | None, known: Array | None
+) -> Array:
     column = floats(rows, "rewards", values)
+    unknown = np.zeros(len(rows), bool) if known is None else ~known
+    column[unknown] = 0
 
     def problem(row: int) -> str:
         return f"the reward is {column[row]}"
 
-    rows.require(np.isfinite(column), problem, "Give a finite reward, or leave the episode out.")
+    rows.require(np.isfinite(column), problem, "Give a finite reward.")
     if reward_range is not None:
         low, high = reward_range
         slack = 1e-6 * np.abs(column)  # rewards are often rounded to float32
         inside = (column + slack >= low) & (column - slack <= high)
-        rows.require(inside, problem, f"Correct it, or widen reward_range={reward_range}.")
+        rows.require(
+            inside | unknown, problem, f"Correct it, or widen reward_range={reward_range}."
+        )
+    return column
+
+
+def rewards_known(rows: Rows, values: Any, terminated: Array, horizon: int) -> Array | None:
+    if values is None:
+        return None
+    known, ended = flags(rows, "rewards_known", values), terminated.copy()
+    ended[rows.offsets[1:] - 1] |= np.diff(rows.offsets) >= horizon
+    rows.require(
+        known | ended,
+        lambda _: "`rewards_known` is false, but the episode does not end there",
+        "Only the last reward of an episode that ended may be unknown.",
+    )
+    return known
+
+
+def clusters(rows: Rows, values: Any) -> Array | None:
+    if values is None:
+        return None
+    column = rows.gather("clusters", as_ids("cluster", values))
+    rows.require(column != "", lambda _: "the cluster is blank", "Give every step its cluster.")
+    first = np.repeat(column[rows.offsets[:-1]], np.diff(rows.offsets))
+    rows.require(
+        column == first,
+        lambda row: f"the cluster changes from {first[row].item()!r} to {column[row].item()!r}",
+        "Give all of an episode's rows one cluster, such as the one where it began.",
+    )
+    return column
+
+
+def times(rows: Rows, values: Any) -> Array | None:
+    if values is None:
+        return None
+    column = floats(rows, "times", values)
+    rows.require(~np.isinf(column), lambda _: "the time is infinite", "Give NaN if it is unknown.")
     return column
 
 

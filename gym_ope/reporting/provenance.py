@@ -12,6 +12,7 @@ import numpy as np
 from gym_ope.batches import leaves
 from gym_ope.data import Column, Dataset
 from gym_ope.data.combine import OPTIONAL, REQUIRED
+from gym_ope.data.dataset import percent
 from gym_ope.data.header import space_to_json
 from gym_ope.data.storage import read_headers
 from gym_ope.errors import printable
@@ -33,9 +34,13 @@ def fingerprint(data: Dataset) -> str:
         data.reward_range and [float(end) for end in data.reward_range],
         data.final_observations_known,
     ]
+    if data.layout and data.layout.counters:
+        facts.append(data.layout.counters)
     digest = hashlib.sha256(json.dumps(facts).encode())
     for name in ("offsets", *REQUIRED, *OPTIONAL):
         for leaf in leaves(getattr(data, name)):
+            if leaf.dtype.kind == "U":  # a slice keeps the width of its log's longest text
+                leaf = np.array(leaf.tolist())
             digest.update(f"{name} {leaf.dtype.str} {leaf.shape}".encode())
             digest.update(np.ascontiguousarray(leaf).data)
     return digest.hexdigest()[:16]
@@ -45,10 +50,14 @@ def log_facts(data: Dataset) -> dict[str, Any]:
     logged = data.log_propensities
     known = 0 if logged is None else int(np.count_nonzero(~np.isnan(logged)))
     unfinished = np.count_nonzero(~data.finished)
+    filled = ", ".join(f"{name} {percent(share)}" for name, share in data.filled.items())
     facts = {
         "env": data.env_id,
         "episodes": f"{len(data):,}" + (f" ({unfinished:,} unfinished)" if unfinished else ""),
+        "lost": f"{percent(unfinished / len(data))} of episodes" if unfinished else None,
+        "clusters": data.n_clusters,
         "steps": f"{data.n_steps:,}",
+        "filled": _brief(filled) or None,
         "horizon": data.horizon,
         "propensities": {0: "none", data.n_steps: "logged"}.get(known, f"at {known:,} steps"),
         "reward range": data.reward_range and "{:g} to {:g}".format(*data.reward_range),

@@ -38,6 +38,21 @@ def read(columns=None, **options):
     return Dataset.from_dataframe(frame(**(columns or {})), **options)
 
 
+def study(**options):
+    """A log with gaps, dates and sites, in which 'b' is cut off and 'c' has no outcome."""
+    columns = {
+        "episode": list("aaabbc"),
+        "step": pd.to_datetime([f"2024-03-0{day}" for day in (1, 2, 3, 5, 6, 2)]),
+        "site": ["north"] * 3 + ["south-west"] * 2 + ["north"],
+        "pulse": [80.5, None, None, None, 70, 101],
+        "action": ["none", "A", "A", "none", "A", "A"],
+        "terminated": [0, 0, 1, 0, 0, 1],
+        "survived": ["yes"] * 3 + [None] * 3,
+    }
+    named = {"observations": ["site", "pulse"], "cluster": "site", "outcome": "survived"}
+    return Dataset.from_dataframe(pd.DataFrame(columns), **named | options)
+
+
 def read_text(folder, text, **options):
     path = folder / "clinic.csv"
     path.write_bytes(text if isinstance(text, bytes) else text.encode())

@@ -23,7 +23,7 @@ def test_columns_and_counts():
     assert data.episodes.tolist() == [0, 0, 0, 1, 2, 2]
     np.testing.assert_allclose(np.exp(data.log_propensities), columns()["propensities"])
     assert repr(full_log()) == (
-        "Dataset(Clinic-v0: 3 episodes (1 unfinished), 6 steps, horizon 4, with propensities)"
+        "Dataset(Clinic-v0: 3 episodes (1 unfinished, 33%), 6 steps, horizon 4, with propensities)"
     )
 
 

@@ -1,7 +1,9 @@
 import gzip
 import re
+import zipfile
 
 import numpy as np
+import openpyxl
 import pandas as pd
 import pytest
 from hypothesis import given
@@ -64,7 +66,8 @@ def test_a_clean_file(tmp_path):
 
 @pytest.mark.parametrize("variant", SAME)
 def test_a_file_as_people_save_it_gives_the_same_log(tmp_path, variant):
-    assert_same(read_text(tmp_path, SAME[variant]), read_text(tmp_path, CSV))
+    other = ["times"] if variant == "offsets" else []
+    assert_same(read_text(tmp_path, SAME[variant]), read_text(tmp_path, CSV), ignore=other)
 
 
 @pytest.mark.parametrize(
@@ -84,7 +87,7 @@ def test_a_file_as_people_save_it_gives_the_same_log(tmp_path, variant):
 def test_an_ambiguous_file_names_the_keyword_that_settles_it(tmp_path, text, message, remedy):
     with pytest.raises(LogError, match=message):
         read_text(tmp_path, text)
-    assert_same(read_text(tmp_path, text, **remedy), read_text(tmp_path, CSV))
+    assert_same(read_text(tmp_path, text, **remedy), read_text(tmp_path, CSV), ignore=["times"])
 
 
 def test_a_mark_that_might_group_thousands_is_never_guessed(tmp_path):
@@ -126,7 +129,7 @@ def test_numbers_in_text_are_read_exactly(values):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("Title\n\n" + CSV.replace("82.25", ""), "Row 5, column 'heart_rate': .* missing"),
+        ("Title\n\n" + CSV.replace("insulin", "", 1), "Row 5, column 'drug': .* missing"),
         (CSV.replace("\n7,", "\n\n7,").replace("101.0", "#DIV/0!"), "Row 5, .*not a number"),
         (CSV.replace("82.25", '"82,25"'), "Row 3, column 'heart_rate': '82,25' is not a number"),
         (CSV.replace("82.25", "82,25"), "Row 3, .*beyond the header's last column"),
@@ -135,7 +138,7 @@ def test_numbers_in_text_are_read_exactly(values):
         (CSV.replace("2024-02-02", "2024-02-31"), "Row 4, column 'visit': .*not a step number"),
         (CSV.replace("2024-02-02 ", ""), "Row 4, column 'visit': '08:00' is not"),
         (dated("%d/%m/%Y").replace("25/01", "01/25"), "Row 5, .*month first, but '14/03/2024'"),
-        (CSV + "Total,,,,,1\n", "Row 7, column 'visit': the value is missing"),
+        (CSV + "Total,,,,,1\n", "Row 7 is a totals row"),
         (CSV.replace("ward", "drug"), "no column 'ward'"),
         (HEADER + ",drug\n" + BODY, "2 columns named 'drug'"),
         (CSV.replace("none,0\n", 'none,"0\n').replace('"', "", 1), "cannot be read as a table"),
@@ -161,6 +164,59 @@ def test_compressed_and_parquet_files(tmp_path):
     assert_same(Dataset.from_table(str(tmp_path / "clinic.PARQUET"), **OPTIONS), clean)
 
 
+def zipped(path, members):
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, text in members.items():
+            archive.writestr(name, text)
+    return path
+
+
+def test_a_zipped_csv(tmp_path):
+    path = zipped(tmp_path / "a.zip", {"a.csv": SAME["title"], "__MACOSX/._a.csv": "x"})
+    assert_same(Dataset.from_table(path, **OPTIONS), read_text(tmp_path, CSV))
+    with pytest.raises(LogError, match="holds 2 files"):
+        Dataset.from_table(zipped(path, {"a.csv": CSV, "b.csv": CSV}), **OPTIONS)
+
+
+def test_a_sheet_under_a_title_keeps_its_row_numbers(tmp_path):
+    clean = read_text(tmp_path, CSV.replace("82.25", ""))
+    table = pd.read_csv(tmp_path / "clinic.csv", dtype={"patient_id": str}, parse_dates=["visit"])
+    path = tmp_path / "clinic.xlsx"
+    table.to_excel(path, index=False, startrow=3, startcol=1)
+    book = openpyxl.load_workbook(path)
+    book.active["A2"] = "Ward report"
+    book.save(path)
+    assert_same(Dataset.from_table(path, **OPTIONS), clean)
+    book.active["F6"] = None
+    book.save(path)
+    with pytest.raises(LogError, match=r"clinic.xlsx: Row 6, column 'drug': the value is missing"):
+        Dataset.from_table(path, **OPTIONS)
+
+
+def test_stata_values_take_their_labels(tmp_path):
+    clean, path = read_text(tmp_path, CSV.replace("82.25", "")), tmp_path / "clinic.dta"
+    table = pd.read_csv(tmp_path / "clinic.csv", dtype={"patient_id": str}, parse_dates=["visit"])
+    table["ward"] = (table["ward"] == "icu") + 1
+    labels = {"ward": {1: "general", 2: "icu"}}
+    table.to_stata(path, value_labels=labels)
+    assert_same(Dataset.from_table(path, **OPTIONS), clean)
+    table.to_stata(path, value_labels=labels | {"heart_rate": {101: "refused"}})
+    with pytest.raises(LogError, match="Row 3, column 'heart_rate': 'refused' is not a number"):
+        Dataset.from_table(path, **OPTIONS)
+
+
+def test_the_size_limit_counts_unpacked_bytes(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_FILE_BYTES", 20_000)
+    text = CSV + "\n" * 30_000
+    (tmp_path / "a.csv.gz").write_bytes(gzip.compress(text.encode()))
+    zipped(tmp_path / "a.zip", {"a.csv": text})
+    pd.DataFrame({"note": ["x" * 30_000]}).to_excel(tmp_path / "a.xlsx")
+    for path in (tmp_path / name for name in ("a.csv.gz", "a.zip", "a.xlsx")):
+        assert path.stat().st_size < limits.MAX_FILE_BYTES
+        with pytest.raises(LogError, match="larger than"):
+            Dataset.from_table(path, **OPTIONS)
+
+
 def test_an_exported_csv_reads_back_with_no_keywords(tmp_path):
     data = random_log([2] * 12, masks=np.ones((24, 3)))
     data.to_dataframe().to_csv(tmp_path / "log.csv")
@@ -170,11 +226,12 @@ def test_an_exported_csv_reads_back_with_no_keywords(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("a.csv", "no such file"), (".", "gym_ope.load"), ("b.xlsx", "workbook"), ("b.pq", "whole")],
+    [("a.csv", "no such file"), (".", "gym_ope.load"), ("b.xls", "workbook")]
+    + [(f"b.{suffix}", "whole") for suffix in ("pq", "xlsx", "zip", "dta", "csv.gz")],
 )
 def test_what_is_not_a_table_is_explained(tmp_path, name, message):
-    for present in ("b.xlsx", "b.pq"):
-        (tmp_path / present).write_text("PK")
+    if name.startswith("b"):
+        (tmp_path / name).write_text("PK")
     with pytest.raises(LogError, match=message):
         Dataset.from_table(tmp_path / name)
 

@@ -1,4 +1,4 @@
-"""Logs that the first release wrote must always open, and the writer must still write the same.
+"""Logs that a release wrote must always open, and the writer must still write the same.
 
 The stored files are never written again: a change that fails here needs a new format number.
 """
@@ -18,9 +18,11 @@ from gym_ope import Dataset, load
 from gym_ope.batches import leaf_spaces, take
 from gym_ope.data import LogWriter
 from gym_ope.data.validation import ARRAY_SPACES
+from tests.data.clinic import read, study
 from tests.data.logs import assert_same
 
 FORMAT_1 = Path(__file__).parent / "format-1"
+FORMAT_2 = Path(__file__).parent / "format-2"
 KINDS = Path(__file__).parent / "format-1-kinds"
 
 
@@ -148,8 +150,31 @@ def test_the_parts_of_the_format_1_log_are_written_as_they_were(tmp_path):
         assert_written_alike(LogWriter(tmp_path).append(load(stored)), stored)
 
 
+def test_the_format_2_log_opens_and_is_written_as_it_was(tmp_path):
+    assert_same(data := load(FORMAT_2), study())
+    assert_written_alike(LogWriter(tmp_path).append(data), *FORMAT_2.glob("*.parquet"))
+
+
+@pytest.mark.parametrize(
+    ("columns", "options", "number"),
+    [
+        ({"site": [3, 3, 3, 10, 10]}, {"cluster": "site"}, 2),
+        ({"step": pd.date_range("2024-01-01", periods=5)}, {}, 2),
+        ({"observation": [0, None, 4, 0, 2]}, {}, 2),
+        ({"reward": [0, 0, None, 0, 1]}, {"outcome": "reward"}, 2),
+        ({}, {"terminated": False}, 2),
+        ({"action": [1, 0, 1, 1, None]}, {"terminated": False}, 1),
+        ({"reward": [0, 0, 1, 0, 1]}, {"outcome": "reward"}, 1),
+    ],
+)
+def test_only_what_format_1_would_misread_needs_format_2(tmp_path, columns, options, number):
+    part = LogWriter(tmp_path).append(data := read(columns, **options))
+    assert json.loads(pq.read_metadata(part).metadata[b"gym_ope"])["format"] == number
+    assert_same(load(tmp_path), data)
+
+
 def test_the_stored_logs_cover_every_field_and_kind_of_space():
-    logs = [load(KINDS / kind) for kind in LOGS]
+    logs = [load(FORMAT_2), *(load(KINDS / kind) for kind in LOGS)]
     for field in fields(Dataset):
         values = [getattr(log, field.name) for log in logs]
         assert any(value is not None for value in values), field.name

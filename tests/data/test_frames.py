@@ -1,7 +1,10 @@
 from datetime import date
 
+import duckdb
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 from gymnasium import spaces
 from hypothesis import given
@@ -53,7 +56,26 @@ def test_the_order_of_rows_does_not_matter(order):
     ],
 )
 def test_equivalent_tables_give_one_log(columns, options):
-    assert_same(read(columns, **options), read())
+    assert_same(read(columns, **options), read(), ignore=["times"])
+
+
+def test_only_dates_give_times():
+    times = read({"step": hours(8, 4, 0, 50, 54)}).times
+    assert times.tolist() == [1_704_067_200 + 3600 * hour for hour in (0, 4, 8, 50, 54)]
+    assert read({"step": pd.to_timedelta([0, 4, 8, 0, 4], unit="h")}).times is read().times is None
+
+
+@pytest.mark.parametrize("convert", [pa.table, pl.from_arrow, duckdb.from_arrow])
+def test_any_frame_that_speaks_arrow_is_read(convert):
+    columns = {
+        "action": DRUGS,
+        "observation": [0, None, 4, 0, 2],
+        "ill": [True, None] + [False] * 3,
+    }
+    columns["step"] = [date(2023, month, 1) for month in (1, 2, 3, 7, 8)]
+    options = {"observations": ["observation", "ill"]}
+    other = convert(pa.table(frame().to_dict("list") | columns))
+    assert_same(Dataset.from_dataframe(other, **options), read(columns, **options))
 
 
 def test_columns_may_be_in_the_index_and_ids_may_span_columns():
@@ -133,8 +155,27 @@ def test_a_column_of_vectors_fills_a_box():
 
 
 @pytest.mark.parametrize("options", [{"terminated": False}, {"truncated": "cut"}])
-def test_a_cut_off_last_row_only_supplies_the_final_observation(options):
+def test_a_cut_off_last_row_is_a_step_that_repeats_its_observation(options):
     data = read({"cut": [0, 0, 1, 0, 1]}, **options)
+    assert (data.lengths.tolist(), data.finished.tolist()) == ([3, 2], [True, False])
+    assert (data.observations[-1], data.next_observations[-1], data.rewards[-1]) == (2, 2, 4)
+    assert data.truncated.tolist() == [False] * 4 + [True]
+    assert not data.final_observations_known
+    alone = read(
+        {"cut": [0, 1, 1, 0, 1], "episode": list("aacbb"), "step": [0, 1, 0, 0, 1]}, **options
+    )
+    assert alone.lengths.tolist() == [2, 2, 1]
+
+
+def test_a_last_row_that_neither_column_marks_is_truncated():
+    data = read({"terminated": [0, 0, 1, 0, 0], "truncated": [0] * 5})
+    assert data.truncated.tolist() == [False] * 4 + [True]
+
+
+@pytest.mark.parametrize("blank", ["action", "reward"])
+@pytest.mark.parametrize("options", [{"terminated": False}, {"truncated": "cut"}])
+def test_an_incomplete_last_row_only_supplies_the_final_observation(options, blank):
+    data = read({"cut": [0, 0, 1, 0, 1], blank: [0, 1, 2, 3, None]}, **options)
     assert (data.lengths.tolist(), data.finished.tolist()) == ([3, 1], [True, False])
     assert (data.next_observations[-1], data.truncated[-1]) == (2, True)
     assert data.returns().tolist() == [3]
@@ -193,14 +234,19 @@ def test_an_exported_frame_may_be_edited():
         ({"episode": ["a", "a", "A", "b", "b"]}, {}, "Row 2, column 'episode': .*letter case"),
         ({"episode": ["a"] * 3 + ["b" * 201] * 2}, {}, "Row 3, .*longer than 200 characters"),
         ({"action": ["x", "", "y", "x", "x"]}, {}, "Row 1, column 'action': .* missing"),
-        ({"observation": ["x", "N/A", "y", "x", "x"]}, {}, "Row 1, .*'N/A'.*categories="),
+        ({"action": ["x", "N/A", "y", "x", "x"]}, {}, "Row 1, .*'N/A'.*categories="),
         ({"observation": ["m", "M", "m", "f", "f"]}, {}, "Row 1, .*may or may not mean 'm'"),
         ({"observation": [1, 2, "high", 3, 4]}, {}, "Row 2, .*not a number.*categorical="),
         ({"observation": ["5%", "6%", "7%", "5%", "5%"]}, {}, "Row 0, .*not a number"),
         ({"observation": ["[0.1 0.2]"] * 5}, {}, "Row 0, .*several values.*own column"),
         ({"observation": [[1, 2]] * 4 + [[1]]}, {}, "several values"),
         ({"observation": [1, 2, np.inf, 3, 4]}, {}, "Row 2, .*not a finite number"),
-        ({"next_observation": [1, None, 1, 1, 1]}, {}, "Row 1, column 'next_observation'"),
+        ({"next_observation": [None, np.inf, 1, 1, 1]}, {}, "Row 1, column 'next_observation'"),
+        ({"observation": [None] * 5}, {}, "Column 'observation' is empty"),
+        ({"site": list("xxyzz")}, {"cluster": "site"}, "Row 2. .*changes from 'x' to 'y'"),
+        ({"site": [1, 1, 1, None, 2]}, {"cluster": "site"}, "Row 3, column 'site': .* missing"),
+        ({"episode": None}, {}, "no column 'episode'.*episode=None"),
+        ({}, {"reward": "reward", "outcome": "reward"}, "named twice"),
         ({"step": [0, 1, 1, 0, 1]}, {}, r"Row 2, column 'step': .*duplicate of step 1 \(row 1\)"),
         ({"step": [0, 1, 3, 0, 1]}, {}, "Row 2, column 'step': episode 'a' has a gap.*allow_gaps"),
         ({"step": [0, 1, 2, 1, 2]}, {}, "Row 3, column 'step': episode 'b' has a gap before"),

@@ -10,6 +10,7 @@ from gymnasium import spaces
 from minari.data_collector import EpisodeBuffer
 
 from gym_ope import Dataset, LogError
+from tests.data.clinic import read, study
 from tests.data.logs import SPACES, assert_same, full_log, random_log
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*None:UserWarning")
@@ -44,6 +45,13 @@ def test_every_optional_field_round_trips(data_format):
     assert dataset.storage.metadata["author"] == {"A. Nurse"}
     short = dataset.filter_episodes(lambda episode: len(episode) < 3)
     assert Dataset.from_minari(short).episode_ids.tolist() == ["7", "é"]
+
+
+@FORMATS
+def test_clusters_times_gaps_and_unknown_outcomes_round_trip(data_format):
+    for number, data in enumerate([study(), read({"site": [3, 3, 3, 1, 1]}, cluster="site")]):
+        dataset = data.to_minari(f"log-v{number}", data_format=data_format)
+        assert_same(Dataset.from_minari(dataset), data)
 
 
 @FORMATS

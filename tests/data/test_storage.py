@@ -116,9 +116,9 @@ def test_what_is_not_a_log_is_explained(tmp_path):
 
 def test_a_newer_format_asks_for_an_upgrade(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(parquet, "FORMAT", 2)
+        patch.setattr(parquet, "_describe", lambda _: {"format": 3})
         random_log().save(tmp_path)
-    with pytest.raises(LogError, match=r"log format 2.*Upgrade"):
+    with pytest.raises(LogError, match=r"log format 3.*Upgrade"):
         load(tmp_path)
 
 

@@ -20,7 +20,7 @@ from gym_ope.errors import LogError
 TEXT = "string[pyarrow]"
 NO_VALUE = ("", "na", "n/a", "#n/a", "nan", "nat", "null", "<na>", "?")
 SAMPLE_ROWS = 64
-FILL_IN = "Fill it in, or leave the whole episode out."
+FILL_IN = "Fill it in."
 
 
 def name_key(name: str) -> str:
@@ -42,6 +42,12 @@ class Cells:
 
     def __getitem__(self, rows: Any) -> "Cells":
         return Cells(self.name, self.series.iloc[rows])
+
+    def without(self, rows: Array) -> "Cells":
+        if not rows.any():
+            return self
+        start, name = self.continued or (len(self), self.name)
+        return Cells(self.name, self.series[~rows], (start - int(rows[:start].sum()), name))
 
     @property
     def is_numeric(self) -> bool:
@@ -117,6 +123,10 @@ class Table:
             for cells in _spread(Cells(str(name).strip(), series.infer_objects())):
                 self._columns[name_key(cells.name)].append(cells)
 
+    @property
+    def columns(self) -> list[Cells]:
+        return [cells for group in self._columns.values() for cells in group]
+
     def has(self, names: Any) -> bool:
         return all(self._matches(name) for name in as_list(names))
 
@@ -125,8 +135,7 @@ class Table:
         found = []
         for name in as_list(names):
             if not (matches := self._matches(name)):
-                present = [cells.name for group in self._columns.values() for cells in group]
-                listed = ", ".join(repr(column[:80]) for column in present[:40] if column)
+                listed = ", ".join(repr(c.name[:80]) for c in self.columns[:40] if c.name)
                 raise LogError(
                     f"The table has no column {name!r}. Name the right one with `{keyword}=`"
                     f"{advice}. The columns are: {listed}."

@@ -15,6 +15,7 @@ _SELF_NAMED = (
     "log_propensity",
     "behaviour_probabilities",
     "reference_log_propensity",
+    "reward_known",
 )
 _TYPE_KEYWORDS = ("categorical", "continuous", "categories")
 
@@ -24,7 +25,7 @@ def complete(
 ) -> TableOptions:
     """The user's keywords, then those that `to_dataframe` noted, then the usual column names."""
     chosen = keywords(given)
-    for keyword in _TYPE_KEYWORDS:
+    for keyword in (*_TYPE_KEYWORDS, "gaps_in"):
         if names := as_list(chosen.get(keyword)):
             table.find(keyword, names)
     noted = {} if stored is None else _noted(chosen, table, header.interpret(stored))
@@ -33,13 +34,19 @@ def complete(
         defaults |= {"propensity": None, "log_propensity": None}
     elif defaults.get("propensity"):
         defaults["log_propensity"] = None
-    categories = {**defaults.get("categories", {}), **chosen.get("categories", {})}
-    return TableOptions(**{**defaults, **chosen, "categories": categories})
+    if chosen.get("outcome") is not None:
+        defaults |= {"reward": None, "reward_range": None}
+    if chosen.get("episode", "") is None:
+        defaults["step"] = None
+    chosen["categories"] = {**defaults.get("categories", {}), **chosen.get("categories", {})}
+    chosen["continuous"] = as_list(defaults.get("continuous")) + as_list(chosen.get("continuous"))
+    return TableOptions(**defaults | chosen)
 
 
 def _usual(known: Mapping[str, Any], table: Table) -> dict[str, Any]:
     """The columns with the usual names, unless they are observations."""
-    table.find("episode", known.get("episode", TableOptions.episode))
+    if (episode := known.get("episode", TableOptions.episode)) is not None:
+        table.find("episode", episode, ", or give episode=None if each row is a subject of its own")
     features = table.find("observations", known.get("observations", TableOptions.observations))
     taken = {name_key(cells.name) for cells in features}
     usual: dict[str, Any] = {name: name for name in _SELF_NAMED}
@@ -60,6 +67,8 @@ def _noted(chosen: Mapping[str, Any], table: Table, facts: Mapping[str, Any]) ->
     noted["infos"] = {key: names for key, names in facts["infos"].items() if table.has(names)}
     columns = (*facts["layout"].observations, *facts["layout"].actions) if facts["layout"] else ()
     noted["categories"] = {column.name: column.labels for column in columns if column.labels}
+    noted["continuous"] = [column.name for column in columns if column.gaps_in]
+    noted["sum_rewards"] = True
 
     def unchanged(key: str) -> bool:
         return key in noted and as_list(chosen.get(key, noted[key])) == noted[key]

@@ -18,6 +18,7 @@ class Steps:
 
     rows: Array
     ids: Array
+    ends: Array
     now: Array
     after: Array
     terminated: Array
@@ -26,24 +27,44 @@ class Steps:
     final_observations_known: bool
 
 
-def find_steps(table: Table, options: TableOptions, order: Order, following: Array) -> Steps:
+def find_steps(
+    table: Table,
+    options: TableOptions,
+    order: Order,
+    following: Array,
+    incomplete: Array,
+    outcomes: Array | None,
+) -> Steps:
     """`following` gives each sorted row's next observation, and -1 where it has none.
 
-    A last row that is cut off with no next observation is not a whole step. Before the horizon
-    it only supplies the final observation. At the horizon nothing follows, so it is terminal.
+    A last row that is cut off with no next observation repeats its own. If it is `incomplete`,
+    with no action or reward, it only supplies the final observation. At the horizon nothing
+    follows, so it is terminal.
     """
     now, last = np.arange(len(following)), order.last
     terminal, cut = _flags(table, options, order)
-    lengths = np.diff(np.flatnonzero(last), prepend=-1)
+    lengths = np.bincount(order.ranks) - options.final_observation_row
     horizon = options.horizon
+    limit = horizon if isinstance(horizon, int | np.integer) else int(lengths.max())
+    short = (lengths < limit)[order.ranks] & (options.episode is not None)
+    if outcomes is not None:
+        lost = last & np.isnan(outcomes)
+        if options.terminated is None and options.truncated is None:
+            terminal = terminal & ~lost
+        terminal = terminal | lost & ~short
+        ended = np.bincount(order.ranks, terminal)[order.ranks] > 0
+        table.one("outcome", options.outcome)[order.rows].require(
+            ~(last & short & ~ended & (np.abs(outcomes) > 0)),
+            "is the outcome of an episode that is marked as cut off",
+            "Mark the episode as terminated if that is its result, or else leave the cell blank.",
+        )
     if options.final_observation_row:
         dropped = last
         terminal = terminal | np.roll(terminal & last, -1) & ~last
     else:
-        limit = horizon if isinstance(horizon, int | np.integer) else int(lengths.max())
         open_ended = (following < 0) & ~terminal
-        dropped = open_ended & np.repeat(lengths < limit, lengths)
-        if (at_horizon := open_ended & ~dropped).any():
+        dropped = open_ended & short & incomplete
+        if (at_horizon := open_ended & ~short).any():
             terminal, horizon = terminal | at_horizon, limit if horizon is None else horizon
     kept = now[~dropped]
     if len(kept) == 0:
@@ -54,13 +75,15 @@ def find_steps(table: Table, options: TableOptions, order: Order, following: Arr
     whole = Order(order.rows[kept], order.ranks[kept], order.ids)
     ends = whole.last
     unknown = following[kept] < 0
+    stops = np.roll(dropped, -1)[kept] | unknown | (options.truncated is None)
     return Steps(
         rows=whole.rows,
         ids=whole.ids[whole.ranks],
+        ends=ends,
         now=kept,
         after=np.where(unknown, kept, following[kept]),
         terminated=terminal[kept],
-        truncated=cut[kept] | (ends & (np.roll(dropped, -1)[kept] | (options.truncated is None))),
+        truncated=cut[kept] | (ends & stops),
         horizon=horizon,
         final_observations_known=not unknown.any(),
     )

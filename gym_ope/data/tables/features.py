@@ -1,5 +1,6 @@
 """Turn observation and action columns into numbers, and give them their spaces."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,9 +11,10 @@ import pandas as pd
 from gymnasium import spaces
 
 from gym_ope.batches import Array, Batch, Space
-from gym_ope.data.layout import Column, pack, width
+from gym_ope.data.layout import Column, counter_name, pack, width
 from gym_ope.data.tables.cells import Cells, name_key
-from gym_ope.data.tables.labels import encode, infer_labels, plain_labels
+from gym_ope.data.tables.gaps import Timeline
+from gym_ope.data.tables.labels import encode, find_labels, infer_labels, plain_labels
 from gym_ope.data.tables.numbers import NumberReader
 from gym_ope.data.tables.options import MAX_ACTIONS, TableOptions, as_list
 from gym_ope.errors import LogError
@@ -45,19 +47,55 @@ class Encoded:
 
 
 def read_observations(
-    columns: list[Cells], options: TableOptions, numbers: NumberReader
-) -> Encoded:
-    space = options.observation_space
-    features = [_read_feature(cells, options, numbers, space) for cells in columns]
-    return _assemble(features, space or _observation_space(features), "observation_space")
+    columns: list[Cells], timeline: Timeline, options: TableOptions, numbers: NumberReader
+) -> tuple[Encoded, dict[str, Array]]:
+    """Also gives the counts of missing steps for which a given space has no room."""
+    space, features, counters = options.observation_space, [], []
+    taken = set(map(name_key, [*(cells.name for cells in columns), *as_list(options.action)]))
+    for cells in columns:
+        if (gaps := find_gaps(cells, options)).all():
+            raise LogError(f"Column {cells.name!r} is empty. Leave it out of `observations=`.")
+        feature = _read_feature(cells.without(gaps), options, numbers, space)
+        missing_for = np.zeros(len(cells))
+        if gaps.any():
+            are_labels = bool(feature.finite or feature.column.labels)
+            values, missing_for = timeline.carry(feature.values, gaps, are_labels)
+            feature = replace(feature, values=values)
+        features.append(feature)
+        if missing_for.any() or _is_listed(cells.name, options.gaps_in):
+            name = stem = counter_name(cells.name)
+            copies = itertools.count(2)
+            while space is None and name_key(name) in taken:
+                name = f"{stem}{next(copies)}"
+            counters.append(Feature(Column(name, gaps_in=cells.name), missing_for, False))
+    if space is not None:
+        counts = {counter.column.name: counter.values for counter in counters}
+        return _assemble(features, space, "observation_space"), counts
+    features += counters
+    return _assemble(features, _observation_space(features), "observation_space"), {}
+
+
+def find_gaps(cells: Cells, options: TableOptions) -> Array:
+    """The cells that hold no value. A word for that, such as 'NA', may be listed as a label."""
+    labels = _declared_labels(cells, options)
+    if labels is None and isinstance(cells.series.dtype, pd.CategoricalDtype):
+        labels = cells.series.dtype.categories.tolist()
+    if labels is None or not cells.missing.any():
+        return cells.missing
+    codes, texts = cells.distinct
+    return np.asarray(cells.missing & (find_labels(texts.tolist(), labels) < 0)[codes])
+
+
+def with_action_labels(columns: list[Cells], options: TableOptions) -> TableOptions:
+    if options.action_labels is None:
+        return options
+    if len(columns) > 1:
+        raise LogError("Give the labels of several action columns in `categories`.")
+    categories = {**options.categories, columns[0].name: options.action_labels}
+    return replace(options, categories=categories)
 
 
 def read_actions(columns: list[Cells], options: TableOptions, numbers: NumberReader) -> Encoded:
-    if options.action_labels is not None:
-        if len(columns) > 1:
-            raise LogError("Give the labels of several action columns in `categories`.")
-        categories = {**options.categories, columns[0].name: options.action_labels}
-        options = replace(options, categories=categories)
     space = options.action_space
     features = [_read_feature(cells, options, numbers, space) for cells in columns]
     return _assemble(features, space or _action_space(features, options), "action_space")
@@ -70,13 +108,16 @@ def _is_listed(name: str, names: Any) -> bool:
     return name_key(name) in keys or (number.isdigit() and name_key(stem) in keys)
 
 
+def _declared_labels(cells: Cells, options: TableOptions) -> Sequence[Any] | None:
+    return next((v for name, v in options.categories.items() if _is_listed(cells.name, name)), None)
+
+
 def _read_feature(
     cells: Cells, options: TableOptions, numbers: NumberReader, space: Space | None
 ) -> Feature:
     categorical = _is_listed(cells.name, options.categorical)
     continuous = _is_listed(cells.name, options.continuous)
-    declared = (v for name, v in options.categories.items() if _is_listed(cells.name, name))
-    labels = next(declared, None)
+    labels = _declared_labels(cells, options)
     if labels is None and not continuous:
         labels = _text_labels(cells, numbers, categorical)
     if labels is None:

@@ -1,6 +1,9 @@
-"""CSV and Parquet files, as DataFrames for `read_frame`."""
+"""CSV, Parquet, xlsx and Stata files, as DataFrames for `read_frame`."""
 
 import csv
+import struct
+import zipfile
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,8 +17,13 @@ from gym_ope.data.dataset import Dataset, PathName
 from gym_ope.data.tables import options as limits
 from gym_ope.data.tables.options import TableOptions, keywords, require_size
 from gym_ope.data.tables.reading import read_frame
-from gym_ope.data.tables.text import read_csv
+from gym_ope.data.tables.text import read_csv, read_sheet
 from gym_ope.errors import LogError
+
+_DAMAGED = (
+    *(ValueError, KeyError, OSError, EOFError, SyntaxError, csv.Error, struct.error),
+    *(zipfile.BadZipFile, zlib.error, pa.ArrowException),
+)
 
 
 def read_file(
@@ -23,22 +31,38 @@ def read_file(
 ) -> Dataset:
     path = Path(name)
     try:
-        _require_table_file(path)
-        if path.suffix.lower() in (".parquet", ".pq"):
-            return read_frame(_read_parquet(path), options)
-        frame, separator = read_csv(path, separator, encoding, TableOptions(**keywords(options)))
-        return read_frame(frame, options, decimal=None if separator == ";" else ".")
+        frame, decimal = _load(path, separator, encoding, TableOptions(**keywords(options)))
+        return read_frame(frame, options, decimal)
     except LogError as error:
         raise LogError(f"{path}: {error}") from None
+
+
+def _load(
+    path: Path, separator: str | None, encoding: str, options: TableOptions
+) -> tuple[pd.DataFrame, str | None]:
+    """The file's cells, and the decimal mark that such a file usually has."""
+    try:
+        _require_table_file(path)
+        match path.suffix.lower():
+            case ".parquet" | ".pq":
+                return _read_parquet(path), "."
+            case ".xlsx":
+                return read_sheet(path, options), "."
+            case ".dta":
+                return _read_stata(path), "."
+        frame, separator = read_csv(path, separator, encoding, options)
+        return frame, None if separator == ";" else "."
+    except LogError:
+        raise
     except UnicodeError as error:
         raise LogError(
-            f"{path} is not {encoding} text ({error}). Save it as UTF-8 CSV, or give its "
+            f"This is not {encoding} text ({error}). Save it as UTF-8 CSV, or give its "
             "encoding, such as encoding='cp1252' or encoding='utf-16'."
         ) from None
-    except (pa.ArrowException, pd.errors.ParserError, csv.Error, OSError) as error:
+    except _DAMAGED as error:
         raise LogError(
-            f"{path} cannot be read as a table ({str(error).strip()}). Check that it is a whole "
-            "CSV or Parquet file, with quotes around values that hold the separator."
+            f"It cannot be read as a table ({str(error).strip()}). Check that it is a whole "
+            "file of its kind, and that a CSV has quotes around values that hold the separator."
         ) from None
 
 
@@ -47,13 +71,35 @@ def _require_table_file(path: Path) -> None:
         raise LogError("This is a directory. Give one file, or open a log with gym_ope.load.")
     if not path.exists():
         raise LogError("There is no such file. Check the path.")
-    if path.suffix.lower() in (".xlsx", ".xls", ".ods"):
-        raise LogError("This is a workbook. Save the sheet as CSV, or use Dataset.from_dataframe.")
-    if path.stat().st_size > limits.MAX_FILE_BYTES:
+    if path.suffix.lower() in (".xls", ".ods"):
+        raise LogError("This kind of workbook is not read. Save it as .xlsx or CSV.")
+    if _unpacked_size(path) > limits.MAX_FILE_BYTES:
         raise LogError(
             f"The file is larger than {limits.MAX_FILE_BYTES / 2**30:g} GiB. Split it by episode, "
             "and add each piece to one log with gym_ope.data.LogWriter(path).append(data)."
         )
+
+
+def _unpacked_size(path: Path) -> int:
+    """Counting stops once it is past the limit."""
+    if path.suffix.lower() in (".zip", ".xlsx"):
+        with zipfile.ZipFile(path) as archive:
+            return sum(member.file_size for member in archive.infolist())
+    with pa.input_stream(path) as stream:
+        size = stream.size() if stream.seekable() else 0
+        while (
+            not stream.seekable() and size <= limits.MAX_FILE_BYTES and (part := stream.read(2**24))
+        ):
+            size += len(part)
+    return size
+
+
+def _read_stata(path: Path) -> pd.DataFrame:
+    """A column that labels only some of its numbers, such as 99 for 'refused', is not labels."""
+    frame = pd.read_stata(path)
+    labelled = frame.select_dtypes("category")
+    mixed = [name for name in labelled if "mixed" in labelled[name].cat.categories.inferred_type]
+    return frame.astype(dict.fromkeys(mixed, object)).set_axis(frame.index + 1)
 
 
 def _read_parquet(path: Path) -> pd.DataFrame:

@@ -12,7 +12,8 @@ from gym_ope.data.tables.cells import SAMPLE_ROWS, Cells
 
 _SPACES = " '\u00a0\u202f\u2019"
 _GROUP_MARKS = {".": f",{_SPACES}", ",": f".{_SPACES}"}
-_FLAGS = {
+_ONE_MARK = "Correct it, and write all of the column with one decimal mark."
+FLAGS = {
     **dict.fromkeys(("true", "t", "yes", "y", "1", "1.0", "1,0"), True),
     **dict.fromkeys(("false", "f", "no", "n", "0", "0.0", "0,0"), False),
 }
@@ -44,15 +45,11 @@ class NumberReader:
         readings = {mark: _parse(texts, mark)[codes] for mark in ".,"}
         return readings[self._choose_mark(cells, readings["."], readings[","])]
 
-    def read(self, cells: Cells, *, may_be_missing: bool = False) -> Array:
+    def read(self, cells: Cells, remedy: str = _ONE_MARK, *, may_be_missing: bool = False) -> Array:
         if not may_be_missing:
             cells.require_present()
         values = self.attempt(cells)
-        cells.require(
-            np.isfinite(values) | cells.missing,
-            "is not a finite number",
-            "Correct it, and write all of the column with one decimal mark.",
-        )
+        cells.require(np.isfinite(values) | cells.missing, "is not a finite number", remedy)
         return values
 
     def _is_decimal(self, mark: str, cells: Cells) -> bool:
@@ -112,8 +109,8 @@ def read_flags(cells: Cells) -> Array:
     codes, texts = cells.distinct
     words = texts.str.lower()
     cells.require(
-        words.isin(_FLAGS).to_numpy(bool)[codes],
+        words.isin(FLAGS).to_numpy(bool)[codes],
         "is neither true nor false",
         "Write true or false, yes or no, or 1 or 0.",
     )
-    return np.asarray(words.map(_FLAGS).to_numpy(bool)[codes])
+    return np.asarray(words.map(FLAGS).to_numpy(bool)[codes])

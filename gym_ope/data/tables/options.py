@@ -23,6 +23,9 @@ _OTHER_NUMBER = {
     "propensities": "propensity",
     "log_propensities": "log_propensity",
     "mask": "masks",
+    "clusters": "cluster",
+    "times": "time",
+    "rewards_known": "reward_known",
 }
 
 
@@ -30,12 +33,21 @@ _OTHER_NUMBER = {
 class TableOptions:
     """Which columns hold what. A name also stands for the columns `name_0`, `name_1`, ..."""
 
-    episode: Names = "episode"
+    # None: each row is an episode of its own.
+    episode: Names | None = "episode"
     # Step numbers or timestamps. None: each episode's rows are already in order.
     step: str | None = "step"
     observations: Names = "observation"
     action: Names = "action"
-    reward: str = "reward"
+    reward: str | None = "reward"
+    # One result for each episode, on its last row or on all. Blank where it was lost.
+    outcome: str | None = None
+    # Confirms that a reward which never changes within an episode is earned at every step.
+    sum_rewards: bool = False
+    reward_known: str | None = None
+    cluster: Names | None = None
+    # Seconds since 1970, where `step` holds no dates.
+    time: str | None = None
     # None: the following row's observation.
     next_observations: Names | None = None
     # A column, or whether every episode's last row is terminal.
@@ -53,6 +65,8 @@ class TableOptions:
 
     categorical: Names = ()
     continuous: Names = ()
+    # Observations whose gaps are counted even if this table has none.
+    gaps_in: Names = ()
     # Each column's labels in the order in which to number them.
     categories: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     action_labels: Sequence[Any] | None = None

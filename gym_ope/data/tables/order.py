@@ -23,6 +23,8 @@ class Order:
     rows: Array
     ranks: Array
     ids: Array
+    # Each sorted row's seconds since 1970, where steps are dates.
+    times: Array | None = None
 
     @cached_property
     def last(self) -> Array:
@@ -31,20 +33,23 @@ class Order:
 
 def sort_rows(table: Table, options: TableOptions, numbers: NumberReader) -> Order:
     """Episodes are sorted by id, so that the order of the table's rows does not matter."""
-    ranks, ids = _episodes(table.find("episode", options.episode))
+    if options.episode is None:
+        ranks = ids = np.arange(len(table.columns[0]))
+    else:
+        ranks, ids = read_ids(table.find("episode", options.episode))
     if options.step is None:
         rows = np.argsort(ranks, kind="stable")
         return Order(rows, ranks[rows], ids)
     advice = ", or give step=None if each episode's rows are in order"
     cells = table.one("step", options.step, advice)
-    times, whole = _times(cells, options, numbers)
+    times, whole, origin = _times(cells, options, numbers)
     rows = np.lexsort((times, ranks))
-    order = Order(rows, ranks[rows], ids)
+    order = Order(rows, ranks[rows], ids, None if origin is None else origin + times[rows])
     _check_steps(cells[rows], times[rows], order, whole, options.allow_gaps)
     return order
 
 
-def _episodes(columns: list[Cells]) -> tuple[Array, Array]:
+def read_ids(columns: list[Cells]) -> tuple[Array, Array]:
     """Each row's rank among the distinct ids, and those ids."""
     first, *others = columns
     for cells in columns:
@@ -67,7 +72,7 @@ def _episodes(columns: list[Cells]) -> tuple[Array, Array]:
     first.require(
         ~texts.str.normalize("NFC").str.lower().duplicated().to_numpy()[codes],
         "differs from an earlier id only in letter case or in how an accent is stored",
-        "Spell them alike if they are one episode, or rename one.",
+        "Spell them alike if they are the same, or rename one.",
     )
     by_number = texts.str.zfill(int(texts.str.len().max())) if texts.str.isdigit().all() else texts
     ids = texts.to_numpy(str)
@@ -75,14 +80,17 @@ def _episodes(columns: list[Cells]) -> tuple[Array, Array]:
     return np.argsort(ranked)[codes], ids[ranked]
 
 
-def _times(cells: Cells, options: TableOptions, numbers: NumberReader) -> tuple[Array, bool]:
-    """Each row's time, and whether the times are whole numbers that might count steps."""
+def _times(
+    cells: Cells, options: TableOptions, numbers: NumberReader
+) -> tuple[Array, bool, float | None]:
+    """Each row's time, whether those might count steps, and the origin of dates."""
     cells.require_present()
     is_dated = options.date_format or cells.series.dtype.kind in "mM"
     if is_dated or np.isnan(numbers.attempt(cells)).mean() > 0.5:
-        return read_seconds(cells, options), False
+        times, origin = read_seconds(cells, options)
+        return times, False, origin
     times = numbers.read(cells)
-    return times, bool((times == times.round()).all() and times.min() < _EPOCH_SECONDS)
+    return times, bool((times == times.round()).all() and times.min() < _EPOCH_SECONDS), None
 
 
 def _check_steps(cells: Cells, times: Array, order: Order, whole: bool, allow_gaps: bool) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from gym_ope.batches import Array, Batch, take
 from gym_ope.data import header
@@ -16,92 +17,140 @@ from gym_ope.data.rows import StepError
 from gym_ope.data.tables.cells import Cells, Table
 from gym_ope.data.tables.defaults import complete
 from gym_ope.data.tables.endings import Steps, find_steps
-from gym_ope.data.tables.features import Encoded, read_actions, read_observations
+from gym_ope.data.tables.features import (
+    find_gaps,
+    read_actions,
+    read_observations,
+    with_action_labels,
+)
+from gym_ope.data.tables.gaps import Timeline
 from gym_ope.data.tables.numbers import NumberReader, read_flags
 from gym_ope.data.tables.options import TableOptions, as_list
-from gym_ope.data.tables.order import Order, sort_rows
+from gym_ope.data.tables.order import Order, read_ids, sort_rows
+from gym_ope.data.tables.outcomes import read_outcomes, refuse_repeated_outcome, refuse_totals
 from gym_ope.errors import LogError
 
 
-def read_frame(frame: pd.DataFrame, given: Mapping[str, Any], decimal: str | None = ".") -> Dataset:
+def read_frame(frame: Any, given: Mapping[str, Any], decimal: str | None = ".") -> Dataset:
     """`decimal` is the mark that the table's format usually has."""
     if not isinstance(frame, pd.DataFrame):
-        raise TypeError(
-            f"Expected a pandas DataFrame, not {type(frame).__name__}. "
-            "Convert it, or read a file with Dataset.from_table."
-        )
+        if not hasattr(frame, "__arrow_c_stream__"):
+            raise TypeError(
+                f"Expected a pandas, Polars, Arrow or DuckDB table, not {type(frame).__name__}. "
+                "Convert it, or read a file with Dataset.from_table."
+            )
+        frame = pa.table(frame).to_pandas()
     table = Table(frame)
     stored = frame.attrs.get(header.KEY)
     options = complete(given, table, stored)
-    data = _read(table, options, decimal)
+    data = _read(table, options, decimal, is_export=stored is not None)
     return data if stored is None else _restored(data, stored)
 
 
-def _read(table: Table, options: TableOptions, decimal: str | None) -> Dataset:
+def _read(table: Table, options: TableOptions, decimal: str | None, is_export: bool) -> Dataset:
     features = table.find("observations", options.observations)
     choices = table.find("action", options.action)
-    rewards = table.one("reward", options.reward)
-    _require_distinct([*features, *choices], options)
+    options = with_action_labels(choices, options)
+    outcome = None if options.outcome is None else table.one("outcome", options.outcome)
+    has_reward = options.reward is not None or outcome is None
+    advice = ", or an episode's one result with `outcome=`"
+    reward = table.one("reward", options.reward, advice) if has_reward else None
+    paid = [cells for cells in (reward, outcome) if cells is not None]
+    _require_distinct([*features, *choices], options, "observations", "action")
+    _require_distinct(paid, options, "reward", "outcome")
     others = [c for name in as_list(options.propensity) for c in table.find("propensity", name)]
-    numbers = NumberReader([*features, *choices, rewards, *others], options.decimal, decimal)
+    numbers = NumberReader([*features, *choices, *paid, *others], options.decimal, decimal)
+    if not is_export:
+        refuse_totals(table, options, choices, paid[0], numbers)
 
     order = sort_rows(table, options, numbers)
-    observed, following = _observations(table, features, order, options, numbers)
-    steps = find_steps(table, options, order, following)
+    columns, following = _observation_cells(table, features, order, options)
+    observed, counts = read_observations(columns, Timeline(order.last, following), options, numbers)
+    outcomes = None
+    if outcome is not None:
+        outcomes = read_outcomes(outcome[order.rows], order, options.final_observation_row, numbers)
+    needed = choices if reward is None else [*choices, reward]
+    incomplete = np.any([find_gaps(cells, options) for cells in needed], axis=0)[order.rows]
+    steps = find_steps(table, options, order, following, incomplete, outcomes)
     actions = read_actions([cells[steps.rows] for cells in choices], options, numbers)
+    optional = _optional_columns(table, options, order, steps, numbers)
+    optional["infos"] |= take(counts, steps.now)
     try:
         data = Dataset.from_arrays(
             episode=steps.ids,
             observations=take(observed.batch, steps.now),
             actions=actions.batch,
-            rewards=numbers.read(rewards[steps.rows]),
             next_observations=take(observed.batch, steps.after),
             terminated=steps.terminated,
             truncated=steps.truncated,
             observation_space=observed.space,
             action_space=actions.space,
             horizon=steps.horizon,
-            reward_range=options.reward_range,
             env_id=options.env_id,
-            **_optional_columns(table, options, steps, numbers),
+            **optional | _rewards(reward, outcomes, options, steps, numbers),
         )
     except StepError as error:
-        raise LogError(f"Row {rewards.series.index[steps.rows[error.row]]}. {error}") from None
-    names = {"episode": "/".join(as_list(options.episode)), "reward": rewards.name}
+        raise LogError(f"Row {paid[0].series.index[steps.rows[error.row]]}. {error}") from None
+    named = {"episode": options.episode, "reward": paid[0].name, "cluster": options.cluster}
+    names = {role: "/".join(as_list(name)) for role, name in named.items() if name is not None}
     layout = Layout(observed.columns, actions.columns, names)
     return replace(data, layout=layout, final_observations_known=steps.final_observations_known)
 
 
-def _require_distinct(columns: list[Cells], options: TableOptions) -> None:
+def _rewards(
+    reward: Cells | None,
+    outcomes: Array | None,
+    options: TableOptions,
+    steps: Steps,
+    numbers: NumberReader,
+) -> dict[str, Any]:
+    """Each step's own reward, with its episode's outcome added to the last."""
+    rewards, bounds = np.zeros(len(steps.rows)), options.reward_range
+    if reward is not None:
+        cells = reward[steps.rows]
+        cells.require_present("Fill it in, or name an episode's one result with `outcome=`.")
+        rewards = numbers.read(cells)
+        if not options.sum_rewards:
+            refuse_repeated_outcome(cells.name, rewards, np.cumsum(np.roll(steps.ends, 1)))
+    if outcomes is None:
+        return {"rewards": rewards, "reward_range": bounds}
+    final = np.where(steps.ends, outcomes[steps.now], 0)
+    known, final = ~(np.isnan(final) & steps.terminated), np.nan_to_num(final)
+    if bounds is None and reward is None and np.isin(final, (0, 1)).all():
+        bounds = (0, 1)
+    return {"rewards": rewards + final, "rewards_known": known, "reward_range": bounds}
+
+
+def _require_distinct(columns: list[Cells], options: TableOptions, *keywords: str) -> None:
     names = pd.Index([cells.name for cells in columns])
     if not names.is_unique:
+        given = " and ".join(f"{keyword}={getattr(options, keyword)!r}" for keyword in keywords)
         raise LogError(
-            f"Column {names[names.duplicated()][0]!r} is named twice in observations="
-            f"{options.observations!r} and action={options.action!r}. Name it once."
+            f"Column {names[names.duplicated()][0]!r} is named twice in {given}. Name it once."
         )
 
 
-def _observations(
-    table: Table, features: list[Cells], order: Order, options: TableOptions, numbers: NumberReader
-) -> tuple[Encoded, Array]:
-    """The sorted rows' observations and then the stated next ones, numbered together.
+def _observation_cells(
+    table: Table, features: list[Cells], order: Order, options: TableOptions
+) -> tuple[list[Cells], Array]:
+    """The sorted rows' observations and then the stated next ones, to be numbered together.
 
     Also gives the position of each row's next observation, and -1 where it has none.
     """
     columns, count = [cells[order.rows] for cells in features], len(order.rows)
     if options.next_observations is None:
-        following = np.where(order.last, -1, np.arange(count) + 1)
-        return read_observations(columns, options, numbers), following
+        return columns, np.where(order.last, -1, np.arange(count) + 1)
     later = [c[order.rows] for c in table.find("next_observations", options.next_observations)]
     if len(later) != len(columns):
         raise LogError(
             f"There are {len(columns)} observation columns, but {len(later)} for next "
             "observations. Give one for each, in the same order."
         )
-    stated = ~(order.last & np.logical_and.reduce([cells.missing for cells in later]))
+    named = (replace(after, name=now.name) for now, after in zip(columns, later, strict=True))
+    blank = [find_gaps(cells, options) for cells in named]
+    stated = ~(order.last & np.logical_and.reduce(blank))
     both = [_stacked(now, after[stated]) for now, after in zip(columns, later, strict=True)]
-    following = np.where(stated, count + np.cumsum(stated) - 1, -1)
-    return read_observations(both, options, numbers), following
+    return both, np.where(stated, count + np.cumsum(stated) - 1, -1)
 
 
 def _stacked(now: Cells, after: Cells) -> Cells:
@@ -110,7 +159,7 @@ def _stacked(now: Cells, after: Cells) -> Cells:
 
 
 def _optional_columns(
-    table: Table, options: TableOptions, steps: Steps, numbers: NumberReader
+    table: Table, options: TableOptions, order: Order, steps: Steps, numbers: NumberReader
 ) -> dict[str, Any]:
     def block(keyword: str, names: Any, read: Callable[[Cells], Array]) -> Batch:
         if names is None:
@@ -125,14 +174,22 @@ def _optional_columns(
         "behaviour_probabilities": ("behaviour_probabilities", optional),
         "reference_log_propensities": ("reference_log_propensity", optional),
         "masks": ("masks", read_flags),
+        "rewards_known": ("reward_known", read_flags),
+        "times": ("time", optional),
     }
     infos = options.infos
     infos = infos if isinstance(infos, Mapping) else {name: name for name in as_list(infos)}
     info = partial(_read_info, numbers=numbers)
-    return {
+    found = {
         **{name: block(key, getattr(options, key), read) for name, (key, read) in readers.items()},
         "infos": {key: block("infos", names, info) for key, names in infos.items()},
     }
+    if options.time is None:
+        found["times"] = take(order.times, steps.now)
+    if options.cluster is not None:
+        ranks, ids = read_ids([c[steps.rows] for c in table.find("cluster", options.cluster)])
+        found["clusters"] = ids[ranks]
+    return found
 
 
 def _read_info(cells: Cells, numbers: NumberReader) -> Array:
@@ -148,9 +205,19 @@ def _read_info(cells: Cells, numbers: NumberReader) -> Array:
 def _restored(data: Dataset, stored: Mapping[str, Any]) -> Dataset:
     """Add what `to_dataframe` noted and no keyword can say."""
     unnamed = Layout.unnamed(data.observation_space, data.action_space)
+    layout = None if stored["layout"] is None and data.layout == unnamed else data.layout
+    if layout and stored["layout"]:
+        noted, present = Layout.from_json(stored["layout"]), {c.name for c in layout.observations}
+        counters = {c.name: c for c in noted.observations if c.gaps_in in present}
+        names = dict(layout.names)
+        if "cluster" in noted.names and names.get("cluster") == stored["columns"].get("cluster"):
+            names["cluster"] = noted.names["cluster"]
+        layout = Layout(
+            tuple(counters.get(c.name, c) for c in layout.observations), layout.actions, names
+        )
     return replace(
         data,
-        layout=None if stored["layout"] is None and data.layout == unnamed else data.layout,
+        layout=layout,
         horizon=header.horizon_of(data, stored),
         final_observations_known=data.final_observations_known
         and stored["final_observations_known"],

@@ -1,8 +1,9 @@
-"""A CSV file as a DataFrame of text, whatever its separator and whatever stands above it."""
+"""A CSV file or a sheet as a DataFrame of text, whatever stands above its header."""
 
 import csv
 import io
 import re
+import zipfile
 from itertools import islice
 from pathlib import Path
 
@@ -27,7 +28,8 @@ def read_csv(
         raise LogError(f"separator={separator!r} is not one character. Give one, such as ';'.")
     with _open(path, encoding) as file:
         lines = list(islice(io.StringIO(file.read(_HEADER_CHARACTERS)), _HEADER_LINES))
-    skipped = _find_header(lines, separator or _SEPARATORS, options)
+    marks = f"[{re.escape(separator or _SEPARATORS)}]"
+    skipped = _find_header([re.split(marks, line) for line in lines], options)
     separator = separator or _sniff(lines[skipped])
     names = next(csv.reader(lines[skipped:], delimiter=separator, skipinitialspace=True))
     require_size(0, len(names))
@@ -50,17 +52,34 @@ def read_csv(
     return frame.set_axis(names, axis="columns"), separator
 
 
+def read_sheet(path: Path, options: TableOptions) -> pd.DataFrame:
+    """A workbook's first sheet, with its own row numbers."""
+    frame = pd.read_excel(
+        path, header=None, dtype=str, na_filter=False, nrows=limits.MAX_ROWS + 2, engine="openpyxl"
+    )
+    frame = frame.astype(TEXT).fillna("").set_axis(frame.index + 1)
+    skipped = _find_header(frame.iloc[:_HEADER_LINES].to_numpy().tolist(), options)
+    return frame.iloc[skipped + 1 :].set_axis(frame.iloc[skipped].tolist(), axis="columns")
+
+
 def _open(path: Path, encoding: str) -> io.TextIOWrapper:
-    return io.TextIOWrapper(pa.input_stream(path), encoding=encoding)
+    if path.suffix.lower() != ".zip":
+        return io.TextIOWrapper(pa.input_stream(path), encoding=encoding)
+    with zipfile.ZipFile(path) as archive:
+        names = [name for name in archive.namelist() if not re.search("^__MACOSX/|/$", name)]
+        if len(names) != 1:
+            raise LogError(f"The archive holds {len(names)} files. Give it one CSV file.")
+        return io.TextIOWrapper(archive.open(names[0]), encoding=encoding)
 
 
-def _find_header(lines: list[str], separators: str, options: TableOptions) -> int:
+def _find_header(lines: list[list[str]], options: TableOptions) -> int:
     """The line that names most of the wanted columns. What stands above it is a title."""
-    if not "".join(lines).strip():
+    if not any(cell.strip() for line in lines for cell in line):
         raise LogError("The file is empty. Give it a header, and one row for each step.")
-    parts = (options.episode, options.step, options.observations, options.action, options.reward)
+    paid = options.outcome or options.reward
+    parts = (options.episode, options.step, options.observations, options.action, paid)
     wanted = {name_key(name) for names in parts for name in as_list(names)}
-    rows = [set(map(name_key, re.split(f"[{re.escape(separators)}]", line))) for line in lines]
+    rows = [set(map(name_key, line)) for line in lines]
     return max(range(len(rows)), key=lambda i: (len(rows[i] & wanted), len(rows[i] - {""}) > 1))
 
 

@@ -12,10 +12,15 @@ _NAMES_A_YEAR = rf"\d{{4}}|{_TWO_FIELDS.replace('(', '(?:')}\d\d|\d\W[A-Za-z]{{3
 _SAY_ORDER = "Give dayfirst=True or dayfirst=False, or a date_format such as '%d/%m/%y %H:%M'."
 
 
-def read_seconds(cells: Cells, options: TableOptions) -> Array:
-    """Seconds since the earliest time in the column. Times with no zone count as UTC."""
+def read_seconds(cells: Cells, options: TableOptions) -> tuple[Array, float | None]:
+    """Seconds since the column's earliest time and, for dates, that time's since 1970.
+
+    Times with no zone count as UTC.
+    """
     times = cells.series if cells.series.dtype.kind in "mM" else _parse(cells, options)
-    return np.asarray((times - times.min()).dt.total_seconds())
+    start = times.min()
+    origin = start.timestamp() if isinstance(start, pd.Timestamp) else None
+    return np.asarray((times - start).dt.total_seconds()), origin
 
 
 def _parse(cells: Cells, options: TableOptions) -> pd.Series:

@@ -59,6 +59,7 @@ def _groups(data: Dataset, layout: Layout) -> dict[str, Mapping[str, Array]]:
         "reward": {layout.names.get("reward", "reward"): data.rewards},
         "next_observations": {f"next_{name}": values for name, values in later.items()},
         "masks": _numbered("mask", data.masks),
+        "cluster": _numbered(layout.names.get("cluster", "cluster"), data.clusters),
     }
     for keyword, values in {
         "terminated": data.terminated,
@@ -67,6 +68,8 @@ def _groups(data: Dataset, layout: Layout) -> dict[str, Mapping[str, Array]]:
         "log_propensity": None if is_plain else logs,
         "behaviour_probabilities": data.behaviour_probabilities,
         "reference_log_propensity": data.reference_log_propensities,
+        "reward_known": data.rewards_known,
+        "time": data.times,
     }.items():
         groups[keyword] = _numbered(keyword, values)
     return {keyword: group for keyword, group in groups.items() if group}
