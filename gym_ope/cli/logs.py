@@ -72,7 +72,7 @@ def _describe(data: "gym_ope.Dataset", gamma: float, **known: str) -> Result:
         "env_id": data.env_id,
         "episodes": len(data),
         "unfinished_episodes": len(log.unfinished),
-        "share_lost": len(log.unfinished) / len(data),
+        "share_lost": np.mean(~data.finished),
         "clusters": data.n_clusters,
         "steps": data.n_steps,
         "horizon": data.horizon,

@@ -251,6 +251,7 @@ def test_a_study_survives_every_round_trip(tmp_path):
     assert_same(pickle.loads(pickle.dumps(data)), data)
     assert_same(again := Dataset.from_dataframe(data.to_dataframe()), data)
     assert again.layout.names["cluster"] == data.layout.names["cluster"] == "site"
+    assert Dataset.from_dataframe(data.to_dataframe(), outcome="survived").returns().tolist() == [1]
     assert_same(Dataset.concatenate(data), data)
     for episode in data:
         LogWriter(tmp_path).append(episode)

@@ -76,7 +76,7 @@ def refuse_totals(
     def is_sum(cells: Cells) -> bool:
         values = numbers.attempt(cells)
         above = np.nan_to_num(values[:-1])
-        return np.count_nonzero(above) > 1 and bool(np.isclose(values[-1], above.sum(), rtol=1e-3))
+        return bool(np.count_nonzero(above) > 1 and np.isclose(values[-1], above.sum(), rtol=1e-3))
 
     labels = {label_key(label) for listed in options.categories.values() for label in listed}
     for cells in table.columns:

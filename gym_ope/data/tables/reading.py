@@ -75,6 +75,7 @@ def _read(table: Table, options: TableOptions, decimal: str | None, is_export: b
     actions = read_actions([cells[steps.rows] for cells in choices], options, numbers)
     optional = _optional_columns(table, options, order, steps, numbers)
     optional["infos"] |= take(counts, steps.now)
+    optional |= _rewards(reward, outcomes, optional["rewards_known"], options, steps, numbers)
     try:
         data = Dataset.from_arrays(
             episode=steps.ids,
@@ -87,7 +88,7 @@ def _read(table: Table, options: TableOptions, decimal: str | None, is_export: b
             action_space=actions.space,
             horizon=steps.horizon,
             env_id=options.env_id,
-            **optional | _rewards(reward, outcomes, options, steps, numbers),
+            **optional,
         )
     except StepError as error:
         raise LogError(f"Row {paid[0].series.index[steps.rows[error.row]]}. {error}") from None
@@ -100,6 +101,7 @@ def _read(table: Table, options: TableOptions, decimal: str | None, is_export: b
 def _rewards(
     reward: Cells | None,
     outcomes: Array | None,
+    known: Array | None,
     options: TableOptions,
     steps: Steps,
     numbers: NumberReader,
@@ -115,7 +117,8 @@ def _rewards(
     if outcomes is None:
         return {"rewards": rewards, "reward_range": bounds}
     final = np.where(steps.ends, outcomes[steps.now], 0)
-    known, final = ~(np.isnan(final) & steps.terminated), np.nan_to_num(final)
+    known = ~(np.isnan(final) & steps.terminated) & (True if known is None else known)
+    final = np.nan_to_num(final)
     if bounds is None and reward is None and np.isin(final, (0, 1)).all():
         bounds = (0, 1)
     return {"rewards": rewards + final, "rewards_known": known, "reward_range": bounds}
