@@ -70,8 +70,8 @@ def read_ids(columns: list[Cells]) -> tuple[Array, Array]:
         "Give shorter ids.",
     )
     first.require(
-        ~texts.str.normalize("NFC").str.lower().duplicated().to_numpy()[codes],
-        "differs from an earlier id only in letter case or in how an accent is stored",
+        ~texts.str.normalize("NFKC").str.lower().duplicated().to_numpy()[codes],
+        "differs from an earlier id only in letter case or in how an accent or space is stored",
         "Spell them alike if they are the same, or rename one.",
     )
     by_number = texts.str.zfill(int(texts.str.len().max())) if texts.str.isdigit().all() else texts
