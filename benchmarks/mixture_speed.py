@@ -11,7 +11,7 @@ import numpy as np
 
 import gym_ope
 from gym_ope.dynamics import simulate
-from gym_ope.dynamics.mixture.panel import convene
+from gym_ope.dynamics.mixture.experts import fit_experts
 from gym_ope.evaluators import MCTSMoE
 from gym_ope.evaluators.base import solve
 from gym_ope.nuisance.log import Log
@@ -26,14 +26,14 @@ def timed(function, *arguments):
 
 def measure(evaluator: MCTSMoE, problem: Problem) -> str:
     _, whole = timed(solve, evaluator, problem)
-    panel, starts = convene(problem.log, evaluator.experts), np.arange(len(problem.data))
-    step = evaluator.chooser(problem, panel)
+    experts, starts = fit_experts(problem.log, evaluator.experts), np.arange(len(problem.data))
+    step = evaluator.chooser(problem, experts)
     rollouts, fast = timed(simulate, problem, step, starts, step.rng)
-    settings = evaluator.handicaps(panel), evaluator.budget, evaluator.depth
-    (choices, _), slow = timed(plan_episodes, problem, panel, starts, *settings)
+    settings = evaluator.penalties(experts), evaluator.budget, evaluator.depth
+    (choices, _), slow = timed(plan_episodes, problem, experts, starts, *settings)
     same = np.mean(rollouts.trajectories.infos["expert"] == choices)
     return (
-        f"| {panel.experts[0].name} | {fast:.2f} | {slow:.1f} | {slow / fast:.0f}x | {same:.1%} "
+        f"| {experts.models[0].name} | {fast:.2f} | {slow:.1f} | {slow / fast:.0f}x | {same:.1%} "
         f"| {whole:.1f} | {(whole - fast + slow) / whole:.0f}x |"
     )
 

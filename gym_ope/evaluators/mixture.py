@@ -13,9 +13,8 @@ from gym_ope.batches import Array, some_rows
 from gym_ope.dynamics import Rollouts, check_model, simulate
 from gym_ope.dynamics.history import without_history
 from gym_ope.dynamics.mixture.bound import return_bounds
-from gym_ope.dynamics.mixture.panel import Panel, convene
-from gym_ope.dynamics.mixture.planner import Greedy, Loyal, Planner
-from gym_ope.dynamics.mixture.record import best_record
+from gym_ope.dynamics.mixture.experts import Experts, best_on_replays, fit_experts
+from gym_ope.dynamics.mixture.planner import Greedy, Planner, SingleExpert
 from gym_ope.evaluators.base import Evaluator
 from gym_ope.evaluators.checking import referee_of
 from gym_ope.evaluators.checks import concluded
@@ -77,30 +76,30 @@ class Mixture(Evaluator[MixtureEstimate]):
     def estimate(self, problem: Problem) -> MixtureEstimate:
         is_default = self.experts is None and self.metric is None and self.true_model is None
         posed = with_needed_history(problem) if is_default else problem
-        panel = convene(posed.log, self.experts, self.metric, self.true_model, self.lipschitz)
-        step = self.chooser(posed, panel)
-        rollouts = simulate(posed, step, self._starts(posed, panel, step.is_random), step.rng)
-        rollouts = self.safeguarded(problem, posed, panel, rollouts)
-        return _mixture_estimate(problem, posed, panel, rollouts, self.true_model is not None)
+        experts = fit_experts(posed.log, self.experts, self.metric, self.true_model, self.lipschitz)
+        step = self.chooser(posed, experts)
+        rollouts = simulate(posed, step, self._starts(posed, experts, step.is_random), step.rng)
+        rollouts = self.safeguarded(problem, posed, experts, rollouts)
+        return _mixture_estimate(problem, posed, experts, rollouts, self.true_model is not None)
 
     @abstractmethod
-    def chooser(self, problem: Problem, panel: Panel) -> Greedy:
+    def chooser(self, problem: Problem, experts: Experts) -> Greedy:
         """The step function, which picks an expert for each running rollout."""
 
     def safeguarded(
-        self, problem: Problem, posed: Problem, panel: Panel, mixed: Rollouts
+        self, problem: Problem, posed: Problem, experts: Experts, mixed: Rollouts
     ) -> Rollouts:
         """The rollouts to report."""
         return mixed
 
-    def _starts(self, problem: Problem, panel: Panel, is_random: bool) -> Array:
+    def _starts(self, problem: Problem, experts: Experts, is_random: bool) -> Array:
         data, rng = problem.data, problem.log.rng("starts")
         if self.n_rollouts is not None:
             return np.sort(np.resize(rng.permutation(len(data)), self.n_rollouts))
         length = np.sqrt(data.lengths.mean() * data.horizon)  # The target's may be longer.
         steps = min(
-            _MOST_STEPS // (4 if panel.is_slow else 1),
-            _MOST_VALUES // panel.experts[0].coordinates.size,
+            _MOST_STEPS // (4 if experts.has_ensemble else 1),
+            _MOST_VALUES // experts.models[0].coordinates.size,
         )
         starts = some_rows(len(data), max(int(steps / length), _FEWEST_STARTS), rng)
         repeats = int(min(steps, _REPEATED_STEPS) / length / len(starts)) if is_random else 1
@@ -134,8 +133,8 @@ class GreedyMoE(Mixture):
     187.5
     """
 
-    def chooser(self, problem: Problem, panel: Panel) -> Greedy:
-        return Greedy(problem, panel)
+    def chooser(self, problem: Problem, experts: Experts) -> Greedy:
+        return Greedy(problem, experts)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -149,8 +148,8 @@ class MCTSMoE(Mixture):
     Args:
         budget: The most iterations of each search. `len(experts) ** depth` finds the optimum.
         depth: How many steps each search looks ahead; None is to the horizon.
-        switch_penalty: A factor on the estimated errors of every expert but the one with the best
-            held-out multi-step record. With 1, the search minimises the bound as it stands.
+        switch_penalty: A factor on the estimated errors of every expert but the one that best
+            replays held-out episodes. With 1, the search minimises the bound as it stands.
 
     >>> import gymnasium as gym, gym_ope
     >>> env = gym.make("Navigation-v0")
@@ -175,49 +174,53 @@ class MCTSMoE(Mixture):
                 f"switch_penalty={self.switch_penalty!r} is no factor. Give 1 for none, or more."
             )
 
-    def chooser(self, problem: Problem, panel: Panel) -> Greedy:
+    @property
+    def _trusts_the_bound(self) -> bool:
+        return self.true_model is not None or self.switch_penalty == 1
+
+    def chooser(self, problem: Problem, experts: Experts) -> Greedy:
         depth = self.depth or problem.data.horizon
-        return Planner(problem, panel, self.handicaps(panel), self.budget, depth)
+        return Planner(problem, experts, self.penalties(experts), self.budget, depth)
 
     def safeguarded(
-        self, problem: Problem, posed: Problem, panel: Panel, mixed: Rollouts
+        self, problem: Problem, posed: Problem, experts: Experts, mixed: Rollouts
     ) -> Rollouts:
         """A small bound is not a small error. So where the log refutes the plan's value, any
         expert that comes nearer on its own takes the plan's place."""
-        if self.true_model is not None or self.switch_penalty == 1:
+        if self._trusts_the_bound:
             return mixed
         checked = referee_of(problem).evidence
         low, high = interval_of(checked)
         if low <= mixed.returns.mean() <= high:
             return mixed
-        steps = (Loyal(posed, panel, expert) for expert in range(len(panel.experts)))
+        steps = (SingleExpert(posed, experts, expert) for expert in range(len(experts.models)))
         alone = [simulate(posed, step, mixed.starts, step.rng) for step in steps]
         return min([mixed, *alone], key=lambda own: abs(own.returns.mean() - checked.value))
 
-    def handicaps(self, panel: Panel) -> Array:
+    def penalties(self, experts: Experts) -> Array:
         """The factor on each expert's errors in the search."""
-        if self.true_model is not None or self.switch_penalty == 1:
-            return np.ones(len(panel.experts))
-        best = best_record(panel.atlas, panel.experts)
+        if self._trusts_the_bound:
+            return np.ones(len(experts.models))
+        best = best_on_replays(experts.index, experts.models)
         # An ensemble's errors are calibrated wherever it is asked, so it needs no favour.
-        is_best = (np.arange(len(panel.experts)) == best) | panel.experts[best].is_ensemble
+        is_best = (np.arange(len(experts.models)) == best) | experts.models[best].is_ensemble
         return np.where(is_best, 1.0, self.switch_penalty)
 
 
 def _mixture_estimate(
-    problem: Problem, posed: Problem, panel: Panel, rollouts: Rollouts, is_study: bool
+    problem: Problem, posed: Problem, experts: Experts, rollouts: Rollouts, is_study: bool
 ) -> MixtureEstimate:
     simulated, notes = rollouts.trajectories, rollouts.trajectories.infos
     errors = np.column_stack([notes["transition_error"], notes["reward_error"]])
     rewards = np.r_[problem.data.rewards, simulated.rewards, 0.0]
     span = max(np.ptp(problem.data.reward_range or rewards), errors[:, 1].max())
-    bounds = return_bounds(errors, simulated.offsets, panel.constants, problem.gamma, span)
-    shares = np.bincount(notes["expert"], minlength=len(panel.experts)) / simulated.n_steps
-    names = tuple(expert.name for expert in panel.experts)
-    evidence = chosen_model_evidence(problem, posed, panel.experts, rollouts).noting(
+    bounds = return_bounds(errors, simulated.offsets, experts.constants, problem.gamma, span)
+    shares = np.bincount(notes["expert"], minlength=len(experts.models)) / simulated.n_steps
+    names = tuple(expert.name for expert in experts.models)
+    evidence = chosen_model_evidence(problem, posed, experts.models, rollouts).noting(
         method=", ".join(f"{share:.0%} {name}" for share, name in zip(shares, names, strict=True)),
         expert_shares=shares,
-        lipschitz=panel.constants,
+        lipschitz=experts.constants,
     )
     if is_study:
         value = evidence.diagnostics["model_value"]

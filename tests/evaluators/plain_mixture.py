@@ -16,55 +16,55 @@ from gym_ope.policies import Context
 class Node:
     """A state, the policy's action there, and each expert's errors."""
 
-    def __init__(self, problem, panel, state, step, memory=None, previous=None):
-        self.problem, self.panel, self.step = problem, panel, step
+    def __init__(self, problem, experts, state, step, memory=None, previous=None):
+        self.problem, self.experts, self.step = problem, experts, step
         self.rng = np.random.default_rng(0)
         context = Context(state, np.array([step]), None, memory, previous)
         distribution, self.memory = problem.policy.decide(context)
         self.query = Query(state, distribution.sample(self.rng), context.steps)
-        self.errors = panel.errors(self.query)[0]
-        self.experts = range(len(self.errors))
+        self.errors = experts.errors(self.query)[0]
+        self.options = range(len(self.errors))
         self.visits, self.totals = [0] * len(self.errors), [0.0] * len(self.errors)
         self.closed, self.edges = set(), {}
 
     def follow(self, expert):
         """The reward, and the next node: None at the episode's end."""
         if expert not in self.edges:
-            state, reward, ended = self.panel.experts[expert].sample(self.query, self.rng)
+            state, reward, ended = self.experts.models[expert].sample(self.query, self.rng)
             state, child = state.astype(self.query.observations.dtype), None
             if not ended[0] and self.step + 1 < self.problem.data.horizon:
                 history = self.memory, self.query.actions
-                child = Node(self.problem, self.panel, state, self.step + 1, *history)
+                child = Node(self.problem, self.experts, state, self.step + 1, *history)
             self.edges[expert] = reward[0], child
         return self.edges[expert]
 
 
-def step_weights(problem, panel):
+def step_weights(problem, experts):
     """What a transition error and a reward error at each step add to the bound."""
-    (growth, slope), gamma, horizon = panel.constants, problem.gamma, problem.data.horizon
+    (growth, slope), gamma, horizon = experts.constants, problem.gamma, problem.data.horizon
     return [
         (slope * sum(gamma**j * growth ** (j - t - 1) for j in range(t + 1, horizon)), gamma**t)
         for t in range(horizon)
     ]
 
 
-def search(root, weights, handicaps, budget):
+def search(root, weights, penalties, budget):
     """UCT over as many steps as there are `weights`."""
     best, choice = math.inf, None
 
     def cost(node, expert, level):
-        transition, reward = (node.errors[expert] + 1e-200) * handicaps[expert]
+        transition, reward = (node.errors[expert] + 1e-200) * penalties[expert]
         return weights[level][0] * transition + weights[level][1] * reward
 
     def select(node, level):
-        if untried := [expert for expert in node.experts if not node.visits[expert]]:
+        if untried := [expert for expert in node.options if not node.visits[expert]]:
             return min(untried, key=lambda expert: cost(node, expert, level))
 
         def optimism(expert):
             bonus = math.sqrt(2 * math.log(sum(node.visits)) / node.visits[expert])
             return node.totals[expert] / node.visits[expert] - best * bonus
 
-        return min((expert for expert in node.experts if expert not in node.closed), key=optimism)
+        return min((expert for expert in node.options if expert not in node.closed), key=optimism)
 
     def walk(node, level, total):
         expert = select(node, level)
@@ -76,31 +76,31 @@ def search(root, weights, handicaps, budget):
             node.closed.add(expert)
         else:
             total = walk(child, level + 1, total)[1]
-            if len(child.closed) == len(child.experts):
+            if len(child.closed) == len(child.options):
                 node.closed.add(expert)
         node.visits[expert] += 1
         node.totals[expert] += total
         return expert, total
 
     for _ in range(budget):
-        if len(root.closed) < len(root.experts):
+        if len(root.closed) < len(root.options):
             expert, total = walk(root, 0, 0.0)
             if total < best:
                 best, choice = total, expert
     return choice
 
 
-def start(problem, panel, episode):
-    return Node(problem, panel, problem.data.observations[[problem.data.offsets[episode]]], 0)
+def start(problem, experts, episode):
+    return Node(problem, experts, problem.data.observations[[problem.data.offsets[episode]]], 0)
 
 
-def plan_episodes(problem, panel, episodes, handicaps, budget, depth):
+def plan_episodes(problem, experts, episodes, penalties, budget, depth):
     """The experts used, step after step, and the return of each episode."""
-    weights, choices, returns = step_weights(problem, panel), [], []
+    weights, choices, returns = step_weights(problem, experts), [], []
     for episode in episodes:
-        node, total = start(problem, panel, episode), 0.0
+        node, total = start(problem, experts, episode), 0.0
         while node is not None:
-            choices.append(search(node, weights[node.step :][:depth], handicaps, budget))
+            choices.append(search(node, weights[node.step :][:depth], penalties, budget))
             reward, child = node.follow(choices[-1])
             total += problem.gamma**node.step * reward
             if (node := child) is not None:
@@ -115,10 +115,10 @@ def forget(node):
     node.closed, node.edges = set(), {}
 
 
-def every_sequence(problem, panel, episode):
+def every_sequence(problem, experts, episode):
     """The bound of each sequence of experts, by its recursive form."""
-    (growth, slope), root, bounds = panel.constants, start(problem, panel, episode), {}
-    for sequence in product(root.experts, repeat=problem.data.horizon):
+    (growth, slope), root, bounds = experts.constants, start(problem, experts, episode), {}
+    for sequence in product(root.options, repeat=problem.data.horizon):
         node, drift, bound = root, 0.0, 0.0
         for step, expert in enumerate(sequence):
             transition, reward = node.errors[expert]

@@ -12,7 +12,7 @@ from stable_baselines3 import PPO
 import gym_ope
 from gym_ope import Dataset, as_policy, reference_policy
 from gym_ope.dynamics import Query
-from gym_ope.dynamics.mixture.panel import convene
+from gym_ope.dynamics.mixture.experts import fit_experts
 from gym_ope.evaluators import GreedyMoE, MCTSMoE, ModelRollout
 from gym_ope.evaluators.base import solve
 from gym_ope.nuisance.log import Log
@@ -77,30 +77,30 @@ def test_errors_are_held_out_residuals_and_lipschitz_constants_times_distance():
         return after + 0.3 * (states > 1), rewards - 2 * (states[:, 0] > 1)
 
     data = log_of(scattered(100))
-    panel = convene(Log(data), [wrong_above_one, "nearest"], euclidean)
-    errors = panel.errors(query([[-0.5], [1.9], [14.0]]))
+    fitted = fit_experts(Log(data), [wrong_above_one, "nearest"], euclidean)
+    errors = fitted.errors(query([[-0.5], [1.9], [14.0]]))
     assert errors[:, 0] == pytest.approx(np.array([[0, 0], [0.3, 2], [0.3, 2]]), abs=1e-6)
     gap = 14 - data.observations[data.actions == 1].max()
     assert errors[2, 1] == pytest.approx([gap / 2, gap])
-    assert panel.constants == pytest.approx((0.5, 1.0))
+    assert fitted.constants == pytest.approx((0.5, 1.0))
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_noise_does_not_pass_for_a_slope(seed):
     data = log_of(scattered(300), noise=0.3, seed=seed)
-    panel = convene(Log(data), ["linear", "nearest"], euclidean)
-    linear, nearest = panel.errors(query([[-12.0], [14.0]]))[:, :, 0].T
+    fitted = fit_experts(Log(data), ["linear", "nearest"], euclidean)
+    linear, nearest = fitted.errors(query([[-12.0], [14.0]]))[:, :, 0].T
     assert nearest == pytest.approx([5, 5], rel=0.4)
     assert (linear < nearest / 2).all()
-    assert panel.constants == pytest.approx((0.5, 1.0), rel=0.5)
+    assert fitted.constants == pytest.approx((0.5, 1.0), rel=0.5)
 
 
 def test_a_model_that_memorises_the_log_is_not_taken_for_exact():
     from sklearn.tree import DecisionTreeRegressor
 
     data = log_of(scattered(30))
-    panel = convene(Log(data), [DecisionTreeRegressor(), "linear"])
-    tree, linear = panel.errors(query(data.observations[data.actions == 1])).mean(axis=0)[:, 0]
+    fitted = fit_experts(Log(data), [DecisionTreeRegressor(), "linear"])
+    tree, linear = fitted.errors(query(data.observations[data.actions == 1])).mean(axis=0)[:, 0]
     assert tree > 100 * linear
 
 
@@ -115,8 +115,8 @@ def test_the_right_spread_beats_the_right_mean(is_told):
 
     experts = [with_noise(0.0), with_noise(0.5), with_noise(2.0)]
     data = log_of(scattered(200), noise=0.5)
-    panel = convene(Log(data), experts, euclidean, experts[1] if is_told else None)
-    silent, right, loud = panel.errors(query(scattered(300) / 2)).mean(axis=0)[:, 0]
+    fitted = fit_experts(Log(data), experts, euclidean, experts[1] if is_told else None)
+    silent, right, loud = fitted.errors(query(scattered(300) / 2)).mean(axis=0)[:, 0]
     for error, size in [(silent, 0.0), (loud, 2.0)]:
         exact = (np.sqrt(2 * (size**2 + 0.5**2)) - size - 0.5) / np.sqrt(np.pi)
         assert error - right == pytest.approx(exact, abs=0.05)  # all share a sampling error
@@ -142,7 +142,7 @@ def test_each_of_three_experts_is_used_where_it_is_right(mixture):
     assert estimate.trajectories.returns().mean() == pytest.approx(estimate.value)
 
 
-def test_the_better_record_is_left_only_for_a_much_smaller_error():
+def test_the_expert_that_replays_best_is_left_only_for_a_much_smaller_error():
     def off_by(below, above):
         def model(states, actions):
             after, rewards = drift(states, actions)

@@ -10,9 +10,8 @@ from hypothesis import strategies as st
 
 import gym_ope
 from gym_ope.dynamics.mixture.bound import Lipschitz, StepWeights, return_bounds
-from gym_ope.dynamics.mixture.forest import Forest, Sprouts
-from gym_ope.dynamics.mixture.panel import convene
-from gym_ope.dynamics.mixture.uct import MISSING
+from gym_ope.dynamics.mixture.experts import fit_experts
+from gym_ope.dynamics.mixture.search import MISSING, BatchedUCT, NewNodes
 from gym_ope.evaluators import GreedyMoE, MCTSMoE, ModelRollout
 from gym_ope.evaluators.base import solve
 from gym_ope.nuisance.log import Log
@@ -29,14 +28,14 @@ def navigation(n_episodes=10, seed=0, **options):
 def plain(evaluator, data, policy, gamma):
     problem = Problem(Log(data, gamma), policy)
     given = evaluator.experts, evaluator.metric, evaluator.true_model, evaluator.lipschitz
-    return problem, convene(problem.log, *given)
+    return problem, fit_experts(problem.log, *given)
 
 
 def assert_plans_plainly(evaluator, data, policy, gamma):
     estimate = evaluator.evaluate(data, policy, gamma=gamma)
-    problem, panel = plain(evaluator, data, policy, gamma)
-    settings = evaluator.handicaps(panel), evaluator.budget, evaluator.depth
-    choices, returns = plan_episodes(problem, panel, range(len(data)), *settings)
+    problem, fitted = plain(evaluator, data, policy, gamma)
+    settings = evaluator.penalties(fitted), evaluator.budget, evaluator.depth
+    choices, returns = plan_episodes(problem, fitted, range(len(data)), *settings)
     assert set(choices) == set(range(len(evaluator.experts)))
     assert estimate.experts.tolist() == choices
     assert estimate.diagnostics["model_value"] == pytest.approx(np.mean(returns))
@@ -87,9 +86,9 @@ def test_the_plan_is_the_best_of_all_sequences(gamma, is_wavy):
     options = {"experts": experts, "true_model": env.transition}
     evaluator = MCTSMoE(depth=None, budget=2**8, **options)
     estimate = evaluator.evaluate(data, target, gamma=gamma)
-    problem, panel = plain(evaluator, data, target, gamma)
+    problem, fitted = plain(evaluator, data, target, gamma)
     for episode, chosen in enumerate(estimate.experts.reshape(4, 8)):
-        bounds = every_sequence(problem, panel, episode)
+        bounds = every_sequence(problem, fitted, episode)
         assert bounds[tuple(chosen)] == pytest.approx(min(bounds.values()))
         assert estimate.bounds[episode] == pytest.approx(min(bounds.values()))
     assert estimate.bound < GreedyMoE(**options).evaluate(data, target, gamma=gamma).bound
@@ -101,8 +100,8 @@ def test_a_full_budget_finds_the_optimum_of_any_tree(seed, n_experts, depth):
     # Node i has the children i * n_experts + 1, + 2, ...
     errors, weights = rng.exponential(size=(5, 121, n_experts, 2)), rng.random((depth, 2))
 
-    def sprouts(trees, nodes):
-        return Sprouts((trees, nodes), errors[trees, nodes], np.zeros(len(trees), bool))
+    def new_nodes(trees, nodes):
+        return NewNodes((trees, nodes), errors[trees, nodes], np.zeros(len(trees), bool))
 
     def cost(tree, sequence):
         node, total = 0, 0.0
@@ -111,9 +110,9 @@ def test_a_full_budget_finds_the_optimum_of_any_tree(seed, n_experts, depth):
             node = node * n_experts + 1 + expert
         return total
 
-    forest = Forest(lambda at, experts: sprouts(at[0], at[1] * n_experts + 1 + experts))
-    roots = sprouts(np.arange(5), np.zeros(5, int))
-    choices = forest.search(roots, np.full(5, MISSING), weights, n_experts**depth)
+    uct = BatchedUCT(lambda at, experts: new_nodes(at[0], at[1] * n_experts + 1 + experts))
+    roots = new_nodes(np.arange(5), np.zeros(5, int))
+    choices = uct.search(roots, np.full(5, MISSING), weights, n_experts**depth)
     for tree, choice in enumerate(choices):
         sequences = product(range(n_experts), repeat=depth)
         assert choice == min(sequences, key=lambda sequence: cost(tree, sequence))[0]

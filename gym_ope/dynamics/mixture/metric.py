@@ -51,6 +51,12 @@ class Metric:
         states = states * (1 - np.maximum(ends, others)) + self.spread * np.abs(ends - others)
         return np.column_stack([states, np.abs(first.rewards - second.rewards)])
 
+    def energy_score(self, first: Outcome, second: Outcome, real: Outcome) -> tuple[Array, Array]:
+        """(N, 2) E|X - y| - E|X - X'| / 2 from two draws, and the distance between the draws."""
+        spread = self.between_outcomes(first, second)
+        misses = self.between_outcomes(first, real) + self.between_outcomes(second, real)
+        return np.maximum(misses - spread, 0) / 2, spread
+
     def _calibrate(self) -> None:
         """Learn whatever `embed` and `between` need from the sample of pairs."""
 

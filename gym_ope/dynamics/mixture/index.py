@@ -17,7 +17,7 @@ from gym_ope.nuisance.states import number_rows
 _FEWEST = 8
 
 
-class Atlas:
+class NeighbourIndex:
     """Logged rows, of which those with the same state and action make one site.
 
     `sites` numbers the site of each of `rows`, and `firsts` is each site's first place in `rows`.
@@ -32,7 +32,7 @@ class Atlas:
         self._action_scale = metric.spread / np.sqrt(2 * transitions.coordinates.width)
         self._inputs = self._embed(self.logged)
         self.firsts, self.sites = number_rows(self._inputs.joined())
-        self._index = cache(self._build)
+        self._trees = cache(self._build)
 
     def nearest(self, query: Query) -> tuple[Array, Array]:
         """The distance to the nearest row that the query's member has seen, and its place."""
@@ -49,7 +49,7 @@ class Atlas:
         inputs, shape = self._embed(query), (len(query.steps), count)
         distances, places = np.empty(shape), np.empty(shape, np.int64)
         for member, rows in by_value(query.fits):
-            seen, neighbours = self._index(member, thinning)
+            seen, neighbours = self._trees(member, thinning)
             distances[rows], found = neighbours(inputs.take(rows), 0 * rows, count)
             places[rows] = seen[found]
         if self.metric.shortlist > 1:
@@ -86,22 +86,22 @@ def _thinned(places: Array, thinning: int, rng: np.random.Generator) -> Array:
     return np.asarray(places[some_rows(len(places), max(len(places) // thinning, _FEWEST), rng)])
 
 
-class Snapped(Dynamics):
-    """The nearest logged transition by the atlas's metric."""
+class NearestTransition(Dynamics):
+    """The nearest logged transition by the index's metric."""
 
     name = Nearest.name
 
-    def __init__(self, atlas: Atlas) -> None:
-        super().__init__(atlas.transitions)
-        log, self._atlas = atlas.transitions.log, atlas
+    def __init__(self, index: NeighbourIndex) -> None:
+        super().__init__(index.transitions)
+        log, self._index = index.transitions.log, index
         self._model = fit_dynamics(log, "tabular" if is_finite(log) else "nearest")
 
     def predict(self, query: Query) -> Outcome:
-        return self._model.predict(self._snap(query))
+        return self._model.predict(self._nearest_logged(query))
 
     def sample(self, query: Query, rng: np.random.Generator) -> Outcome:
-        return self._model.sample(self._snap(query), rng)
+        return self._model.sample(self._nearest_logged(query), rng)
 
-    def _snap(self, query: Query) -> Query:
-        logged = self._atlas.logged.take(self._atlas.nearest(query)[1])
+    def _nearest_logged(self, query: Query) -> Query:
+        logged = self._index.logged.take(self._index.nearest(query)[1])
         return query._replace(observations=logged.observations, actions=logged.actions)
