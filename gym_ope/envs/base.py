@@ -1,6 +1,6 @@
 """A simulator's dynamics, and the single and vector envs that run any of them.
 
-An env is a simulator mixed with a runner: `class GridEnv(SingleEnv, Grid)` and
+An env is a simulator mixed with one of the two: `class GridEnv(SingleEnv, Grid)` and
 `class GridVectorEnv(NativeVectorEnv, Grid)`.
 """
 
@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from gym_ope.envs import checks
 
 Array: TypeAlias = NDArray[Any]
-Outcome: TypeAlias = tuple[Array, Array, Array]
+StepResult: TypeAlias = tuple[Array, Array, Array]
 Info: TypeAlias = dict[str, Any]
 Policies: TypeAlias = dict[str, Array | Callable[..., Array]]
 
@@ -39,7 +39,7 @@ class Simulator(ABC):
         """`size` start states, or one with no batch axis for None."""
 
     @abstractmethod
-    def advance(self, states: Array, actions: Any, rng: np.random.Generator) -> Outcome:
+    def advance(self, states: Array, actions: Any, rng: np.random.Generator) -> StepResult:
         """The next states, the rewards, and whether each episode terminated."""
 
     @abstractmethod
@@ -59,7 +59,7 @@ class Simulator(ABC):
         return {}
 
 
-class _Runner(Simulator):
+class _Stateful(Simulator):
     state: Any = None
     render_mode: str | None
 
@@ -79,7 +79,7 @@ class _Runner(Simulator):
         return self.describe(state) if self.render_mode == "ansi" else self.draw(state)
 
 
-class SingleEnv(_Runner, gym.Env[Any, Any]):
+class SingleEnv(_Stateful, gym.Env[Any, Any]):
     """One episode at a time. `state` holds the simulator's state, and may be assigned."""
 
     metadata = _METADATA
@@ -108,7 +108,7 @@ class SingleEnv(_Runner, gym.Env[Any, Any]):
         return observation if observation.ndim else int(observation)
 
 
-class NativeVectorEnv(_Runner, VectorEnv[Any, Any, Any]):
+class NativeVectorEnv(_Stateful, VectorEnv[Any, Any, Any]):
     """Many episodes advanced as arrays on one random stream, with next-step autoreset."""
 
     metadata = _METADATA | {"autoreset_mode": AutoresetMode.NEXT_STEP}

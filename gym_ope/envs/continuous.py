@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gym_ope.envs import checks
-from gym_ope.envs.base import Array, Outcome, Simulator
+from gym_ope.envs.base import Array, Simulator, StepResult
 
 
 class ContinuousSimulator(Simulator):
@@ -26,14 +26,14 @@ class ContinuousSimulator(Simulator):
     def _state_behind(self, observations: Array) -> Array:
         return observations
 
-    def advance(self, states: Array, actions: Any, rng: np.random.Generator) -> Outcome:
+    def advance(self, states: Array, actions: Any, rng: np.random.Generator) -> StepResult:
         states, rewards = self._move(np.asarray(states, np.float64), actions)
         return self._disturb(states, rng), rewards, np.zeros(rewards.shape, bool)
 
     def observe(self, states: Array) -> Array:
         return states.copy()
 
-    def transition(self, observations: Any, actions: Any) -> Outcome:
+    def transition(self, observations: Any, actions: Any) -> StepResult:
         """The true model without its noise: next observations, rewards and terminated flags.
 
         Takes (N, D) observations and (N,) actions, and leaves the env's episode alone.
@@ -46,7 +46,7 @@ class ContinuousSimulator(Simulator):
 
     def _predict(
         self, move: Callable[[Array, Array], tuple[Array, Array]], observations: Any, actions: Any
-    ) -> Outcome:
+    ) -> StepResult:
         observations = np.asarray(observations, np.float64)
         width = len(self.variables)
         if observations.ndim != 2 or observations.shape[1] != width:

@@ -7,8 +7,7 @@ import numpy as np
 
 from gym_ope.envs import checks, drawing
 from gym_ope.envs.base import Array, NativeVectorEnv, Policies, SingleEnv
-from gym_ope.envs.finite import FiniteSimulator
-from gym_ope.envs.tabular import Tables
+from gym_ope.envs.tabular import FiniteSimulator, Tables
 
 MAX_CELLS = 100_000
 GOAL_REWARD = 50.0

@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 
 from gym_ope.envs import checks, drawing
-from gym_ope.envs.base import Array, NativeVectorEnv, Outcome, Policies, SingleEnv
+from gym_ope.envs.base import Array, NativeVectorEnv, Policies, SingleEnv, StepResult
 from gym_ope.envs.continuous import ContinuousSimulator
 
 _MOVES = np.array([(1.0, 0.0), (1.0, 1.0)])
@@ -43,7 +43,7 @@ class Navigation(ContinuousSimulator):
     def sample_start(self, rng: np.random.Generator, size: int | None) -> Array:
         return self._spread(rng, size, self._variation)
 
-    def crude_model(self, observations: Any, actions: Any) -> Outcome:
+    def crude_model(self, observations: Any, actions: Any) -> StepResult:
         """Like `transition`, but either action moves by (1, 0.5). Its rewards are exact."""
         return self._predict(_crude_move, observations, actions)
 

@@ -7,8 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from stable_baselines3.common.monitor import Monitor
 
-from gym_ope.envs.finite import FiniteSimulator
-from gym_ope.envs.tabular import Tables, tables_of
+from gym_ope.envs.tabular import FiniteSimulator, Tables, tables_of
 
 
 @pytest.mark.parametrize(
