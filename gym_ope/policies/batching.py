@@ -159,6 +159,24 @@ def _in_step(policy: Policy, context: Context, offsets: Array) -> Replay:
     return Replay(distribution, context, take(memories, slice(1, None)))
 
 
+def require_memory(context: Context) -> None:
+    if context.memory is None and context.steps.any():
+        raise PolicyError(
+            "The policy depends on the episode so far, but was asked about a later step without "
+            "its memory. Use replay for a log, or hand back the memory of the previous decision."
+        )
+
+
+def unstack(batch: Batch) -> list[Any]:
+    """The rows of a batch, as an env would return them one by one."""
+    if isinstance(batch, dict):
+        columns = [unstack(part) for part in batch.values()]
+        return [dict(zip(batch, row, strict=True)) for row in zip(*columns, strict=True)]
+    if isinstance(batch, tuple):
+        return list(zip(*map(unstack, batch), strict=True))
+    return list(batch.tolist() if batch.ndim == 1 else batch)
+
+
 def blank(like: Batch, n_rows: int) -> Batch:
     return map_leaves(lambda leaf: np.zeros((n_rows, *leaf.shape[1:]), leaf.dtype), like)
 

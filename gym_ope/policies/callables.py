@@ -1,23 +1,22 @@
-"""Policies given as a function of the observation."""
+"""Policies given as a function of the observation, and of the step, mask or history."""
 
 import copy
 import inspect
 import math
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from gymnasium.spaces import Box, Discrete
 
 from gym_ope.batches import Array, Batch, Space, count_rows, map_leaves, take
 from gym_ope.errors import PolicyError
-from gym_ope.policies import history, validation
+from gym_ope.policies import validation
+from gym_ope.policies.arrays import NamedInputs, check_outputs, from_scores
 from gym_ope.policies.base import Context, Decision, Policy
-from gym_ope.policies.batching import ROWS_AT_ONCE
+from gym_ope.policies.batching import ROWS_AT_ONCE, require_memory, unstack
 from gym_ope.policies.distributions import Distribution, Sampled, point_mass
 from gym_ope.policies.distributions.discrete import choices
-from gym_ope.policies.features import NamedInputs
-from gym_ope.policies.outputs import check_outputs, from_scores
 from gym_ope.policies.randomness import RandomnessProbe
 
 if TYPE_CHECKING:
@@ -55,9 +54,9 @@ class CallablePolicy(Policy):
         super().for_log(data)
         if not isinstance(self._function, NamedInputs) or data.layout is None:
             return self
-        twin = copy.copy(self)
-        twin._function = self._function.reading(data.layout, data.observation_space)
-        return twin
+        clone = copy.copy(self)
+        clone._function = self._function.reading(data.layout, data.observation_space)
+        return clone
 
     def decide(self, context: Context) -> Decision:
         inputs, memory = self._inputs(context)
@@ -83,7 +82,7 @@ class CallablePolicy(Policy):
         if self.uses_mask:
             inputs["mask"] = self._masks(context)
         if self.uses_memory:
-            inputs["history"], memory = history.advance(context)
+            inputs["history"], memory = _histories(context)
         return inputs, memory
 
     def _masks(self, context: Context) -> Array:
@@ -106,7 +105,7 @@ class CallablePolicy(Policy):
             return np.zeros((0, *(self.action_space.shape or ())), self.action_space.dtype)
         inputs = map_leaves(np.array, inputs)  # The function may write to what it is given.
         if not self._batched:
-            rows = enumerate(history.elements(inputs))
+            rows = enumerate(unstack(inputs))
             answers = [self._numbers(self._apply(one), row) for row, one in rows]
             return self._read(self._stack(answers))
         answer = self._apply(inputs)
@@ -195,3 +194,43 @@ def _parameters(function: Callable[..., Any]) -> tuple[set[str], bool]:
             "observation, then any of step, mask and history."
         ) from None
     return extras, takes_observation
+
+
+class Step(NamedTuple):
+    observation: Any
+    action: Any
+
+
+class EpisodeHistory(Sequence[Step]):
+    """The earlier (observation, action) pairs of an episode, oldest first.
+
+    The histories of one episode share a list, so each step adds constant time and memory.
+    """
+
+    def __init__(self, steps: list[Step]) -> None:
+        self._steps, self._length = steps, len(steps)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: Any) -> Any:
+        picked = range(self._length)[index]
+        return [self._steps[i] for i in picked] if isinstance(index, slice) else self._steps[picked]
+
+    def extended(self, step: Step) -> "EpisodeHistory":
+        branches = len(self._steps) > self._length
+        steps = self._steps[: self._length] if branches else self._steps
+        steps.append(step)
+        return EpisodeHistory(steps)
+
+
+def _histories(context: Context) -> tuple[Array, Batch]:
+    """Each row's history, and the memory from which the next one is built."""
+    histories = np.fromiter((EpisodeHistory([]) for _ in range(len(context))), object)
+    if (rows := np.flatnonzero(context.steps)).size:
+        require_memory(context)
+        past = context.take(rows)
+        earlier, observations = past.memory
+        steps = map(Step, unstack(observations), unstack(past.previous_actions))
+        histories[rows] = np.fromiter(map(EpisodeHistory.extended, earlier, steps), object)
+    return histories, (histories, map_leaves(np.array, context.observations))

@@ -1,23 +1,33 @@
 """Compare a policy's probabilities with the actions that its agent really takes."""
 
 import copy
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.spaces import Box
+from scipy.special import bdtr, bdtrc, ndtr
 
-from gym_ope.batches import Array, Batch, Space, count_rows, map_leaves, stack, take
+from gym_ope.batches import Array, Batch, Space, count_rows, distinct_rows, map_leaves, stack, take
 from gym_ope.errors import PolicyError
 from gym_ope.policies.base import Context, Policy
-from gym_ope.policies.batching import replay, samples
+from gym_ope.policies.batching import replay, samples, unstack
 from gym_ope.policies.convert import as_policy
-from gym_ope.policies.history import elements
+from gym_ope.policies.distributions import Distribution
+from gym_ope.policies.distributions.continuous import edges
+from gym_ope.policies.distributions.discrete import choices
 
 # A correct policy fails the whole check with at most about this probability.
 FALSE_ALARM = 1e-6
 _FEWEST_DRAWS = 100
+# A network's output moves by about this much with the size of its batch.
+_ROUNDING = 1e-5
+_OWN_DRAWS_PER_ACTION = 4
+# In more dimensions 1 / density is too heavy-tailed for a normal test of its mean.
+_MOST_DIMENSIONS_FOR_VOLUME = 3
 
 
 @dataclass(frozen=True)
@@ -61,8 +71,6 @@ def check_policy(
     Traceback (most recent call last):
     gym_ope.errors.PolicyError: table, sampling does not match its agent: ...
     """
-    from gym_ope.policies.frequencies import findings  # scipy.stats is slow to import.
-
     if n_states < 1 or n_draws < _FEWEST_DRAWS:
         raise PolicyError(f"Give n_states of at least 1, and at least {_FEWEST_DRAWS} draws.")
     if isinstance(source, str):
@@ -82,7 +90,7 @@ def check_policy(
     found = [
         (finding, index)
         for index, row in enumerate(rows)
-        for finding in findings(
+        for finding in _findings(
             played.distribution.take([row]), actions[:, index], policy.action_space, rng
         )
     ]
@@ -135,7 +143,88 @@ def _real_actions(
 ) -> Array:
     """(n_draws, rows, ...) actions, from separate calls."""
     if act is not None:
-        states = elements(context.observations)
+        states = unstack(context.observations)
         actions = [stack([act(s) for s in states], policy.action_space) for _ in range(n_draws)]
         return np.stack(actions)
     return policy.agent_actions(context, n_draws, rng)
+
+
+class _Finding(NamedTuple):
+    """One test: its p-value, times the number of such tests, and what it compared."""
+
+    p_value: float
+    detail: str
+
+
+def _findings(
+    distribution: Distribution, actions: Array, space: Space, rng: np.random.Generator
+) -> list[_Finding]:
+    """Compare `actions` with `distribution`, which has one row."""
+    repeated = distribution.take(np.zeros(len(actions), np.int64))
+    own = np.concatenate([repeated.sample(rng) for _ in range(_OWN_DRAWS_PER_ACTION)])
+    found = list(_marginals(actions, own))
+    if not distribution.has_density:
+        return found
+    log_probs = repeated.log_prob(actions)
+    if not np.isfinite(log_probs).all():
+        impossible = actions[np.isfinite(log_probs).argmin()]
+        return [_Finding(0.0, f"the agent took {impossible}, to which the policy gives no chance")]
+    if not isinstance(space, Box):
+        return [*found, _counts(actions, log_probs, space)]
+    if space.low.size <= _MOST_DIMENSIONS_FOR_VOLUME:
+        found.extend(_volume(actions, log_probs, own, space))
+    return found
+
+
+def _counts(actions: Array, log_probs: Array, space: Space) -> _Finding:
+    """An exact binomial test of each action's count."""
+    examples, codes = distinct_rows(actions)
+    counts, chances, n = np.bincount(codes), np.exp(log_probs[examples]).clip(0, 1), len(actions)
+    tails = np.minimum(bdtr(counts, n, chances), bdtrc(counts - 1, n, chances))
+    worst = tails.argmin()
+    n_actions = min(math.prod(choices(space)[0]), 10**300)
+    return _Finding(
+        2 * float(n_actions) * float(tails[worst]),
+        f"the agent took action {actions[examples[worst]]} in {counts[worst] / n:.1%} of its "
+        f"draws, and the policy gives it {chances[worst]:.1%}",
+    )
+
+
+def _marginals(actions: Array, own: Array) -> Iterator[_Finding]:
+    """Kolmogorov-Smirnov tests against the policy's own draws, which forgive rounding."""
+    theirs, ours = (np.sort(a.reshape(len(a), -1).astype(float), axis=0).T for a in (actions, own))
+    size = len(actions) * len(own) / (len(actions) + len(own))
+    for dimension, (x, y) in enumerate(zip(theirs, ours, strict=True)):
+        gap = max(_lead(x, y), _lead(y, x))
+        yield _Finding(
+            len(theirs) * 2 * math.exp(-2 * size * gap**2),
+            f"component {dimension} of the agent's action has mean {x.mean():.4g} and deviation "
+            f"{x.std():.4g}, and the policy's has {y.mean():.4g} and {y.std():.4g}",
+        )
+
+
+def _lead(x: Array, y: Array) -> float:
+    """How far the empirical CDF of sorted `x` gets ahead of that of sorted `y`."""
+    reach = x + _ROUNDING * (1 + np.abs(x))
+    behind = np.searchsorted(y, reach, side="right") / len(y)
+    return float((np.arange(1, len(x) + 1) / len(x) - behind).max())
+
+
+def _volume(actions: Array, log_probs: Array, own: Array, space: Box) -> Iterator[_Finding]:
+    """E[1(a in R) / p(a)] is the measure of R, for the central box R, only if p is right."""
+    low, high, edge = edges(space)
+    actions, own = (a.clip(low + edge, high - edge) for a in (actions, own))
+    first, last = np.quantile(own, [0.1, 0.9], axis=0, method="nearest")
+    atoms = (first <= low + edge).astype(float) + ((last >= high - edge) & (high > low))
+    sides = last - first + atoms
+    if (sides < 10 * _ROUNDING * (1 + np.abs(last))).any():
+        return  # R is so thin that rounding decides what falls in it.
+    measure = np.prod(sides)
+    inside = ((actions >= first) & (actions <= last)).reshape(len(actions), -1).all(axis=1)
+    shares = np.exp(-log_probs, where=inside, out=np.zeros(len(actions))) / measure
+    # A few draws may carry much of the mean, so the largest possible share bounds the error too.
+    error = shares.std() / math.sqrt(len(shares)) + shares.max() / len(shares) + _ROUNDING
+    yield _Finding(
+        2 * float(ndtr(-abs(shares.mean() - 1) / error)),
+        f"the agent's actions are {shares.mean():.3g} times as dense as the policy says",
+    )

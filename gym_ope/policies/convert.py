@@ -1,4 +1,4 @@
-"""`as_policy`: the one door from whatever the user has to a `Policy`."""
+"""`as_policy`: turn whatever the user has into a `Policy`."""
 
 from os import PathLike
 from typing import Any
@@ -10,7 +10,7 @@ from gym_ope.errors import PolicyError, printable
 from gym_ope.policies import validation
 from gym_ope.policies.base import Policy
 from gym_ope.policies.callables import CallablePolicy
-from gym_ope.policies.exploration import Modified
+from gym_ope.policies.exploration import ModifiedPolicy
 from gym_ope.policies.exports import D3rlpyFunction, OnnxFunction
 from gym_ope.policies.loading import load_object
 from gym_ope.policies.tables import TablePolicy
@@ -98,7 +98,7 @@ def as_policy(
     if action_space is not None:
         validation.check_action_space(policy.action_space, action_space)
     if deterministic or epsilon or np.any(noise):
-        policy = Modified(policy, deterministic, epsilon, noise)
+        policy = ModifiedPolicy(policy, deterministic, epsilon, noise)
     if seed is not None:
         policy.seed(seed)
     return policy
@@ -163,7 +163,7 @@ def _adapt(
 
 def _agent(obj: Any, deterministic: bool, options: dict[str, Any]) -> Policy:
     from gym_ope.policies.sb3.agent import AgentPolicy, refuse_held_noise
-    from gym_ope.policies.sb3.zoo import Rewrapped, ZooRun
+    from gym_ope.policies.sb3.zoo import WrappedPolicy, ZooRun
 
     statistics, n_frames, wrappers = options["vec_normalize"], options["frame_stack"], None
     if isinstance(obj, ZooRun):
@@ -173,4 +173,4 @@ def _agent(obj: Any, deterministic: bool, options: dict[str, Any]) -> Policy:
     if not deterministic:
         refuse_held_noise(obj)
     policy = AgentPolicy(obj, statistics, n_frames, bool(options["wrapped"]))
-    return policy if wrappers is None else Rewrapped(policy, wrappers)
+    return policy if wrappers is None else WrappedPolicy(policy, wrappers)

@@ -10,9 +10,9 @@ from sklearn.utils.validation import check_is_fitted
 from gym_ope.batches import Array, Batch, Space
 from gym_ope.errors import PolicyError
 from gym_ope.policies import validation
+from gym_ope.policies.arrays import NamedInputs, feature_matrix
 from gym_ope.policies.distributions import Distribution
 from gym_ope.policies.distributions.discrete import choices
-from gym_ope.policies.features import NamedInputs, feature_matrix
 
 if TYPE_CHECKING:
     from gym_ope.data.layout import Layout
@@ -52,11 +52,11 @@ class EstimatorFunction(NamedInputs):
 
     def reading(self, layout: "Layout", space: Space) -> Self:
         """A classifier whose classes are the table's own action labels is read by those."""
-        twin, labels = super().reading(layout, space), layout.actions[0].labels or ()
+        clone, labels = super().reading(layout, space), layout.actions[0].labels or ()
         classes = getattr(self._estimator, "classes_", None)
         is_single = len(layout.actions) == 1 and isinstance(classes, np.ndarray)
         if not is_single or classes is None or not set(classes.tolist()) <= set(labels):
-            return twin
+            return clone
         codes = np.array([labels.index(each) for each in classes.tolist()])
         if (
             self.names is None
@@ -67,8 +67,8 @@ class EstimatorFunction(NamedInputs):
                 f"The classes {classes} may be the table's labels {list(labels)} or their numbers "
                 "from 0. Fit the classifier on the table's own columns, as a DataFrame."
             )
-        twin._codes, twin._columns = codes, self._columns and [codes]
-        return twin
+        clone._codes, clone._columns = codes, self._columns and [codes]
+        return clone
 
     def _features(self, observations: Batch) -> Any:
         if self.names is None:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from gym_ope.data import Dataset
 
 
-class Modified(Policy):
+class ModifiedPolicy(Policy):
     """pi'(a) = (1 - epsilon) P(clip(b + noise) = a) + epsilon uniform(a), b the base's action.
 
     Uniform actions respect the mask if the base policy does.
@@ -45,9 +45,9 @@ class Modified(Policy):
         super().for_log(data)
         if (base := self.base.for_log(data)) is self.base:
             return self
-        twin = copy.copy(self)
-        twin.base = base
-        return twin
+        clone = copy.copy(self)
+        clone.base = base
+        return clone
 
     def decide(self, context: Context) -> Decision:
         distribution, memory = self.base.decide(context)

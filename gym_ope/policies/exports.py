@@ -11,9 +11,8 @@ from gymnasium.spaces import Box, Discrete
 
 from gym_ope.batches import Array, Batch, Space, count_rows, leaves, take
 from gym_ope.errors import PolicyError
+from gym_ope.policies.arrays import NamedInputs, NetworkOutputs, feature_matrix
 from gym_ope.policies.distributions import Distribution
-from gym_ope.policies.features import NamedInputs, feature_matrix
-from gym_ope.policies.outputs import NetworkOutputs
 
 _ONNX_TYPES = {"float": "float32", "double": "float64", "string": "object"}
 

@@ -12,9 +12,8 @@ from gymnasium.spaces import Box, MultiBinary
 from gym_ope.batches import Array, Batch, Space, map_leaves
 from gym_ope.errors import PolicyError
 from gym_ope.policies import validation
+from gym_ope.policies.arrays import NetworkOutputs, feature_matrix, from_scores
 from gym_ope.policies.distributions import ClippedGaussian, Distribution
-from gym_ope.policies.features import feature_matrix
-from gym_ope.policies.outputs import NetworkOutputs, from_scores
 
 
 class ModuleFunction:

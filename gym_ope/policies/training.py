@@ -1,4 +1,4 @@
-"""The door to an SB3 model's exploration, which loads torch only when it is used."""
+"""`training_distribution`, kept apart from `sb3` so that torch loads only when it is called."""
 
 from typing import Any
 

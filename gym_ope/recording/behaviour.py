@@ -10,26 +10,20 @@ from numpy import asarray, ndarray  # a lookup in `np` at every step would show
 
 from gym_ope.batches import Array, Batch, Space, leaves, take
 from gym_ope.errors import LogError
-from gym_ope.policies import (
-    Categorical,
-    Context,
-    Distribution,
-    Policy,
-    as_policy,
-    decide,
-)
+from gym_ope.policies import Categorical, Context, Distribution, Policy, as_policy, decide
 from gym_ope.policies.base import Prediction
 from gym_ope.policies.randomness import seeded_globals
+from gym_ope.recording.facts import is_vec_env, layers, raw_layer, spaces_of
 
 # A seed that no loop is likely to share, since reference draws must not echo the loop's own.
 _REFERENCE_SEED = 0x7265666572656E6365
 _FLOAT = np.dtype(float)
-# The observations, steps and masks of every lane: the first fields of a `Context`.
+# The observations, steps and masks of every env: the first fields of a `Context`.
 View: TypeAlias = tuple[Any, ...]
 
 
 class Propensities(NamedTuple):
-    """The columns of `Steps` that describe the behaviour policy; None where unknown."""
+    """The columns of `StepColumns` that describe the behaviour policy; None where unknown."""
 
     log_propensities: Array | None = None
     behaviour_probabilities: Array | None = None
@@ -71,7 +65,7 @@ def fitted_policy(
     return policy
 
 
-class Behaviour:
+class BehaviourTracker:
     """Follows a policy through the episodes of a batch of envs.
 
     With `reads_shown`, it reads what wrappers above the log make of the observations.
@@ -131,7 +125,7 @@ class Behaviour:
         return propensities(prediction.distribution, actions, rng)
 
     def recall_probabilities(self, observation: Any, action: bytes) -> bytes | None:
-        """`recall` in the usual case of one env, on frozen values: one-row arrays cost too much."""
+        """`recall` in the usual case of one env, on packed values: one-row arrays cost too much."""
         prediction = self.policy.last_prediction
         if prediction is self.latest or prediction is None:
             return None
@@ -176,6 +170,26 @@ class Behaviour:
         distribution, memory = decide(self.policy, Context(*view))
         self._memory = memory if spread is None else take(memory, spread)
         return distribution, spread
+
+
+def tracker_for(obj: Any, env: Any) -> BehaviourTracker:
+    """A behaviour reads what `env` returns, unless it is a `Policy` that prepares its own."""
+    raw = raw_layer(env)
+    options: dict[str, Any] = {}
+    if is_vec_env(env):
+        from gym_ope.policies.sb3.inputs import options_under  # loads torch
+
+        options = options_under(list(layers(env)), obj)
+    reads_shown = raw is not env and not _prepares_its_input(obj)
+    space = spaces_of(env if reads_shown else raw)[0]
+    return BehaviourTracker(obj, space, spaces_of(env)[1], reads_shown, **options)
+
+
+def _prepares_its_input(obj: Any) -> bool:
+    while isinstance(obj, Policy) and hasattr(obj, "base"):
+        obj = obj.base
+    own = getattr(obj, "preprocessing", None) if isinstance(obj, Policy) else None
+    return own is not None and bool(own.normalised or own.n_frames > 1)
 
 
 def _rows(known: Propensities, rows: Array) -> Propensities:

@@ -1,11 +1,10 @@
 """`collect`: run a policy for a fixed number of whole episodes, many at a time."""
 
-import copy
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -16,20 +15,10 @@ from joblib.parallel import ThreadingBackend, get_active_backend
 
 from gym_ope.data import Dataset
 from gym_ope.data.truncation import end_truncated, shows_time_limit
-from gym_ope.policies.randomness import seeded_globals
 from gym_ope.progress import track
-from gym_ope.recording.behaviour import Behaviour
-from gym_ope.recording.clock import Clock, clock_for
-from gym_ope.recording.facts import Facts, check_count, is_vec_env
-from gym_ope.recording.lanes import Lanes
+from gym_ope.recording.facts import check_count, is_vec_env
 from gym_ope.recording.native import Factory, limited
-from gym_ope.recording.steps import chosen_keys
-from gym_ope.recording.tape import Tape
-from gym_ope.recording.venues import Venue, arrange
-
-Result = TypeVar("Result")
-
-LONGEST_EPISODE = 100_000  # where the env has no time limit
+from gym_ope.recording.runner import EnvRunner, FoundRandomError, Result
 
 
 def collect(
@@ -106,80 +95,30 @@ def play(
     n_episodes: int,
     seed: int | None,
     n_jobs: int | None,
-    digest: Callable[[Dataset], Result],
+    summarise: Callable[[Dataset], Result],
     info_keys: Sequence[str] = (),
 ) -> list[Result]:
-    """Play the episodes in waves, each with its own seed, and `digest` each wave's log."""
+    """Play the episodes in waves, each with its own seed, and `summarise` each wave's log."""
     n_episodes = check_count("n_episodes", n_episodes)
-    keys = chosen_keys(info_keys)
-    player = _Player(*arrange(env, factory, policy, n_episodes, bool(keys)), keys, digest)
-    sizes = _wave_sizes(n_episodes, player.venue.wave_size, player.facts.horizon)
+    runner = EnvRunner(env, factory, policy, n_episodes, info_keys)
+    sizes = _wave_sizes(n_episodes, runner.wave_size, runner.metadata.horizon)
     waves = list(zip(sizes, np.random.SeedSequence(seed).spawn(len(sizes)), strict=True))
     n_workers = min(_count_processes(n_jobs), len(waves))
     # Each worker would get a copy of a sampling function's generator, and repeat its draws.
-    if n_workers > 1 and player.venue.travels and not player.behaviour.policy.samples_only:
+    if n_workers > 1 and runner.n_envs is None and not runner.behaviour.policy.samples_only:
         shares = np.array_split(np.arange(len(waves)), n_workers)
-        tasks = (delayed(player.run)([waves[index] for index in share]) for share in shares)
-        with suppress(_FoundRandomError):
+        tasks = (delayed(runner.run)([waves[i] for i in share], summarise) for share in shares)
+        with suppress(FoundRandomError):
             return [result for results in Parallel(n_jobs)(tasks) for result in results]
-    with suppress(_FoundRandomError):
-        return player.run(track(waves, "Playing"))
-    return player.run(track(waves, "Playing"))  # the policy now knows that it samples
+    with suppress(FoundRandomError):
+        return runner.run(track(waves, "Playing"), summarise)
+    return runner.run(track(waves, "Playing"), summarise)  # the policy now knows that it samples
 
 
 def _count_processes(n_jobs: int | None) -> int:
     """Threads would share the policy's network and the global generators, and gain nothing."""
     backend, _ = get_active_backend()
     return 1 if isinstance(backend, ThreadingBackend) else int(effective_n_jobs(n_jobs))
-
-
-class _FoundRandomError(Exception):
-    """A function turned out to sample, so its actions so far were wrongly logged as certain."""
-
-
-@dataclass(frozen=True)
-class _Player(Generic[Result]):
-    venue: Venue
-    facts: Facts
-    behaviour: Behaviour
-    info_keys: tuple[str, ...]
-    digest: Callable[[Dataset], Result]
-
-    def run(self, waves: Iterable[tuple[int, np.random.SeedSequence]]) -> list[Result]:
-        made: list[Any] = []
-        clocks: list[Clock | None] = []
-        try:
-            return [self.digest(self._wave(size, seeds, made, clocks)) for size, seeds in waves]
-        finally:
-            for env in made:
-                env.close()
-
-    def _wave(
-        self, size: int, seeds: np.random.SeedSequence, made: list[Any], clocks: list[Clock | None]
-    ) -> Dataset:
-        policy, n_lanes = self.behaviour.policy, self.venue.n_lanes or size
-        quotas = (size + np.arange(n_lanes)[::-1]) // n_lanes
-        lanes = Lanes(Tape(self.facts), n_lanes, copy.copy(self.behaviour), self.info_keys, quotas)
-        feed, rng = self.venue.feed(lanes, made), np.random.default_rng(seeds)
-        if not clocks:
-            clocks.append(clock_for(feed.env, self.facts.horizon))
-        lanes.tape.clock = clocks[0]
-        env_seed, global_seed = rng.integers(2**31 - n_lanes, size=2).tolist()
-        samples_only = policy.samples_only
-        with seeded_globals(global_seed):
-            feed.start(env_seed)
-            while lanes.wants_more:
-                if lanes.n_logging:  # otherwise the env is only resetting, and ignores the actions
-                    actions = lanes.choose(rng)
-                if policy.samples_only != samples_only:
-                    raise _FoundRandomError
-                feed.advance(actions)
-                if self.facts.horizon is None and lanes.steps.max() > LONGEST_EPISODE:
-                    raise ValueError(
-                        f"An episode ran past {LONGEST_EPISODE:,} steps in an env with no time "
-                        "limit. Pass horizon=..., or make the env with max_episode_steps=...."
-                    )
-        return lanes.tape.as_recorded()
 
 
 def _wave_sizes(n_episodes: int, most: int, horizon: int | None) -> list[int]:

@@ -4,9 +4,9 @@ import math
 import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 from gymnasium.vector import AsyncVectorEnv, VectorEnv, VectorWrapper
@@ -33,10 +33,13 @@ _STEPS_THAT_KEEP_REWARDS = {
 }
 _KNOWN_PACKAGES = ("gymnasium.", "stable_baselines3.", "sb3_contrib.", "gym_ope.")
 _MONITORS = {"Monitor", "VecMonitor"}
+_PREPARING = ("VecNormalize", "VecFrameStack", "VecTransposeImage")
+# Enough to see the least of a skip that varies.
+_READINGS = 64
 
 
 @dataclass(frozen=True)
-class Facts:
+class EnvMetadata:
     """The fields are keywords of `Dataset.from_arrays`."""
 
     observation_space: Space
@@ -60,9 +63,26 @@ def layers(env: Any) -> Iterator[Any]:
         env = env.env if is_wrapper else getattr(env, "venv", None)
 
 
+def _extends(env: Any, *names: str) -> bool:
+    """SB3's classes go by name, since importing them loads torch."""
+    return any(kind.__name__ in names for kind in type(env).__mro__)
+
+
 def is_vec_env(env: Any) -> bool:
-    """Whether `env` is an SB3 `VecEnv`, found without importing torch."""
-    return any(kind.__name__ == "VecEnv" for kind in type(env).__mro__)
+    return _extends(env, "VecEnv")
+
+
+def raw_layer(env: Any) -> Any:
+    """The env that is logged. Each target policy applies its own form of what lies above it."""
+    preparing = [layer for layer in layers(env) if _extends(layer, *_PREPARING)]
+    return preparing[-1].venv if preparing and is_vec_env(env) else env
+
+
+def spaces_of(env: Any) -> tuple[Space, Space]:
+    """The observation and action spaces of one sub-env."""
+    if isinstance(env, VectorEnv):
+        return env.single_observation_space, env.single_action_space
+    return env.observation_space, env.action_space
 
 
 def local_envs(env: Any) -> list[gym.Env[Any, Any]]:
@@ -76,42 +96,42 @@ def caller(env: Any) -> Callable[..., Sequence[Any]] | None:
     core = env.unwrapped
     if isinstance(core, AsyncVectorEnv | gym.vector.SyncVectorEnv):
         return core.call
-    if any(kind.__name__ in ("DummyVecEnv", "SubprocVecEnv") for kind in type(core).__mro__):
+    if _extends(core, "DummyVecEnv", "SubprocVecEnv"):
         return core.env_method  # type: ignore[no-any-return]
     return None
 
 
-def describe(env: Any) -> Facts:
-    """`horizon` is the time limit as the env states it. Under a frame skip, a `Clock` lowers it."""
-    is_vector = isinstance(env, VectorEnv)
-    observation_space = env.single_observation_space if is_vector else env.observation_space
-    action_space = env.single_action_space if is_vector else env.action_space
+class _Stated(NamedTuple):
+    """What one sub-env says of itself."""
+
+    limit: int | None
+    env_id: str | None
+    reward_range: tuple[float, float] | None
+
+
+def describe(env: Any) -> EnvMetadata:
+    """`horizon` is the time limit as the env states it. A `FrameSkipMeter` may lower it."""
+    observation_space, action_space = spaces_of(env)
     for space in (action_space, *leaf_spaces(observation_space)):
         require_array_space("observations or actions", space)
-    stacks, blank = _wrappers(env), Facts(observation_space, action_space)
+    stacks = _wrappers(env)
     _warn_of_other_rewards(stacks[0])
     if isinstance(env, gym.Env) or local_envs(env):
-        parts = [_single(part, blank) for part in local_envs(env) or [env]]
-    elif call := caller(env):
-        parts = _remote(call, blank)
+        parts = [_single(part) for part in local_envs(env) or [env]]
     else:
-        parts = [_native(env.unwrapped, blank)]
-    shared = ("horizon", "env_id", "reward_range")
-    limits, ids, ranges = ({getattr(part, name) for part in parts} for name in shared)
+        parts = _remote(call) if (call := caller(env)) else [_native(env.unwrapped)]
+    limits, ids, ranges = map(set, zip(*parts, strict=True))
     has_range = None not in ranges and all(is_plain for stack in stacks for _, is_plain in stack)
-    return replace(
-        blank,
-        horizon=None if None in limits else max(limits),
+    return EnvMetadata(
+        observation_space,
+        action_space,
+        horizon=None if None in limits else int(max(limits)),
         env_id=ids.pop() if len(ids) == 1 else None,
         reward_range=(min(ranges)[0], max(high for _, high in ranges)) if has_range else None,
     )
 
 
-def may_skip_frames(env: Any) -> bool:
-    return not all(is_plain for _, is_plain in _wrappers(env)[0])
-
-
-def time_limits(env: gym.Env[Any, Any]) -> list[Any]:
+def _time_limits(env: gym.Env[Any, Any]) -> list[Any]:
     """The `TimeLimit` wrappers, and those like them that only add a way to end."""
     return [
         layer
@@ -121,7 +141,7 @@ def time_limits(env: gym.Env[Any, Any]) -> list[Any]:
     ]
 
 
-def remote_attribute(call: Callable[..., Sequence[Any]], name: str) -> Sequence[Any]:
+def _remote_attribute(call: Callable[..., Sequence[Any]], name: str) -> Sequence[Any]:
     present = call("has_wrapper_attr", name)
     return call("get_wrapper_attr", name) if all(present) else [None] * len(present)
 
@@ -149,29 +169,20 @@ def _warn_of_other_rewards(wrappers: list[tuple[str, bool]]) -> None:
         )
 
 
-def _single(env: gym.Env[Any, Any], blank: Facts) -> Facts:
-    core = env.unwrapped
-    limits = [private(wrapper, "_max_episode_steps") for wrapper in time_limits(env)]
-    limits += [core.spec.max_episode_steps] if core.spec and core.spec.max_episode_steps else []
-    return replace(
-        blank,
-        horizon=int(min(limits)) if limits else None,
-        env_id=core.spec.id if core.spec else None,
-        reward_range=_finite(getattr(core, "reward_range", None)),
-    )
+def _single(env: gym.Env[Any, Any]) -> _Stated:
+    core, spec = env.unwrapped, env.unwrapped.spec
+    limits = [private(wrapper, "_max_episode_steps") for wrapper in _time_limits(env)]
+    limits += [spec.max_episode_steps] if spec and spec.max_episode_steps else []
+    bounds = _finite(getattr(core, "reward_range", None))
+    return _Stated(min(limits, default=None), spec.id if spec else None, bounds)
 
 
-def _remote(call: Callable[..., Sequence[Any]], blank: Facts) -> list[Facts]:
+def _remote(call: Callable[..., Sequence[Any]]) -> list[_Stated]:
     """Only text and numbers are asked for, since a failure to pickle would kill the worker."""
     private(gym.wrappers.TimeLimit(gym.Env(), 1), "_max_episode_steps")  # fails here, not there
-    limits, ranges = (remote_attribute(call, n) for n in ("_max_episode_steps", "reward_range"))
+    limits, ranges = (_remote_attribute(call, n) for n in ("_max_episode_steps", "reward_range"))
     return [
-        replace(
-            blank,
-            horizon=int(limit) if limit and "TimeLimit" in text else None,
-            env_id=_names(text)[1],
-            reward_range=_finite(bounds),
-        )
+        _Stated(limit if limit and "TimeLimit" in text else None, _names(text)[1], _finite(bounds))
         for text, limit, bounds in zip(call("__str__"), limits, ranges, strict=True)
     ]
 
@@ -184,15 +195,11 @@ def _names(text: str) -> tuple[list[str], str | None]:
     )
 
 
-def _native(core: Any, blank: Facts) -> Facts:
+def _native(core: Any) -> _Stated:
     spec = getattr(core, "spec", None)
     limit = getattr(core, "max_episode_steps", spec and spec.kwargs.get("max_episode_steps"))
-    return replace(
-        blank,
-        horizon=int(limit) if limit and limit > 0 else None,
-        env_id=spec and spec.id,
-        reward_range=_finite(getattr(core, "reward_range", None)),
-    )
+    bounds = _finite(getattr(core, "reward_range", None))
+    return _Stated(limit if limit and limit > 0 else None, spec and spec.id, bounds)
 
 
 def _keeps_rewards(wrapper: Any) -> bool:
@@ -205,3 +212,48 @@ def _finite(bounds: Any) -> tuple[float, float] | None:
     if bounds is None or not all(map(math.isfinite, bounds)):
         return None
     return float(bounds[0]), float(bounds[1])
+
+
+class FrameSkipMeter:
+    """Watches how far each `TimeLimit` of the first env advances in one of the agent's steps.
+
+    The horizon is the limit over the least advance, so no episode outlasts it.
+    """
+
+    def __init__(self, env: Any, horizon: int) -> None:
+        self._env, self._stated, self._n_readings = env, horizon, 0
+        self._elapsed: list[int] = []
+        self._least: dict[int, int] = {}
+        self._limits: list[int] = []
+
+    @property
+    def horizon(self) -> int:
+        shorter = [
+            math.ceil(self._limits[place] / pace) for place, pace in self._least.items() if pace > 1
+        ]
+        return min([self._stated, *shorter])
+
+    def tick(self, step: int) -> bool:
+        """Call after each step, from 1, that does not end its episode. True once it is sure."""
+        self._limits, elapsed = self._read("_max_episode_steps"), self._read("_elapsed_steps")
+        for place, now in enumerate(elapsed):
+            if (pace := now - (self._elapsed[place] if step > 1 else 0)) > 0:
+                self._least[place] = min(pace, self._least.get(place, pace))
+        self._elapsed, self._n_readings = elapsed, self._n_readings + 1
+        return self._n_readings >= _READINGS or set(self._least.values()) <= {1}
+
+    def _read(self, name: str) -> list[int]:
+        env = self._env
+        env = env if isinstance(env, gym.Env) else next(iter(local_envs(env)), env)
+        if isinstance(env, gym.Env):
+            limits = (each for each in layers(env) if isinstance(each, gym.wrappers.TimeLimit))
+            return [private(each, name) for each in limits]
+        value = _remote_attribute(call, name)[0] if (call := caller(env)) else None
+        return [] if value is None else [value]
+
+
+def skip_meter_for(env: Any, horizon: int | None) -> FrameSkipMeter | None:
+    """None unless there is a time limit, and a wrapper that may skip frames."""
+    if horizon is None or all(is_plain for _, is_plain in _wrappers(env)[0]):
+        return None
+    return FrameSkipMeter(env, horizon)

@@ -21,7 +21,7 @@ def mask_reader(env: gym.Env[Any, Any]) -> Callable[[Mapping[str, Any]], Array |
     return lambda info: _flags(info[_KEY]) if _KEY in info and is_discrete else None
 
 
-def lane_mask_reader(env: Any, space: gym.Space[Any]) -> Callable[[Any], Array | None]:
+def vector_mask_reader(env: Any, space: gym.Space[Any]) -> Callable[[Any], Array | None]:
     """The same for a vector env or a `VecEnv`, whose infos are a dict of arrays or a list."""
     call, core = caller(env), env.unwrapped
     if not isinstance(space, gym.spaces.Box):

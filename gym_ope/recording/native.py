@@ -1,4 +1,4 @@
-"""Quicker ways to play a stock env that nobody has changed: as arrays, or as fresh twins."""
+"""Quicker ways to play a stock env that nobody has changed: as arrays, or as newly built envs."""
 
 import copy
 import pickle
@@ -16,9 +16,8 @@ from gymnasium.vector import VectorEnv
 
 from gym_ope.batches import Array
 from gym_ope.envs.base import NativeVectorEnv
-from gym_ope.envs.finite import FiniteSimulator
 from gym_ope.envs.stock import PASSIVE, stock_core
-from gym_ope.envs.tabular import tables_of
+from gym_ope.envs.tabular import FiniteSimulator, tables_of
 from gym_ope.recording.facts import layers
 
 Env: TypeAlias = gym.Env[Any, Any]
@@ -43,7 +42,7 @@ def native_form(env: Env, horizon: int | None) -> Maker | None:
     return partial(gym.make_vec, replace(spec, max_episode_steps=limit))
 
 
-def twin_factory(env: Env, horizon: int | None) -> Factory | None:
+def stock_factory(env: Env, horizon: int | None) -> Factory | None:
     """A maker of new envs like this one, unless wrappers or edits rule it out."""
     core = _replaceable_core(env)
     if core is None or not _is_as_built(core):

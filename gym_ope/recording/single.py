@@ -11,13 +11,11 @@ from numpy import ndarray  # a lookup in `np` at every step would show
 
 from gym_ope.batches import Array
 from gym_ope.data.dataset import PathName
-from gym_ope.recording.behaviour import Behaviour, stated_logarithm
+from gym_ope.recording.behaviour import BehaviourTracker, stated_logarithm, tracker_for
+from gym_ope.recording.buffers import EpisodeBuffer, Recorder
 from gym_ope.recording.facts import is_vec_env, layers
-from gym_ope.recording.frozen import freezer, thaw
 from gym_ope.recording.masks import mask_reader
-from gym_ope.recording.recorder import Recorder, follow
-from gym_ope.recording.steps import chosen_keys, pick_infos
-from gym_ope.recording.tape import Tape
+from gym_ope.recording.steps import chosen_keys, packer, pick_infos, unpack
 from gym_ope.recording.vector import RecordVectorEnv
 
 
@@ -59,15 +57,15 @@ class RecordTrajectories(Recorder, gym.Wrapper[Any, Any, Any, Any]):
         horizon: int | None = None,
     ) -> None:
         gym.Wrapper.__init__(self, env)
-        self._tape = Tape.of(env, horizon, path)
-        facts = self._tape.facts
+        self._episodes = EpisodeBuffer.of(env, horizon, path)
+        metadata = self._episodes.metadata
         self._info_keys = chosen_keys(info_keys)
-        self._behaviour = follow(behaviour, facts)
-        self._trail = self._tape.keep_trail()
-        self._tape.close_with(self)
-        self._records = self._trail.records
-        self._freeze_observation = freezer(facts.observation_space)
-        self._freeze_action = freezer(facts.action_space)
+        self._behaviour = None if behaviour is None else tracker_for(behaviour, env)
+        self._step_buffer = self._episodes.use_step_buffer()
+        self._episodes.close_with(self)
+        self._records = self._step_buffer.records
+        self._pack_observation = packer(metadata.observation_space)
+        self._pack_action = packer(metadata.action_space)
         self._read_mask = mask_reader(env)
         self._autoresets = any(isinstance(part, gym.wrappers.Autoreset) for part in layers(env))
         self._episode: int | None = None
@@ -85,7 +83,7 @@ class RecordTrajectories(Recorder, gym.Wrapper[Any, Any, Any, Any]):
         if self._episode is not None:
             value = propensity.item() if hasattr(propensity, "item") else propensity
             logarithm = stated_logarithm(
-                value, self._tape.facts.action_space, self._episode, self._step
+                value, self._episodes.metadata.action_space, self._episode, self._step
             )
             self._stated = struct.pack("d", logarithm)
 
@@ -101,30 +99,30 @@ class RecordTrajectories(Recorder, gym.Wrapper[Any, Any, Any, Any]):
             if self._autoresets:
                 self._begin(result[0], result[4])
             return result
-        taken, behaviour = self._freeze_action(action), self._behaviour
+        taken, behaviour = self._pack_action(action), self._behaviour
         probabilities = logarithm = reference = None
         if behaviour is not None:
             probabilities = behaviour.recall_probabilities(self._observation, taken)
             if probabilities is None:
-                logarithm, probabilities, reference = self._witness(behaviour, taken)
+                logarithm, probabilities, reference = self._propensities(behaviour, taken)
         if self._stated is not None:
             logarithm, probabilities, reference, self._stated = self._stated, None, None, None
         observation, reward, terminated, truncated, info = result = self.env.step(action)
-        observation = self._observation = self._freeze_observation(observation)
+        observation = self._observation = self._pack_observation(observation)
         if type(reward) is ndarray:
             reward = reward.item()
         infos = pick_infos([info], self._info_keys) if self._info_keys else None
         self._records.extend((taken, probabilities, reward, observation))
         if logarithm or reference or infos or self._mask is not None:
             mask = None if self._mask is None else self._mask.tobytes()
-            self._trail.add_extras(logarithm, reference, mask, infos)
+            self._step_buffer.add_extras(logarithm, reference, mask, infos)
         self._step += 1
         if terminated or truncated:
-            self._trail.end(terminated, truncated)
+            self._step_buffer.end(terminated, truncated)
             self._end()
             return result
-        if self._tape.clock:
-            self._tape.tick(self._step)
+        if self._episodes.skip_meter:
+            self._episodes.tick(self._step)
         if info or self._mask is not None:  # a mask comes in the info, or at every step
             self._mask = self._read_mask(info)
         return result
@@ -133,31 +131,31 @@ class RecordTrajectories(Recorder, gym.Wrapper[Any, Any, Any, Any]):
         """Write everything, with a running episode as an unfinished one, and close the env."""
         self._episode = None
         try:
-            self._tape.close()
+            self._episodes.close()
         finally:
             self.env.close()
 
     def _begin(self, observation: Any, info: dict[str, Any]) -> None:
-        self._observation, self._mask = self._freeze_observation(observation), self._read_mask(info)
-        self._episode, self._step, self._stated = self._tape.start(1)[0], 0, None
-        self._trail.begin(self._episode, self._observation)
+        self._observation, self._mask = self._pack_observation(observation), self._read_mask(info)
+        self._episode, self._step, self._stated = self._episodes.start(1)[0], 0, None
+        self._step_buffer.begin(self._episode, self._observation)
         if self._behaviour:
             self._behaviour.restart()
 
     def _end(self) -> None:
         episode, self._episode = self._episode, None
         if episode is not None:
-            self._tape.end((episode,), self._step)
-            self._tape.write_if_due()
+            self._episodes.end((episode,), self._step)
+            self._episodes.write_if_due()
 
-    def _witness(self, behaviour: Behaviour, action: bytes) -> tuple[bytes | None, ...]:
-        """One row of `Propensities`, frozen."""
-        facts, masks = self._tape.facts, None if self._mask is None else self._mask[None]
-        observations = thaw([self._observation], facts.observation_space)
-        actions = thaw([action], facts.action_space)
+    def _propensities(self, behaviour: BehaviourTracker, action: bytes) -> tuple[bytes | None, ...]:
+        """One row of `Propensities`, packed."""
+        metadata, masks = self._episodes.metadata, None if self._mask is None else self._mask[None]
+        observations = unpack([self._observation], metadata.observation_space)
+        actions = unpack([action], metadata.action_space)
         known = behaviour.recall(actions, observations) or behaviour.ask(
             (observations, np.array([self._step]), masks), None, actions
         )
         if behaviour.policy.samples_only:
-            self._tape.forget_guesses()
+            self._episodes.drop_propensities()
         return tuple(None if part is None else part.astype(float).tobytes() for part in known)

@@ -18,12 +18,9 @@ from gym_ope.extras import private
 from gym_ope.policies import training_distribution
 from gym_ope.policies.sb3.inputs import UNDERSTOOD
 from gym_ope.recording.behaviour import UNKNOWN, Propensities, propensities
-from gym_ope.recording.facts import caller, layers
-from gym_ope.recording.lanes import Lanes
-from gym_ope.recording.recorder import Recorder
-from gym_ope.recording.steps import chosen_keys
-from gym_ope.recording.tape import Tape
-from gym_ope.recording.vec_env import RecordVecEnv, VecFeed, overhearing, raw_layer
+from gym_ope.recording.buffers import EpisodeBuffer, Recorder, VectorEpisodeBuffer
+from gym_ope.recording.facts import caller, layers, raw_layer
+from gym_ope.recording.vec_env import RecordVecEnv, VecEnvDriver, intercepting
 
 
 class RecordTraining(Recorder, BaseCallback):
@@ -48,18 +45,18 @@ class RecordTraining(Recorder, BaseCallback):
         horizon: int | None = None,
     ) -> None:
         super().__init__()
-        self._path, self._info_keys, self._horizon = path, chosen_keys(info_keys), horizon
-        self._lanes: Lanes | None = None
+        self._path, self._info_keys, self._horizon = path, info_keys, horizon
+        self._buffer: VectorEpisodeBuffer | None = None
         self._listening = ExitStack()
         self._left_at: Batch = None
         self._borrowed_at = -1
         self._has_warned = False
 
     @property
-    def _tape(self) -> Tape:  # type: ignore[override]
-        if self._lanes is None:
+    def _episodes(self) -> EpisodeBuffer:  # type: ignore[override]
+        if self._buffer is None:
             raise LogError("The log is empty. Pass this callback to model.learn first.")
-        return self._lanes.tape
+        return self._buffer.episodes
 
     @property
     def _shown(self) -> Batch:
@@ -70,8 +67,8 @@ class RecordTraining(Recorder, BaseCallback):
         """Write the episodes that were running when `learn` returned, as unfinished ones."""
         self._listening.close()
         self._left_at = None
-        if self._lanes is not None:
-            self._lanes.close()
+        if self._buffer is not None:
+            self._buffer.close()
 
     def _on_training_start(self) -> None:
         if self.locals.get("async_eval") is not None:
@@ -79,20 +76,20 @@ class RecordTraining(Recorder, BaseCallback):
         self._listening.close()
         self._borrowed_at = -1
         env, raw = self.training_env, raw_layer(self.training_env)
-        if self._lanes is None or self._shown is not self._left_at:
-            self._lanes = self._new_lanes(env)
-            self._feed = VecFeed(env, self._lanes)
+        if self._buffer is None or self._shown is not self._left_at:
+            self._buffer = self._new_buffer(env)
+            self._driver = VecEnvDriver(env, self._buffer)
             if (first := _unprepared(self._shown, env)) is not None:
-                self._feed.hear_reset(first, self._fresh_lanes(env))
+                self._driver.after_reset(first, self._envs_at_start(env))
         listen = self._listening.enter_context
         # A VecNormalize passes actions on unchanged, and must stay picklable for checkpoints.
         acting = env.venv if isinstance(env, VecNormalize) else env
-        listen(overhearing(acting, "step_async", self._hear_actions))
-        listen(overhearing(raw, "step_wait", self._feed.hear_step))
-        listen(overhearing(raw, "reset", self._hear_reset))
+        listen(intercepting(acting, "step_async", self._after_actions))
+        listen(intercepting(raw, "step_wait", self._driver.after_step))
+        listen(intercepting(raw, "reset", self._after_reset))
 
     def _on_step(self) -> bool:
-        self._tape.write_if_due()
+        self._episodes.write_if_due()
         return True
 
     def _on_training_end(self) -> None:
@@ -101,36 +98,36 @@ class RecordTraining(Recorder, BaseCallback):
         self._left_at = self._shown
         self.flush()
 
-    def _new_lanes(self, env: VecEnv) -> Lanes:
-        if self._lanes is None:
-            tape = Tape.of(raw_layer(env), self._horizon, self._path)
-            tape.close_with(self)
-            self._facts = tape.facts
-        elif Tape.of(raw_layer(env), self._horizon, None).facts == self._facts:
-            tape = self._tape
-            self._lanes.close()
+    def _new_buffer(self, env: VecEnv) -> VectorEpisodeBuffer:
+        if self._buffer is None:
+            episodes = EpisodeBuffer.of(raw_layer(env), self._horizon, self._path)
+            episodes.close_with(self)
+            self._metadata = episodes.metadata
+        elif EpisodeBuffer.of(raw_layer(env), self._horizon, None).metadata == self._metadata:
+            episodes = self._episodes
+            self._buffer.close()
         else:
             raise LogError("This callback has logged another env. Make a new one for this env.")
-        return Lanes(tape, env.num_envs, info_keys=self._info_keys)
+        return VectorEpisodeBuffer(episodes, env.num_envs, info_keys=self._info_keys)
 
-    def _fresh_lanes(self, env: VecEnv) -> Array:
+    def _envs_at_start(self, env: VecEnv) -> Array:
         """The envs at the start of an episode. Others are logged from their next one."""
         call = caller(env)
         if self.model.num_timesteps and call and all(call("has_wrapper_attr", "_elapsed_steps")):
             return np.flatnonzero(np.equal(env.get_attr("_elapsed_steps"), 0))
         return np.arange(0 if self.model.num_timesteps else env.num_envs)
 
-    def _hear_reset(self, observations: Batch) -> None:
+    def _after_reset(self, observations: Batch) -> None:
         # Someone else, such as an EvalCallback, acts in the env until the model steps again.
         self._borrowed_at = self.model.num_timesteps
-        self._feed.hear_reset(observations)
+        self._driver.after_reset(observations)
 
-    def _hear_actions(self, _: None, actions: Array) -> None:
-        assert self._lanes is not None
-        actions = _on_bounds(actions, self._tape.facts.action_space)
+    def _after_actions(self, _: None, actions: Array) -> None:
+        assert self._buffer is not None
+        actions = _on_bounds(actions, self._episodes.metadata.action_space)
         is_borrowed = self.model.num_timesteps == self._borrowed_at
-        known = UNKNOWN if is_borrowed else self._propensities(actions, self._lanes.masks)
-        self._lanes.witness(actions, known)
+        known = UNKNOWN if is_borrowed else self._propensities(actions, self._buffer.masks)
+        self._buffer.note_actions(actions, known)
 
     def _propensities(self, actions: Array, masks: Array | None) -> Propensities:
         masks = masks if self.locals.get("use_masking") else None

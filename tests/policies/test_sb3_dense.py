@@ -10,7 +10,7 @@ from torch.nn.utils import prune
 from gym_ope.errors import PolicyError
 from gym_ope.policies import as_policy
 from gym_ope.policies.sb3 import networks
-from gym_ope.policies.sb3.dense import dense_outputs
+from gym_ope.policies.sb3.networks import dense_outputs
 from tests.policies.support import THREE, TORQUE, Noise, at_start, make_model, vectors
 
 STATES = vectors(200)

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gym_ope import RecordTrajectories, as_policy, collect, true_value
-from gym_ope.recording import collection
+from gym_ope.recording import runner
 from tests.recording.support import (
     SLANTED,
     UNIFORM,
@@ -225,7 +225,7 @@ class Lottery(Counter):
         return observation, 0.5 + (ended and self.rng.random() < 0.5), ended, *rest
 
 
-@pytest.mark.parametrize("given", ["env", "id", "twins", "the same env"])
+@pytest.mark.parametrize("given", ["env", "id", "equal seeds", "the same env"])
 def test_a_private_generator_is_never_shared(given, monkeypatch):
     env = limited(Lottery, 40, seed=0)
     spec = gym.envs.registration.EnvSpec("Lottery-v0", Lottery, kwargs={"seed": 0})
@@ -233,7 +233,7 @@ def test_a_private_generator_is_never_shared(given, monkeypatch):
     source = {
         "env": env,
         "id": spec.id,
-        "twins": partial(limited, Lottery, 40, seed=0),
+        "equal seeds": partial(limited, Lottery, 40, seed=0),
         "the same env": lambda: env,
     }[given]
     wins = collect(source, by_step, 20, seed=0).returns() - 20
@@ -287,7 +287,7 @@ def test_policies_see_their_own_history_and_never_a_final_observation(source):
 def test_a_horizon_cuts_episodes_and_an_endless_one_is_refused(monkeypatch):
     upwards = np.eye(4)[np.zeros(48, int)]
     assert collect("CliffWalking-v1", upwards, 3, horizon=7).lengths.tolist() == [7] * 3
-    monkeypatch.setattr(collection, "LONGEST_EPISODE", 100)
+    monkeypatch.setattr(runner, "LONGEST_EPISODE", 100)
     with pytest.raises(ValueError, match="Pass horizon"):
         collect("CliffWalking-v1", upwards, 1000)
 

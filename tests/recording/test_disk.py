@@ -14,7 +14,7 @@ import pytest
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from gym_ope import LogError, RecordTrajectories, load
-from gym_ope.recording import tape
+from gym_ope.recording import buffers
 from tests.recording.support import (
     Pictured,
     assert_by_step,
@@ -42,7 +42,7 @@ def test_episodes_reach_the_disk_unasked_and_flush_writes_only_ended_ones(tmp_pa
 
 
 def test_a_slow_env_writes_each_episode(tmp_path, monkeypatch):
-    monkeypatch.setattr(tape, "PART_SECONDS", 0)
+    monkeypatch.setattr(buffers, "PART_SECONDS", 0)
     env = RecordTrajectories(limited(), path=tmp_path)
     run(env, lambda _: 0, 5)
     assert len(load(tmp_path)) == 5
@@ -60,7 +60,7 @@ def test_reopening_appends_and_another_env_is_refused(tmp_path):
 
 
 def test_a_vector_env_loses_no_step_between_parts(tmp_path, monkeypatch):
-    monkeypatch.setattr(tape, "PART_STEPS", 30)
+    monkeypatch.setattr(buffers, "PART_STEPS", 30)
     envs = RecordTrajectories(SyncVectorEnv([limited] * 4), by_step, path=tmp_path)
     envs.reset(seed=0)
     n_steps = sum(np.count_nonzero(envs.step([0, 1, 2, 0])[1]) for _ in range(50))
@@ -83,7 +83,7 @@ def test_several_processes_share_one_log(tmp_path):
 
 
 def test_memory_does_not_grow_with_the_log(tmp_path, monkeypatch):
-    monkeypatch.setattr(tape, "PART_BYTES", 100_000)
+    monkeypatch.setattr(buffers, "PART_BYTES", 100_000)
     env = RecordTrajectories(Pictured(limited(limit=50, lengths=[50])), path=tmp_path)
     run(env, lambda _: 0, 10)
     tracemalloc.start()

@@ -9,7 +9,7 @@ from gymnasium.envs.classic_control import CartPoleEnv
 from stable_baselines3.common.monitor import Monitor, load_results
 
 from gym_ope import as_policy, collect
-from gym_ope.recording.native import native_form, twin_factory
+from gym_ope.recording.native import native_form, stock_factory
 from tests.recording.support import UNIFORM
 
 TOY_TEXT = [
@@ -112,15 +112,15 @@ def edit(name, value):
     ],
 )
 @pytest.mark.filterwarnings("ignore:builtin type:DeprecationWarning")
-def test_a_stock_env_has_twins_until_it_is_edited(env_id, package, change):
+def test_a_stock_env_is_rebuilt_until_it_is_edited(env_id, package, change):
     pytest.importorskip(package)
     env = gym.make(env_id)
     env.reset(seed=1)
     env.step(env.action_space.sample())
-    twin = twin_factory(env, 10)()
-    np.testing.assert_equal(twin.reset(seed=2)[0], env.reset(seed=2)[0])
+    rebuilt = stock_factory(env, 10)()
+    np.testing.assert_equal(rebuilt.reset(seed=2)[0], env.reset(seed=2)[0])
     change(env.unwrapped)
-    assert twin_factory(env, 10) is None
+    assert stock_factory(env, 10) is None
 
 
 def test_a_subclass_or_a_patched_class_runs_itself(monkeypatch):

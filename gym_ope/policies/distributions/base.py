@@ -70,7 +70,7 @@ class Rowwise(Distribution):
 
         return replace(self, **{n: map_leaves(pick, getattr(self, n)) for n in self.row_fields})
 
-    def followed_by(self, others: Sequence[Self]) -> Self:
+    def concatenate(self, others: Sequence[Self]) -> Self:
         """These rows, then those of `others`."""
         parts = [self, *others]
         lengths = [len(part) for part in parts]
@@ -91,13 +91,13 @@ def join(parts: Sequence[Distribution], lengths: Sequence[int]) -> Distribution:
     if isinstance(first, Rowwise):
         alike = [part for part in parts[1:] if isinstance(part, type(first))]
         if len(alike) == len(parts) - 1:
-            return first.followed_by(alike)
+            return first.concatenate(alike)
     positions = np.concatenate([np.arange(length) for length in lengths])
-    return Pieces(tuple(parts), np.repeat(np.arange(len(parts)), lengths), positions)
+    return Concatenated(tuple(parts), np.repeat(np.arange(len(parts)), lengths), positions)
 
 
 @dataclass(frozen=True, eq=False)
-class Pieces(Distribution):
+class Concatenated(Distribution):
     """Row i is row `positions[i]` of `parts[owners[i]]`. It joins a user's own distributions."""
 
     parts: tuple[Distribution, ...]
@@ -113,14 +113,14 @@ class Pieces(Distribution):
     def mode(self) -> Array:
         return self._in_order([part.mode() for part, _ in self._groups()])
 
-    def take(self, rows: Any) -> "Pieces":
-        return Pieces(self.parts, self.owners[rows], self.positions[rows])
+    def take(self, rows: Any) -> "Concatenated":
+        return Concatenated(self.parts, self.owners[rows], self.positions[rows])
 
     @property
     def has_density(self) -> bool:
         return all(part.has_density for part in self.parts)
 
-    def smoothed(self, bandwidth: Array) -> "Pieces":
+    def smoothed(self, bandwidth: Array) -> "Concatenated":
         return replace(self, parts=tuple(part.smoothed(bandwidth) for part in self.parts))
 
     def _groups(self) -> Iterator[tuple[Distribution, Array]]:

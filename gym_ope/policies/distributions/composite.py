@@ -1,16 +1,30 @@
-"""Distributions made of another one, or of a function that can only be sampled."""
+"""Distributions built from others or from a sampler: certain, uniform, exploring and noisy."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Discrete
 from scipy.special import logsumexp
 
-from gym_ope.batches import Array, Batch, count_rows
+from gym_ope.batches import Array, Batch, Space, count_rows
 from gym_ope.errors import UnknownProbabilitiesError
 from gym_ope.policies.distributions.base import Distribution, Rowwise, unknown_probabilities
-from gym_ope.policies.distributions.continuous import ClippedGaussian, Gaussian, bounds, log_normal
+from gym_ope.policies.distributions.continuous import (
+    ClippedGaussian,
+    Gaussian,
+    UniformBox,
+    bounds,
+    log_normal,
+)
+from gym_ope.policies.distributions.discrete import (
+    MANY_ACTIONS,
+    Categorical,
+    DiscretePointMass,
+    choices,
+    from_parts,
+    split_components,
+)
 
 _SCORES = np.arange(-9.0, 10.0)
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(6)
@@ -18,7 +32,7 @@ _VALUES_AT_ONCE = 2048
 
 
 @dataclass(frozen=True, eq=False)
-class Mixture(Rowwise):
+class EpsilonMixture(Rowwise):
     """p(a) = (1 - epsilon) base(a) + epsilon other(a), with one coin a row."""
 
     base: Distribution
@@ -49,7 +63,7 @@ class Mixture(Rowwise):
     def has_density(self) -> bool:
         return self.epsilon == 1 or self.base.has_density
 
-    def smoothed(self, bandwidth: Array) -> "Mixture":
+    def smoothed(self, bandwidth: Array) -> "EpsilonMixture":
         return replace(self, base=self.base.smoothed(bandwidth))
 
     def support(self, rng: np.random.Generator, draws: int) -> tuple[Array, Array]:
@@ -156,3 +170,50 @@ class Sampled(Rowwise):
     @property
     def has_density(self) -> bool:
         return False
+
+
+def point_mass(actions: Array, space: Space) -> Rowwise:
+    """Row i always takes `actions[i]`, clipped to the bounds of a Box."""
+    if isinstance(space, Box):
+        inside = np.minimum(np.maximum(actions, space.low), space.high)
+        return ClippedGaussian(inside, np.zeros(()), space)
+    if isinstance(space, Discrete) and space.n > MANY_ACTIONS:
+        return DiscretePointMass(actions, space)
+    if isinstance(space, Discrete):
+        return Categorical.greedy(actions - space.start, int(space.n), int(space.start))
+    sizes, starts = choices(space)
+    columns = actions.reshape(len(actions), len(sizes)).T
+    parts = zip(columns, sizes, starts, strict=True)
+    return from_parts([Categorical.greedy(a - start, size) for a, size, start in parts], space)
+
+
+def uniform(n_rows: int, space: Space, masks: Array | None = None) -> Rowwise:
+    """Every action of `space` that the masks allow is equally likely."""
+    if isinstance(space, Box):
+        return UniformBox(np.zeros((n_rows, *space.shape)), np.ones(()), space)
+    if masks is None:
+        rows = np.zeros(n_rows, np.int64)
+        parts = [Categorical(np.full((1, size), 1 / size), rows) for size in choices(space)[0]]
+    else:
+        blocks = split_components(masks, space)
+        parts = [Categorical(block / block.sum(axis=1, keepdims=True)) for block in blocks]
+    return from_parts(parts, space)
+
+
+def with_epsilon(
+    base: Distribution, n_rows: int, space: Space, epsilon: float, masks: Array | None = None
+) -> Distribution:
+    """With probability `epsilon` a uniform action replaces the whole of the base's."""
+    if isinstance(base, Categorical):
+        return base.mixed(epsilon, masks)
+    return EpsilonMixture(base, uniform(n_rows, space, masks), epsilon)
+
+
+def with_noise(
+    base: Distribution, n_rows: int, space: Box, std: Array, shift: Array | float = 0.0
+) -> Distribution:
+    """Add Normal(shift, std) to the base's action, and clip the sum to the bounds."""
+    if isinstance(base, ClippedGaussian) and not base.std.any():
+        return ClippedGaussian(base.to_action(base.mean) + shift, std, space)
+    shape = (n_rows, *space.shape)
+    return Noisy(base, np.broadcast_to(shift, shape), np.broadcast_to(std, shape), space)

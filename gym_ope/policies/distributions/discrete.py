@@ -108,7 +108,7 @@ class Categorical(Rowwise):
         modes = None if self.modes is None else self.modes[index]
         return Categorical(self.table[index], None, self.start, modes)
 
-    def followed_by(self, others: Sequence["Categorical"]) -> "Categorical":
+    def concatenate(self, others: Sequence["Categorical"]) -> "Categorical":
         parts = [self, *others]
         if all(part.table is self.table and part.modes is self.modes for part in others):
             return replace(self, rows=np.concatenate([part._index() for part in parts]))
@@ -143,7 +143,7 @@ class Categorical(Rowwise):
 
 
 @dataclass(frozen=True, eq=False)
-class Certain(Rowwise):
+class DiscretePointMass(Rowwise):
     """Row i takes `actions[i]`, out of too many Discrete ones for a table."""
 
     actions: Array
@@ -258,7 +258,9 @@ def split_components(columns: Array, space: Space) -> list[Array]:
     return np.split(columns, np.cumsum(choices(space)[0][:-1], dtype=int), axis=1)
 
 
-def off_and_on(log_odds: Array) -> Array:
-    """Two logits for each bit of a MultiBinary action, from the log-odds that it is 1."""
-    pairs = np.stack([np.minimum(-log_odds, 0), np.minimum(log_odds, 0)], axis=-1)
-    return pairs.reshape(len(log_odds), 2 * math.prod(log_odds.shape[1:]))
+def per_choice(scores: Array, space: Space) -> Array:
+    """A score for each choice. A network gives a MultiBinary bit only the log-odds of a 1."""
+    if not isinstance(space, spaces.MultiBinary):
+        return scores
+    pairs = np.stack([np.minimum(-scores, 0), np.minimum(scores, 0)], axis=-1)
+    return pairs.reshape(len(scores), 2 * math.prod(scores.shape[1:]))

@@ -3,7 +3,6 @@
 import copy
 import json
 import pickle
-import random
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,12 +10,12 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from stable_baselines3.common.save_util import json_to_data
 
 from gym_ope.errors import PolicyError
 from gym_ope.extras import needs_extra
+from gym_ope.policies.randomness import globals_preserved
 
 # These two save the same settings as PPO, and differ in the class that their policy extends.
 _POLICY_CLASSES = {
@@ -72,13 +71,8 @@ def unloadable(path: Path, error: Exception) -> PolicyError:
 @contextmanager
 def generators_preserved() -> Iterator[None]:
     """Restore the global generators of Python, NumPy and torch, which SB3 reseeds and uses."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()  # noqa: NPY002
-    try:
-        with torch.random.fork_rng():
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)  # noqa: NPY002
+    with globals_preserved(), torch.random.fork_rng():
+        yield
 
 
 def _settings(path: Path) -> dict[str, Any]:

@@ -24,7 +24,7 @@ from gym_ope.policies.sb3.archive import unloadable
 
 Shape: TypeAlias = tuple[int, ...]
 # VecFrameStack joins frames on the first or the last axis; Gymnasium's stack adds a new one.
-Joint: TypeAlias = Literal["first", "last", "new"]
+FrameAxis: TypeAlias = Literal["first", "last", "new"]
 # Wrappers that are rebuilt here, or leave the values alone.
 UNDERSTOOD = {
     *(VecNormalize, VecFrameStack, vec_env.VecTransposeImage, vec_env.VecExtractDictObs),
@@ -46,15 +46,15 @@ class Statistics:
 
 
 @dataclass(frozen=True)
-class Input:
-    """One array that the network reads: the whole observation, or one key of a Dict."""
+class ArrayPreprocessing:
+    """Builds one array that the network reads: the whole observation, or one key of a Dict."""
 
     space: Space
     n_frames: int
     statistics: Statistics | None
 
     @cached_property
-    def joints(self) -> dict[Shape, Joint]:
+    def frame_axes(self) -> dict[Shape, FrameAxis]:
         """The raw shapes from which this input can be built, and how their frames are joined."""
         shape, n = self.space.shape or (), self.n_frames
         # SB3 moves an image's channels to the front, and `obs_to_tensor` does it for us.
@@ -63,7 +63,9 @@ class Input:
             return dict.fromkeys(views, "last")
         if not isinstance(self.space, spaces.Box) or not shape:
             return {}
-        found: dict[Shape, Joint] = {(*v[:-1], v[-1] // n): "last" for v in views if v[-1] % n == 0}
+        found: dict[Shape, FrameAxis] = {
+            (*v[:-1], v[-1] // n): "last" for v in views if v[-1] % n == 0
+        }
         if shape[0] % n == 0 and (len(shape) > 2 or shape[0] > n):
             found[(shape[0] // n, *shape[1:])] = "first"
         if shape[0] == n and len(shape) > 1:
@@ -72,15 +74,15 @@ class Input:
 
     def accepts(self, raw: Space) -> bool:
         if isinstance(self.space, spaces.Box):
-            return isinstance(raw, spaces.Box | spaces.MultiBinary) and raw.shape in self.joints
+            return isinstance(raw, spaces.Box | spaces.MultiBinary) and raw.shape in self.frame_axes
         return validation.same_layout(self.space, raw)
 
     def build(
         self, raw: Array, starts: Array | None, earlier: Array | None
     ) -> tuple[Array, Array | None]:
         """The network's input, and the frames to keep for the next step."""
-        joint = self.joints.get(raw.shape[1:])
-        if joint is None:
+        frame_axis = self.frame_axes.get(raw.shape[1:])
+        if frame_axis is None:
             raise PolicyError(
                 f"The network reads {self.space} from {self.n_frames} frame(s), which an "
                 f"observation of shape {raw.shape[1:]} does not fit. Pass the env's raw "
@@ -96,7 +98,7 @@ class Input:
         if pending is not None and pending.mean.shape == raw.shape[1:]:
             raw, pending = pending(raw), None
         if self.n_frames > 1:
-            raw, kept = self._stack(raw, starts, earlier, joint)
+            raw, kept = self._stack(raw, starts, earlier, frame_axis)
         if pending is not None and pending.mean.shape != raw.shape[1:]:
             raise PolicyError(
                 f"The VecNormalize statistics have the shape {pending.mean.shape}, but the "
@@ -106,21 +108,21 @@ class Input:
         return (raw.copy() if pending is None else pending(raw)), kept
 
     def _stack(
-        self, frame: Array, starts: Array | None, earlier: Array | None, joint: Joint
+        self, frame: Array, starts: Array | None, earlier: Array | None, frame_axis: FrameAxis
     ) -> tuple[Array, Array]:
         frames = np.empty((len(frame), self.n_frames, *frame.shape[1:]), frame.dtype)
         if earlier is not None:
             frames[:, :-1] = earlier
-        frames[starts, :-1] = frame[starts, None] if joint == "new" else 0
+        frames[starts, :-1] = frame[starts, None] if frame_axis == "new" else 0
         frames[:, -1] = frame
-        if joint == "new":
+        if frame_axis == "new":
             return frames, frames[:, 1:]
-        axis = 1 if joint == "first" else -1
+        axis = 1 if frame_axis == "first" else -1
         return np.concatenate(list(frames.swapaxes(0, 1)), axis=axis), frames[:, 1:]
 
 
-class Inputs:
-    """Every array that a model's network reads, by Dict key or under None."""
+class Preprocessing:
+    """Builds every array that a model's network reads, by Dict key or under None."""
 
     def __init__(
         self, model: Any, vec_normalize: Any, frame_stack: int | None, wrapped: bool
@@ -131,7 +133,7 @@ class Inputs:
         rebuilt = (VecNormalize,) * self.normalised + (VecFrameStack,) * (self.n_frames > 1)
         _refuse_custom_wrappers(model, wrapped, rebuilt)
         self.parts = {
-            key: Input(space, self.n_frames, statistics.pop(key, None))
+            key: ArrayPreprocessing(space, self.n_frames, statistics.pop(key, None))
             for key, space in by_key(model.observation_space).items()
         }
         if statistics:
@@ -177,6 +179,17 @@ def custom_wrappers(model: Any) -> list[VecEnvWrapper]:
             found.append(layer)
         seen.add(kind)
     return found
+
+
+def options_under(layers: list[Any], model: Any) -> dict[str, Any]:
+    """`as_policy`'s options for a model whose observations have come through these wrappers."""
+    if not isinstance(model, BaseAlgorithm):
+        return {}
+    return {
+        "vec_normalize": False if any(isinstance(x, VecNormalize) for x in layers) else None,
+        "frame_stack": 1 if any(isinstance(x, VecFrameStack) for x in layers) else None,
+        "wrapped": set(map(type, custom_wrappers(model))) <= set(map(type, layers)),
+    }
 
 
 def frozen_statistics(source: VecNormalize) -> dict[Any, Statistics]:

@@ -1,12 +1,21 @@
-"""Read the action distribution of each family of SB3 policy network."""
+"""Read the action distribution of each family of SB3 policy network.
 
+The default MLPs run in NumPy on the model's own weights, where torch takes up to three times as
+long. Every other network runs in torch.
+"""
+
+from collections.abc import Iterable
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import torch
-from gymnasium.spaces import Box, MultiBinary
+from gymnasium.spaces import Box
 from stable_baselines3.common import distributions as sb3
-from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
+from stable_baselines3.common.torch_layers import FlattenExtractor, MlpExtractor
+from stable_baselines3.dqn.policies import DQNPolicy, QNetwork
+from stable_baselines3.td3.policies import Actor, TD3Policy
+from torch import nn
 
 from gym_ope.batches import Array, Batch, Space, map_leaves
 from gym_ope.errors import UnknownProbabilitiesError
@@ -20,8 +29,7 @@ from gym_ope.policies.distributions import (
     from_logits,
     point_mass,
 )
-from gym_ope.policies.distributions.discrete import choices, off_and_on
-from gym_ope.policies.sb3.dense import dense_outputs
+from gym_ope.policies.distributions.discrete import choices, per_choice
 
 Family: TypeAlias = Literal["recurrent", "maskable", "actor-critic", "gaussian actor", "greedy"]
 _STOCK = ("stable_baselines3.", "sb3_contrib.")
@@ -33,6 +41,20 @@ _NAN = (
     "The network returned NaN. Check the observation, and whether the policy's weights "
     "have diverged."
 )
+_LAYERS = {nn.Linear, nn.Tanh, nn.ReLU}
+_HEADS = {
+    *(sb3.CategoricalDistribution, sb3.MultiCategoricalDistribution),
+    *(sb3.BernoulliDistribution, sb3.DiagGaussianDistribution),
+}
+_METHODS = {
+    "extract_features",
+    "obs_to_tensor",
+    "forward",
+    "forward_actor",
+    "_predict",
+    "get_distribution",
+    "_get_action_dist_from_latent",
+}
 
 
 def family_of(network: Any) -> Family:
@@ -104,7 +126,7 @@ def _from_outputs(network: Any, family: Family, outputs: Array, epsilon: float) 
             return _greedy(space, outputs.argmax(1), epsilon)
         return _greedy(space, network.unscale_action(outputs.reshape(-1, *space.shape)), epsilon)
     if not isinstance(space, Box):
-        return _from_logits(outputs, space)
+        return from_logits(per_choice(outputs, space), space)
     mean = validation.finite(outputs).reshape(-1, *space.shape)
     std = np.exp(_numpy(network.log_std.detach())).reshape(space.shape)
     return ClippedGaussian(mean, std * np.ones_like(mean), space)
@@ -153,15 +175,11 @@ def _read(head: Any, network: Any) -> Distribution:
         return kind(validation.finite(mean), std, space)
     if isinstance(parts, list):
         return from_logits(np.concatenate([_numpy(p.logits) for p in parts], axis=1), space)
-    return _from_logits(_numpy(parts.logits), space)
+    return from_logits(per_choice(_numpy(parts.logits), space), space)
 
 
 def _is_unit(space: Box) -> bool:
     return bool((space.low == -1).all() and (space.high == 1).all())
-
-
-def _from_logits(logits: Array, space: Space) -> Distribution:
-    return from_logits(off_and_on(logits) if isinstance(space, MultiBinary) else logits, space)
 
 
 def _layers_first(state: Array, device: torch.device) -> torch.Tensor:
@@ -170,3 +188,56 @@ def _layers_first(state: Array, device: torch.device) -> torch.Tensor:
 
 def _numpy(tensor: torch.Tensor) -> Array:
     return tensor.cpu().numpy()
+
+
+def dense_outputs(network: Any, observations: Batch) -> Array | None:
+    """Logits or means, Q-values, or squashed actions. None for any network that is customised."""
+    space = network.observation_space
+    if not isinstance(space, Box) or space.dtype == np.uint8 or not (layers := _layers(network)):
+        return None
+    values = np.asarray(observations, np.float32).reshape(-1, layers[0].in_features)
+    for layer in layers:
+        if isinstance(layer, nn.Linear):
+            weight, bias = layer.weight, layer.bias
+            if not weight.is_cpu or weight.dtype != torch.float32 or bias is None:
+                return None
+            values = values @ weight.detach().numpy().T
+            values += bias.detach().numpy()
+        elif isinstance(layer, nn.Tanh):
+            np.tanh(values, out=values)
+        else:
+            np.maximum(values, 0, out=values)
+    return values
+
+
+def _layers(network: Any) -> list[Any]:
+    if type(network) is ActorCriticPolicy and type(network.mlp_extractor) is MlpExtractor:
+        if type(network.action_dist) not in _HEADS or network.squash_output:
+            return []
+        body: Any = network.mlp_extractor
+        extractor, stack = network.pi_features_extractor, body.policy_net
+        head = [network.action_net]
+    elif type(network) is DQNPolicy and type(body := network.q_net) is QNetwork:
+        extractor, stack, head = body.features_extractor, body.q_net, []
+    elif type(network) is TD3Policy and type(body := network.actor) is Actor:
+        extractor, stack, head = body.features_extractor, body.mu, []
+    else:
+        return []
+    if type(extractor) is not FlattenExtractor or type(stack) is not nn.Sequential:
+        return []
+    layers = [*stack, *head]
+    is_plain = type(layers[0]) is nn.Linear and _LAYERS.issuperset(map(type, layers))
+    return layers if is_plain and _untouched([network, body, extractor, stack, *layers]) else []
+
+
+def _untouched(modules: Iterable[nn.Module]) -> bool:
+    """Hooks and patched methods, as from pruning, change what a module computes.
+
+    torch has no public list of hooks. If it drops these, every network runs in torch.
+    """
+    return not any(
+        getattr(module, "_forward_hooks", True)
+        or getattr(module, "_forward_pre_hooks", True)
+        or not vars(module).keys().isdisjoint(_METHODS)
+        for module in modules
+    )

@@ -14,7 +14,7 @@ from gym_ope.batches import Array, Space, stack
 from gym_ope.errors import PolicyError
 from gym_ope.policies import validation
 from gym_ope.policies.base import Context, Decision, Policy
-from gym_ope.policies.history import elements, require_memory
+from gym_ope.policies.batching import require_memory, unstack
 from gym_ope.policies.sb3.archive import load_model
 
 _LOG_THROUGH_THEM = "Log the env with the run's wrappers on, and pass wrapped=True."
@@ -95,7 +95,7 @@ class _Playback(gym.Env[Any, Any]):
         return self.observation, 0.0, False, False, {}
 
 
-class Rewrapped(Policy):
+class WrappedPolicy(Policy):
     """`base`, shown raw observations through wrappers. Each episode's memory is a copy of them."""
 
     uses_memory = True
@@ -121,7 +121,7 @@ class Rewrapped(Policy):
         earlier, inner = context.memory or ((), None)
         actions: Any = context.previous_actions
         envs, shown = np.empty(len(context), object), []
-        for row, observation in enumerate(elements(context.observations)):
+        for row, observation in enumerate(unstack(context.observations)):
             starts = context.steps[row] == 0
             envs[row] = _copy(self._wrappers if starts else earlier[row])
             shown.append(_show(envs[row], observation, None if starts else actions[row]))
