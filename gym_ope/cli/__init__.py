@@ -8,7 +8,7 @@ import gym_ope
 from gym_ope.cli.demo import demo
 from gym_ope.cli.logs import collect, inspect
 from gym_ope.cli.plumbing import command
-from gym_ope.cli.scoring import compare, evaluate
+from gym_ope.cli.scoring import compare, evaluate, plan
 
 app = typer.Typer(
     name="gym-ope",
@@ -19,7 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for function in (demo, collect, inspect, evaluate, compare):
+for function in (demo, collect, inspect, evaluate, compare, plan):
     app.command()(command(function))
 
 

@@ -12,8 +12,9 @@ from gym_ope.errors import PolicyError
 
 FORMS = (
     "An SB3 zip, RL Zoo run or d3rlpy file (loading runs their code), an ONNX or TorchScript file, "
-    "a .npy table, module:function, or the env's own @name."
+    "a .npy table, module:function, the env's own @name, or @usual for the log's fitted behaviour."
 )
+USUAL = "@usual"
 Source: TypeAlias = Annotated[str, typer.Argument(metavar="POLICY", help=FORMS)]
 
 
@@ -37,6 +38,9 @@ class Acting:
     outputs: Annotated[
         str | None, _option("What it returns: logits, probabilities, values or actions.")
     ] = None
+    modify: Annotated[bool, _option("The function changes usual care's action.", "--modify")] = (
+        False
+    )
 
     def for_env(self, source: str, env: gym.Env[Any, Any]) -> "gym_ope.Policy":
         if source.startswith("@"):
@@ -44,15 +48,21 @@ class Acting:
         return gym_ope.as_policy(source, env.action_space, **self._options([source])[0])
 
     def for_log(
-        self, sources: list[str], data: "gym_ope.Dataset", rule: bool
+        self, sources: list[str], data: "gym_ope.Dataset", rule: bool, seed: int
     ) -> list["gym_ope.Policy"]:
         from gym_ope.evaluators.comparison import blaming
+        from gym_ope.policies.loading import load_object
         from gym_ope.progress import track
 
         policies = []
         for source, options in zip(track(sources, "Loading"), self._options(sources), strict=True):
             with blaming(source):
-                policies.append(_for_log(source, data, rule, options))
+                if source == USUAL or self.modify:
+                    usual = gym_ope.behaviour_policy(data, seed=seed)
+                    own = usual if source == USUAL else usual.modified(load_object(source))
+                    policies.append(gym_ope.as_policy(own, **options))
+                else:
+                    policies.append(_for_log(source, data, rule, options))
         return policies
 
     def _options(self, sources: list[str]) -> list[dict[str, Any]]:
@@ -62,7 +72,7 @@ class Acting:
                 f"--vec-normalize was given {len(paths)} times for {len(sources)} policies. "
                 "Give it once for all of them, or once for each, in their order."
             )
-        given = {key: value for key, value in vars(self).items() if value}
+        given = {key: value for key, value in vars(self).items() if value and key != "modify"}
         pairs = zip(sources, cycle(paths))
         return [given | {"vec_normalize": _statistics(*pair)} for pair in pairs]
 

@@ -59,6 +59,7 @@ class Table:
     allow_gaps: Annotated[
         bool | None, _option("Take rows as consecutive steps.", "--allow-gaps", metavar=None)
     ] = None
+    infos: Annotated[Names, _names("Further columns to score, or to split by.")] = None
     categorical: Annotated[Names, _names("Columns that hold labels.")] = None
     continuous: Annotated[Names, _names("Columns that hold measurements.")] = None
     gaps_in: Annotated[Names, _names("Count these features' gaps even if none.")] = None
@@ -113,11 +114,15 @@ class Table:
             }
 
 
+def split(values: list[str]) -> list[str]:
+    return [name.strip() for joined in values for name in joined.split(",")]
+
+
 def _keyword(key: str, value: Any) -> Any:
     if value in ("", [""]):
         return None
     if isinstance(value, list):
-        names = [name.strip() for joined in value for name in joined.split(",")]
+        names = split(value)
         return names[0] if len(names) == 1 and key != "action_labels" else names
     if key == "terminated":
         return {"true": True, "false": False}.get(value.lower(), value)

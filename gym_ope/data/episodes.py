@@ -14,7 +14,7 @@ from gym_ope.data.layout import Layout, counter_name
 from gym_ope.data.rows import distinct_ids
 from gym_ope.errors import LogError
 
-_STEP_FIELDS = (*REQUIRED, *OPTIONAL, "infos")
+STEP_FIELDS = (*REQUIRED, *OPTIONAL, "infos")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -65,8 +65,11 @@ class Episodes:
             object.__setattr__(self, "episode_ids", np.arange(len(self)))
         if self.rewards_known is not None and self.rewards_known.all():
             object.__setattr__(self, "rewards_known", None)
-        for name in (*_STEP_FIELDS, "offsets", "episode_ids"):
+        for name in (*STEP_FIELDS, "offsets", "episode_ids"):
             object.__setattr__(self, name, map_leaves(read_only, getattr(self, name)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {entry.name: getattr(self, entry.name) for entry in fields(self)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Copied and unpickled arrays would be writeable again."""
@@ -87,7 +90,7 @@ class Episodes:
         lengths = self.lengths[picked]
         offsets = np.r_[0, np.cumsum(lengths)]
         rows = np.repeat(self.offsets[picked] - offsets[:-1], lengths) + np.arange(offsets[-1])
-        columns = {name: take(getattr(self, name), rows) for name in _STEP_FIELDS}
+        columns = {name: take(getattr(self, name), rows) for name in STEP_FIELDS}
         columns |= {n: behaviour.known(columns[n]) for n in OPTIONAL if OPTIONAL[n] is np.nan}
         ids = distinct_ids(self.episode_ids[picked])
         return replace(self, offsets=offsets, episode_ids=ids, **columns)
@@ -152,6 +155,11 @@ class Episodes:
             counts |= {name: columns[counter] for name, counter in counters.items()}
         gaps = {k: v > 0 for k, v in counts.items() if v is not None and v.dtype.kind == "f"}
         return {name: float(missing.mean()) for name, missing in gaps.items() if missing.any()}
+
+    @cached_property
+    def fits(self) -> dict[str, Any]:
+        """What evaluators have fitted, kept for the next call. Clear it to free that memory."""
+        return {}
 
     @cached_property
     def _positions(self) -> Array:

@@ -102,7 +102,7 @@ def is_joint(columns: Sequence[Column], space: Space) -> bool:
 
 def pack(values: Mapping[str, Array], columns: Sequence[Column], space: Space) -> Batch:
     """Assemble encoded columns into a batch of `space`."""
-    ordered = [values[column.name] for column in _in_leaf_order(columns, space)]
+    ordered = [values[column.name] for column in in_leaf_order(columns, space)]
     if is_joint(columns, space):
         return np.ravel_multi_index(ordered, _sizes(columns))
     return _fill(iter(ordered), space)
@@ -115,7 +115,7 @@ def unpack(batch: Batch, columns: Sequence[Column], space: Space) -> dict[str, A
         flat = list(np.unravel_index(batch, _sizes(columns)))
     else:
         flat = [column for leaf in leaves(batch) for column in flat_columns(leaf)]
-    values = dict(zip(_in_leaf_order(columns, space), flat, strict=True))
+    values = dict(zip(in_leaf_order(columns, space), flat, strict=True))
     return {column.name: column.decode(values[column]) for column in columns}
 
 
@@ -127,7 +127,7 @@ def _sizes(columns: Sequence[Column]) -> list[int]:
     return [len(column.labels or ()) for column in columns]
 
 
-def _in_leaf_order(columns: Sequence[Column], space: Space) -> Sequence[Column]:
+def in_leaf_order(columns: Sequence[Column], space: Space) -> Sequence[Column]:
     if isinstance(space, spaces.Dict) and set(space.spaces) == {c.name for c in columns}:
         return sorted(columns, key=lambda column: column.name)
     return columns

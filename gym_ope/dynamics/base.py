@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gym_ope.nuisance.log import Fits
 from gym_ope.batches import Array, Batch, take
 from gym_ope.dynamics.transitions import Query as Query
 from gym_ope.dynamics.transitions import Transitions
+from gym_ope.nuisance.log import Fits
 
 
 class Outcome(NamedTuple):
@@ -70,7 +70,9 @@ class Dynamics(Fits, ABC):
 
     def held_out(self, rows: Array) -> Query:
         """These logged rows, each put to a refit that has not seen its episode."""
-        return self.transitions.logged(rows)._replace(members=self.transitions.held_out_members[rows])
+        return self.transitions.logged(rows)._replace(
+            members=self.transitions.held_out_members[rows]
+        )
 
     @cached_property
     def residuals(self) -> Deviations:

@@ -6,15 +6,15 @@ from typing import Any
 
 from gymnasium.spaces import Discrete
 
-from gym_ope.dynamics.hints import Hints, TableWithPrior
-from gym_ope.dynamics.replay import replay
 from gym_ope.dynamics.base import Dynamics
 from gym_ope.dynamics.extrapolation import SupportDistance
 from gym_ope.dynamics.functions import FunctionDynamics
+from gym_ope.dynamics.hints import Hints, TableWithPrior
 from gym_ope.dynamics.learned import LearnedDynamics, Rules
 from gym_ope.dynamics.motion import Changes, Family, Motion
 from gym_ope.dynamics.neighbours import LoggedStates
 from gym_ope.dynamics.neural import with_networks
+from gym_ope.dynamics.replay import replay
 from gym_ope.dynamics.selection import LINEAR, LOCAL_LINEAR, Ranked, rank
 from gym_ope.dynamics.stitching import Nearest, Tabular
 from gym_ope.dynamics.transitions import Transitions
@@ -44,7 +44,9 @@ class Models:
                 self.transitions.hints = lambda q: hints(q._replace(observations=q.observations[0]))
         elif knowledge.simulator is not None or knowledge.exogenous is not None:
             if knowledge.simulator is not None:
-                self.simulator = FunctionDynamics(self.transitions, knowledge.simulator, self.rules.given)
+                self.simulator = FunctionDynamics(
+                    self.transitions, knowledge.simulator, self.rules.given
+                )
             self.hints = self.transitions.hints = Hints(self.transitions, self.simulator)
 
     @cached_property

@@ -37,7 +37,9 @@ class Gaps:
         measured, self.counts = gap_entries(data)
         self._entries = np.setdiff1d(np.arange(width(data.observation_space)), self.counts)
         self._encode = narrow_encoder(data.actions, data.action_space, log.rng("actions")).encode
-        before, after = (read_entries(x, self._entries) for x in (data.observations, data.next_observations))
+        before, after = (
+            read_entries(x, self._entries) for x in (data.observations, data.next_observations)
+        )
         self._mean, self._scale = before.mean(axis=0), np.maximum(before.std(axis=0), 1e-12)
         self.next_missing = read_entries(data.next_observations, self.counts) > 0
         rows = np.flatnonzero(data.final_observations_known | ~data.terminated)
@@ -46,10 +48,12 @@ class Gaps:
 
         places, known = np.searchsorted(self._entries, measured), ~self.next_missing[rows]
         moves = (known & (after[rows] != before[rows])[:, places]).sum(axis=0)
-        is_number = [len(np.unique(column)) > 2 for column in before[rows][:, places].T]
+        is_number = np.array([len(np.unique(column)) > 2 for column in before[rows][:, places].T])
         labelled = {c.name for c in (data.layout.observations if data.layout else ()) if c.labels}
         is_number &= ~np.isin([observation_columns(data)[k].name for k in measured], list(labelled))
-        self.filtered = np.flatnonzero(is_number & (moves > np.maximum(known.sum(axis=0) / 2, _FEWEST_MEASURED)))
+        self.filtered = np.flatnonzero(
+            is_number & (moves > np.maximum(known.sum(axis=0) / 2, _FEWEST_MEASURED))
+        )
         self.values, places = measured[self.filtered], places[self.filtered]
         self.is_whole = (before[:, places] % 1 == 0).all(axis=0)
         self.forecasts = after[:, places]
@@ -75,7 +79,10 @@ class Gaps:
 
     def recorded(self, episodes: Dataset) -> Dataset:
         """Simulated episodes as a table would show them, with values carried forward."""
-        now, later = (read_entries(x, self.values) for x in (episodes.observations, episodes.next_observations))
+        now, later = (
+            read_entries(x, self.values)
+            for x in (episodes.observations, episodes.next_observations)
+        )
         was, will_be = (
             read_entries(x, self.counts[self.filtered]) == 0
             for x in (episodes.observations, episodes.next_observations)
@@ -96,7 +103,10 @@ class Gaps:
     def _filter(self, log: Log, rows: Array, before: Array, after: Array, places: Array) -> None:
         """Regress each change where it was measured, then run that over the gaps, in place."""
         data, missing = log.data, self.next_missing[:, self.filtered]
-        design, changes = self._design(before[rows], data.actions[rows]), (after - before)[rows][:, places]
+        design, changes = (
+            self._design(before[rows], data.actions[rows]),
+            (after - before)[rows][:, places],
+        )
         gram, weights = design.T @ design, np.empty((design.shape[1], len(places)))
         for column, lacks in enumerate(missing[rows].T):
             own = gram - design[lacks].T @ design[lacks]
@@ -122,13 +132,15 @@ class Gaps:
             ]
         )
         design = self._design(before[rows], data.actions[rows])
-        left = self._patterns - self._usual_chances(data.observations)[rows]
+        left: Array = self._patterns - self._usual_chances(data.observations)[rows]
         self._slopes = _ridge(design.T @ design, design.T @ left)
         # James and Stein's share, so that gaps at random stay so.
         explained = np.maximum(((design @ self._slopes) ** 2).sum(axis=0), 1e-12)
         self._slopes *= np.maximum(1 - design.shape[1] * left.var(axis=0) / explained, 0)
-        self.chances = self.chance_missing(data.observations, data.actions).astype(np.float32)
-        self._pattern_chances = self.chances[rows]
+        self.chances: Array = self.chance_missing(data.observations, data.actions).astype(
+            np.float32
+        )
+        self._pattern_chances: Array = self.chances[rows]
 
     def _usual_chances(self, observations: Batch) -> Array:
         return np.asarray(self._rates[np.arange(len(self.counts)), self._ages(observations)])
@@ -174,7 +186,9 @@ class GapColumns:
         return self._standard(counts, self.counts), has_news
 
     def _standard(self, raw: Array, columns: Array) -> Array:
-        return np.asarray((raw - self._coordinates.mean[columns]) / self._coordinates.scale[columns])
+        return np.asarray(
+            (raw - self._coordinates.mean[columns]) / self._coordinates.scale[columns]
+        )
 
 
 def with_estimates(problem: Problem) -> Problem:
@@ -214,7 +228,9 @@ class _CarryingForward(Policy):
             carried, memory = context.memory
             is_stale = read_entries(seen, gaps.counts[gaps.filtered]) * context.steps[:, None] > 0
             values = np.where(is_stale, carried, values)
-        shown = replace(context, observations=with_entries(seen, gaps.values, values), memory=memory)
+        shown = replace(
+            context, observations=with_entries(seen, gaps.values, values), memory=memory
+        )
         distribution, memory = decide(self._policy, shown)
         return Decision(distribution, (values, memory))
 

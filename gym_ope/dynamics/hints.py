@@ -42,7 +42,12 @@ class Exogenous:
         transitions, log = self._transitions, self._transitions.log
         data, known = log.data, transitions.has_successor
         now, later = (
-            np.concatenate([read(rows)[:, self._columns] for rows in transitions.in_chunks(np.arange(len(known)))])
+            np.concatenate(
+                [
+                    read(rows)[:, self._columns]
+                    for rows in transitions.in_chunks(np.arange(len(known)))
+                ]
+            )
             for read in (lambda rows: transitions.before(rows).states, transitions.after)
         )
         rng, donors = log.rng("exogenous"), transitions.some(known | ~known.any(), MOST_ROWS)
@@ -62,19 +67,23 @@ class Exogenous:
 def moved_by_actions(log: Log, entries: Array) -> Array:
     """For each entry, how plainly recent actions predict it, given the state, as a deviate."""
     data, rng = log.data, log.rng("exogenous test")
-    rows = np.flatnonzero((data.final_observations_known | (np.roll(data.steps, -1) > 0)))
+    rows = np.flatnonzero(data.final_observations_known | (np.roll(data.steps, -1) > 0))
     rows = rows[some_rows(len(rows), 5 * MOST_ROWS, rng)]
     basis = RadialBasis(log.encoder.sample, min(len(rows) // 40, 64), rng)
     states = basis(log.encoder.encode(take(data.observations, rows)))
     balance, now = Balance(states, np.ones(len(rows))), read_entries(data.observations, entries)
-    actions = np.column_stack([log.action_basis(data.actions[rows])[:, 1:33], data.actions[rows].reshape(len(rows), -1)])
+    actions = np.column_stack(
+        [log.action_basis(data.actions[rows])[:, 1:33], data.actions[rows].reshape(len(rows), -1)]
+    )
     actions -= balance.fitted(actions)
     later, found = read_entries(data.next_observations, entries), []
     for lag in range(_LAGS):
         ahead = np.minimum(rows + lag, data.n_steps - 1)
         changes = later[ahead] - now[rows]
         # Only those who are still there show the change, which no action may decide.
-        counted = (data.episodes[ahead] == data.episodes[rows]) & (np.isin(ahead, rows) | (lag == 0))
+        counted = (data.episodes[ahead] == data.episodes[rows]) & (
+            np.isin(ahead, rows) | (lag == 0)
+        )
         for series in (changes, np.abs(changes)):
             scaled = series * counted[:, None] / np.maximum(series.std(axis=0), 1e-12)
             left = (scaled - balance.fitted(scaled)) * counted[:, None]
@@ -121,9 +130,13 @@ class TableWithPrior(Dynamics):
 
         def numbers(outcome: Outcome) -> Array:
             rewards = outcome.rewards / (data.rewards.std() or 1)
-            return np.column_stack([self.coordinates.encode(outcome.observations), rewards, outcome.terminated])
+            return np.column_stack(
+                [self.coordinates.encode(outcome.observations), rewards, outcome.terminated]
+            )
 
-        logged = numbers(Outcome(*take((data.next_observations, data.rewards, data.terminated), rows)))
+        logged = numbers(
+            Outcome(*take((data.next_observations, data.rewards, data.terminated), rows))
+        )
         ours, theirs = (
             sum(numbers(model.sample(query, rng)) for _ in range(16)) / 16 - logged
             for model in (table, simulator)
@@ -140,7 +153,9 @@ class TableWithPrior(Dynamics):
         outcomes = self._table.sample(query, rng), self._simulator.sample(query, rng)
         return self._either(query, rng.random(len(query.steps)), *outcomes)
 
-    def _either(self, query: Query, draws: Array | float, ours: Outcome, theirs: Outcome) -> Outcome:
+    def _either(
+        self, query: Query, draws: Array | float, ours: Outcome, theirs: Outcome
+    ) -> Outcome:
         simulated = draws * (self._worth + self._table.visits(query)) < self._worth
         rows = np.arange(len(simulated)) + len(simulated) * simulated
         return Outcome(*take(concatenate([tuple(ours), tuple(theirs)]), rows))

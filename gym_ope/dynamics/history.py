@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 from gymnasium import spaces
 
-from gym_ope.dynamics.gaps import with_estimates
 from gym_ope.batches import Array, Batch, take
 from gym_ope.data import Dataset
 from gym_ope.dynamics.base import Dynamics, Outcome, Query
 from gym_ope.dynamics.fitting import is_finite, models_of
+from gym_ope.dynamics.gaps import with_estimates
 from gym_ope.nuisance.log import Log
 from gym_ope.nuisance.problem import Problem
 from gym_ope.policies import Context, Decision, Policy
@@ -115,11 +115,11 @@ def posed_like(posed: Problem, problem: Problem) -> Problem:
 def as_logged(trajectories: Dataset, posed: Log, like: Dataset) -> Dataset:
     """Episodes that were simulated in a view of a log, as the log itself would show them."""
     infos = {key: part for key, part in trajectories.infos.items() if key not in ("step", "row")}
-    plain = without_history(replace(trajectories, infos=infos), like)
+    plain = _without_history(replace(trajectories, infos=infos), like)
     return posed.gaps.recorded(plain) if posed.gaps else plain
 
 
-def without_history(trajectories: Dataset, like: Dataset) -> Dataset:
+def _without_history(trajectories: Dataset, like: Dataset) -> Dataset:
     if trajectories.observation_space == like.observation_space:
         return trajectories
     return replace(

@@ -114,7 +114,11 @@ class LearnedDynamics(Dynamics):
         return random_share(examples, residuals)
 
     def _outcome(self, query: Query, rng: np.random.Generator | None) -> Outcome:
-        coordinates, inputs, changes = self.coordinates, self.transitions.asked(query), self.motion.changes
+        coordinates, inputs, changes = (
+            self.coordinates,
+            self.transitions.asked(query),
+            self.motion.changes,
+        )
         step = self.step(inputs, query.fits)
         noise = 0.0 if rng is None else step.deviations * self.noise(inputs, rng, changes.n_draws)
         if changes.gaps:  # What is not measured brings no news.

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gym_ope.dynamics.gaps import GapColumns
 from gym_ope.batches import Array
+from gym_ope.dynamics.gaps import GapColumns
 from gym_ope.dynamics.transitions import MOST_ROWS, Transitions
 from gym_ope.errors import LogError
 from gym_ope.learners.cross_fitting import Examples, Inputs, Learner, held_out
@@ -87,7 +87,9 @@ class Changes:
         """The examples' scaled changes less these. Where one was not measured, another's."""
         misses = self._actual - guesses
         if self.gaps:
-            for column, known in zip(self.gaps.values, self.gaps.measured(self.rows).T, strict=True):
+            for column, known in zip(
+                self.gaps.values, self.gaps.measured(self.rows).T, strict=True
+            ):
                 misses[~known, column] = np.resize(misses[known, column], (~known).sum())
         return np.asarray(misses)
 

@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 from scipy.spatial import KDTree
 
-from gym_ope.batches import Array, Batch, by_value, chunks, leaves, some_rows, take
+from gym_ope.batches import Array, Batch, by_value, some_rows, take
 from gym_ope.dynamics.transitions import MOST_ROWS, Transitions
 from gym_ope.learners.cross_fitting import Examples, Inputs
 from gym_ope.nuisance.states import fingerprints, number_rows
@@ -84,5 +84,3 @@ class LoggedStates:
             states = self._coordinates.encode(take(observations, ~exact))
             codes[~exact] = self._some[self._search(states, 1)[1][:, 0]]
         return codes, exact
-
-

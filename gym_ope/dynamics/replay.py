@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gym_ope.dynamics.gaps import GapColumns
 from gym_ope.batches import take
 from gym_ope.dynamics.base import Dynamics
+from gym_ope.dynamics.gaps import GapColumns
 from gym_ope.dynamics.transitions import Transitions
 
 _STRETCHES = 400

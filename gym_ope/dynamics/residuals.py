@@ -15,7 +15,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gym_ope.batches import Array, Batch, by_value, chunks, leaves, read_entries, some_rows, take, with_entries
+from gym_ope.batches import (
+    Array,
+    Batch,
+    by_value,
+    chunks,
+    leaves,
+    read_entries,
+    some_rows,
+    take,
+    with_entries,
+)
 from gym_ope.data import Dataset
 from gym_ope.dynamics.base import Dynamics, Outcome, Query
 from gym_ope.dynamics.extrapolation import returns_to_go
@@ -138,7 +148,10 @@ class Corrector:
         tempered = 1 + (full - 1) / max(full.std(), 1)
         if (count := models_of(log).transitions.n_items) and log.knowledge.action_features is None:
             tempered = _item_ratios(data, rows, simulated, count)
-        shares_strength, self._weights = models_of(log).transitions.n_cells == 1, tempered * recorded
+        shares_strength, self._weights = (
+            models_of(log).transitions.n_cells == 1,
+            tempered * recorded,
+        )
         self._balance = self._tested = Balance(
             features.logged_pairs, self._weights if shares_strength else full * recorded
         )
@@ -187,7 +200,9 @@ class Corrector:
 
 def backed_up(log: Log, values: Array, steps: Array, outcome: Outcome) -> Array:
     """`r + gamma V(s')` at these steps, for a V with these coefficients."""
-    onward = log.shared(Features).states(outcome.observations) @ values * _loadings(log, steps)[:, 1:]
+    onward = (
+        log.shared(Features).states(outcome.observations) @ values * _loadings(log, steps)[:, 1:]
+    )
     return np.asarray(outcome.rewards + ~outcome.terminated * onward.sum(axis=1))
 
 
@@ -216,7 +231,9 @@ def misses_of(model: Dynamics, measure: Callable[[Query, Outcome, bool], Array])
             gaps, guess = log.gaps, model.predict(query).observations
             sides = (read_entries(x, gaps.values) for x in (guess, logged.observations))
             known = np.where(gaps.next_missing[rows][:, gaps.filtered], *sides)
-            logged = logged._replace(observations=with_entries(logged.observations, gaps.values, known))
+            logged = logged._replace(
+                observations=with_entries(logged.observations, gaps.values, known)
+            )
         expected = sum(measure(query, outcome, False) for outcome in samples) / draws
         parts.append(measure(query, logged, True) - expected)
     return np.concatenate(parts)
@@ -269,11 +286,16 @@ class _ValueRegression:
             count = min(_SIMULATED_ROWS, len(chances))
             rows = np.sort(np.argpartition(chances, count - 1)[:count])
             states = features.states(take(episodes.observations, rows))
-            clock, halves = time_basis(log, episodes.infos["step"][rows]), episodes.episodes[rows] % 2
+            clock, halves = (
+                time_basis(log, episodes.infos["step"][rows]),
+                episodes.episodes[rows] % 2,
+            )
             self._parts.append((rows, states, clock, halves))
             for half in (0, 1):
                 own = halves == half
-                design = (states[own, :, None] * clock[own, None]).reshape(-1, states.shape[1] * clock.shape[1])
+                design = (states[own, :, None] * clock[own, None]).reshape(
+                    -1, states.shape[1] * clock.shape[1]
+                )
                 grams[half] = grams[half] + design.T @ design
         # The constant and the linear features are hardly shrunk.
         scale = np.ones(states.shape[1])
@@ -288,8 +310,12 @@ class _ValueRegression:
         for episodes, (rows, states, clock, halves) in zip(simulated, self._parts, strict=True):
             returns = returns_to_go(episodes, self._gamma)[rows]
             for half in (0, 1):
-                moments[half] += (states.T @ (clock * (returns * (halves == half))[:, None])).ravel()
-        fits = self._axes @ ((moments[0] @ self._axes)[:, None] / (self._sizes[:, None] + _PENALTIES))
+                moments[half] += (
+                    states.T @ (clock * (returns * (halves == half))[:, None])
+                ).ravel()
+        fits = self._axes @ (
+            (moments[0] @ self._axes)[:, None] / (self._sizes[:, None] + _PENALTIES)
+        )
         losses = np.einsum("kp,kp->p", fits, self._grams[1] @ fits - 2 * moments[1][:, None])
         penalty = np.diag(_PENALTIES[losses.argmin()] / self._scale**2)
         coefficients = np.linalg.solve(sum(self._grams) + penalty, sum(moments))

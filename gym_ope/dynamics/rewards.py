@@ -74,7 +74,10 @@ class Metrics:
         self._transitions, data = transitions, transitions.log.data
         self._centres, self._scales = values.mean(axis=0), np.maximum(values.std(axis=0), 1e-300)
         scaled = (values - self._centres) / self._scales
-        self._limits = scaled.min(axis=0) - np.ptp(scaled, axis=0), scaled.max(axis=0) + np.ptp(scaled, axis=0)
+        self._limits = (
+            scaled.min(axis=0) - np.ptp(scaled, axis=0),
+            scaled.max(axis=0) + np.ptp(scaled, axis=0),
+        )
         is_last = self._is_last(data.terminated, data.steps)
 
         def fit(among: Array) -> list[Chosen]:
@@ -97,7 +100,7 @@ class Metrics:
                 for name in {fit.name for fit in fits}:
                     targets = [fit.target for fit in fits if fit.name == name]
                     found = fits[targets[0]].every_target(wide, query.fits[rows])
-                    results[np.ix_(rows, targets)] = found[:, targets]
+                    results[rows[:, None], targets] = found[:, targets]
         return np.asarray(self._centres + self._scales * results.clip(*self._limits))
 
     def _is_last(self, terminated: Array, steps: Array) -> Array:

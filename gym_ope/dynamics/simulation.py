@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gym_ope.nuisance.log import Log
 from gym_ope.batches import Array, Batch, concatenate, take
 from gym_ope.data import Dataset
 from gym_ope.dynamics.base import Dynamics, Outcome, Query
 from gym_ope.dynamics.fitting import models_of
 from gym_ope.learners.cross_fitting import FOLDS
+from gym_ope.nuisance.log import Log
 from gym_ope.nuisance.problem import Problem
 from gym_ope.policies import Context, decide
 from gym_ope.progress import track
@@ -102,7 +102,10 @@ def roll_out(problem: Problem, model: Dynamics, count: int | None = None) -> Rol
 
 def member_rollouts(problem: Problem, model: Dynamics, rollouts: Rollouts) -> Rollouts:
     """Those of each member of an ensemble in turn, from some of the same starts."""
-    starts, count = np.unique(rollouts.starts), max(len(rollouts.starts) // (2 * FOLDS), _FEWEST_STARTS)
+    starts, count = (
+        np.unique(rollouts.starts),
+        max(len(rollouts.starts) // (2 * FOLDS), _FEWEST_STARTS),
+    )
     starts = np.resize(starts[problem.log.rng("members").permutation(len(starts))], count)
     rng = problem.log.rng("rollouts")
 

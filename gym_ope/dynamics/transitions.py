@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gym_ope.nuisance.imputation import lost_rows
 from gym_ope.batches import Array, Batch, chunks, concatenate, leaves, some_rows, take
 from gym_ope.learners.cross_fitting import FOLDS, Examples, Inputs
 from gym_ope.learners.encoder import MOST_LEVELS, Encoder
 from gym_ope.nuisance.features import narrow_encoder
+from gym_ope.nuisance.imputation import lost_rows
 from gym_ope.nuisance.log import Log
 from gym_ope.nuisance.screening import telling_columns
 from gym_ope.nuisance.states import count_actions, number_actions
@@ -106,7 +106,9 @@ class Transitions:
 
     def logged(self, rows: Array) -> Query:
         data = self.log.data
-        return Query(take(data.observations, rows), data.actions[rows], data.steps[rows], None, rows)
+        return Query(
+            take(data.observations, rows), data.actions[rows], data.steps[rows], None, rows
+        )
 
     def asked(self, query: Query) -> Inputs:
         """All that a regression is given."""

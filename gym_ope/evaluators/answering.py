@@ -40,7 +40,9 @@ def starts_of(log: Log | Stream) -> LoggedStarts | None:
     return LoggedStarts(log.given) if isinstance(log, Log) and log.span is None else None
 
 
-def evaluate_one(evaluator: Evaluator[Result], log: Log | Stream, policy: Any, average: bool) -> Result:
+def evaluate_one(
+    evaluator: Evaluator[Result], log: Log | Stream, policy: Any, average: bool
+) -> Result:
     if isinstance(log, Log) and (average or log.is_endless):
         policy = Problem(log, policy).policy
         log = as_asked(evaluator, log, [policy], average)

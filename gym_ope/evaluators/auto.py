@@ -6,19 +6,19 @@ from numbers import Real
 from typing import Any
 
 from gym_ope.batches import is_finite_space
-from gym_ope.dynamics.hints import moved_by_actions
-from gym_ope.dynamics.transitions import state_encoder
-from gym_ope.inference.constants import SURPRISING
-from gym_ope.learners.scikit import is_regressor
-from gym_ope.nuisance.columns import entries_named, observation_columns
-from gym_ope.nuisance.knowledge import Knowledge, described_actions
 from gym_ope.data import Dataset
 from gym_ope.data.dataset import PathName
+from gym_ope.dynamics.hints import moved_by_actions
+from gym_ope.dynamics.transitions import state_encoder
 from gym_ope.evaluators.base import Evaluator
 from gym_ope.evaluators.checking import referee_of
 from gym_ope.evaluators.checks import concluded
 from gym_ope.inference import Check, Estimate
+from gym_ope.inference.constants import SURPRISING
 from gym_ope.learners.designs import Training
+from gym_ope.learners.scikit import is_regressor
+from gym_ope.nuisance.columns import entries_named, observation_columns
+from gym_ope.nuisance.knowledge import Knowledge, described_actions
 from gym_ope.nuisance.log import Log
 from gym_ope.nuisance.problem import Problem
 
@@ -115,25 +115,37 @@ class Auto(Evaluator[Estimate]):
 
     def _knowledge(self, log: Log) -> Knowledge:
         data, knowledge = log.data, Knowledge(self, self.simulator, **self._learners)
-        if knowledge.classifier is not None and (log.has_propensities or not is_finite_space(data.action_space)):
+        if knowledge.classifier is not None and (
+            log.has_propensities or not is_finite_space(data.action_space)
+        ):
             raise ValueError(
                 "A classifier as `learner` estimates the propensities of finite actions, and this "
                 "log has none to estimate. Give a regressor, for the dynamics and rewards."
             )
         if self.action_features is not None:
-            knowledge = knowledge._replace(action_features=described_actions(data, self.action_features))
-        if self.exogenous is None or not len(entries := entries_named(data, self.exogenous, "exogenous")):
+            knowledge = knowledge._replace(
+                action_features=described_actions(data, self.action_features)
+            )
+        if self.exogenous is None or not len(
+            entries := entries_named(data, self.exogenous, "exogenous")
+        ):
             return knowledge
         if log.shared(state_encoder).is_reduced:
-            raise ValueError("These observations are too wide to replay a part. Leave out `exogenous`.")
+            raise ValueError(
+                "These observations are too wide to replay a part. Leave out `exogenous`."
+            )
         statistics = moved_by_actions(log, entries)
         is_moved, columns = statistics > SURPRISING, observation_columns(data)
         finding = (
             f"Actions move {', '.join(columns[entry].name for entry in entries[is_moved])}, which "
             "was therefore modelled and not replayed. Take it out of `exogenous`."
         )
-        check = Check("exogenous", float(statistics.max()), 1.0, finding if is_moved.any() else None)
-        return knowledge._replace(exogenous=None if is_moved.all() else entries[~is_moved], checks=(check,))
+        check = Check(
+            "exogenous", float(statistics.max()), 1.0, finding if is_moved.any() else None
+        )
+        return knowledge._replace(
+            exogenous=None if is_moved.all() else entries[~is_moved], checks=(check,)
+        )
 
 
 def evaluate(

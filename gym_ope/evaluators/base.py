@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Generic, cast
 
-from gym_ope.nuisance.log import Log
 from gym_ope.data import Dataset
 from gym_ope.data.dataset import PathName
 from gym_ope.evaluators.checks import Result, checked_as_stated, concluded
 from gym_ope.inference import Evidence
+from gym_ope.nuisance.log import Log
 from gym_ope.nuisance.problem import Problem
 from gym_ope.nuisance.stream import open_log
 from gym_ope.policies.randomness import seeded_globals
@@ -46,7 +46,9 @@ class Evaluator(ABC, Generic[Result]):
         """
         from gym_ope.evaluators.answering import evaluate_one
 
-        return evaluate_one(self, open_log(data, gamma, seed, n_jobs, reward, average), policy, average)
+        return evaluate_one(
+            self, open_log(data, gamma, seed, n_jobs, reward, average), policy, average
+        )
 
     def prepared(self, log: Log) -> Log:
         """The log with this evaluator's own settings for fitting."""

@@ -11,12 +11,18 @@ import numpy as np
 from gym_ope.batches import Array, is_finite_space
 from gym_ope.dynamics import Dynamics, fit_dynamics
 from gym_ope.dynamics.fitting import is_finite, models_of
+from gym_ope.dynamics.gaps import with_estimates
 from gym_ope.dynamics.history import HistoryLog, history_model, with_history
 from gym_ope.dynamics.replay import replay
-from gym_ope.dynamics.gaps import with_estimates
 from gym_ope.dynamics.simulation import roll_out
 from gym_ope.evaluators.fitted_values import fitted_q_evidence
-from gym_ope.evaluators.simulated import Metric, Simulation, outside_the_data, redrawn_actions, rollout_evidence
+from gym_ope.evaluators.simulated import (
+    Metric,
+    Simulation,
+    outside_the_data,
+    redrawn_actions,
+    rollout_evidence,
+)
 from gym_ope.evaluators.table import (
     MOST_TESTED,
     clustered_surprises,

@@ -6,13 +6,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from gym_ope.inference.segments import drift
-from gym_ope.nuisance.log import Log
 from gym_ope.inference import Bound, Concern, Estimate, Evidence
 from gym_ope.inference.conclusion import NO_CONFOUNDING, conclude, untried_actions_matter
 from gym_ope.inference.constants import NOTICEABLE_MASS, TOO_MUCH_MASS
 from gym_ope.inference.evidence import LOGGED, OUTSIDE, UNTRIED
+from gym_ope.inference.segments import drift
 from gym_ope.inference.uncertainty import Pair, shift_across
+from gym_ope.nuisance.log import Log
 from gym_ope.nuisance.problem import Problem
 from gym_ope.nuisance.support import may_hide_a_goal
 
@@ -40,7 +40,7 @@ def concluded(
 
 
 def checked(problem: Problem, evidence: Evidence) -> Evidence:
-    """With untried actions, unseen goals, false propensities and the log's own flaws allowed for."""
+    """With untried actions, unseen goals and the log's own flaws allowed for."""
     evidence = of_the_log(problem.log, evidence)
     if (chances := problem.untried_probability) is not None:
         places = 1 - np.multiply.reduceat(1 - chances, problem.data.offsets[:-1])

@@ -116,24 +116,36 @@ class Run(NamedTuple):
     log: Log
     kept: dict[Any, Simulated]
 
+    @property
+    def is_average(self) -> bool:
+        return self.log.span is not None and self.log.span.discounts is None
+
     def problem(self, comparison: Comparison, name: Hashable) -> Problem:
         """A policy's again. Raises `PolicyError` if it has since come to act otherwise."""
-        problem, before = problem_on(self.evaluator, self.log, self.policies[name]), comparison[name]
+        problem, before = (
+            problem_on(self.evaluator, self.log, self.policies[name]),
+            comparison[name],
+        )
         _ = problem.target  # Only a policy that has been asked knows if it only samples.
-        if self.streamed is None and before.evidence and not problem.policy.samples_only:
-            if not np.array_equal(before.evidence.choices[LOGGED], problem.choices.prints):
-                raise PolicyError(
-                    f"{name} has changed since it was compared, so it would not match its "
-                    "estimate. Compare again, and write the report before training further."
-                )
+        can_tell = self.streamed is None and not problem.policy.samples_only
+        prints = before.evidence.choices.get(LOGGED) if can_tell and before.evidence else None
+        if prints is not None and not np.array_equal(prints, problem.choices.prints):
+            raise PolicyError(
+                f"{name} has changed since it was compared, so it would not match its "
+                "estimate. Compare again, and write the report before training further."
+            )
         return problem
 
-    def explain(self, comparison: Comparison, name: Hashable, problem: Problem | None = None) -> Explanation:
+    def explain(
+        self, comparison: Comparison, name: Hashable, problem: Problem | None = None
+    ) -> Explanation:
         from gym_ope.evaluators.explaining import explain
 
         with seeded_globals(self.log.seed), thrifty_threads():
             gain = comparison.gain_evidence(name), comparison.difference(name)
-            return explain(problem or self.problem(comparison, name), self.kept.get(name), name, *gain)
+            return explain(
+                problem or self.problem(comparison, name), self.kept.get(name), name, *gain
+            )
 
 
 def chosen_evaluator(evaluator: Evaluator[Any] | None) -> Evaluator[Any]:

@@ -9,9 +9,9 @@ from gym_ope.batches import Array, is_finite_space
 from gym_ope.data import Dataset
 from gym_ope.evaluators.distribution import weigh_episodes
 from gym_ope.inference.confounding import Sensitivity, check_odds_ratio, log_corrections, weakest
-from gym_ope.nuisance.log import kept_log
 from gym_ope.nuisance.problem import Problem
 from gym_ope.nuisance.ratios import Ratios
+from gym_ope.nuisance.stream import scored_log
 from gym_ope.nuisance.support import inflated_ratios
 
 
@@ -23,6 +23,7 @@ def sensitivity(
     dropout_odds_ratio: float | None = None,
     gamma: float = 1.0,
     seed: int | None = 0,
+    reward: Any = None,
 ) -> Sensitivity:
     """The least and greatest `sum_i w_i return_i / sum_i w_i` that hidden confounding allows.
 
@@ -32,7 +33,8 @@ def sensitivity(
     `odds_ratio`. For Box actions the factor is c itself. What is hidden may last a whole episode.
 
     The odds of being lost at each step may be off by `dropout_odds_ratio` in the same way, for
-    reasons that the log does not hold. By default that is `odds_ratio` too.
+    reasons that the log does not hold. By default that is `odds_ratio` too. `reward` is as in
+    `evaluate`.
 
     >>> import gym_ope
     >>> clinician = gym_ope.reference_policy("Sepsis-v0", "clinician", epsilon=0.05)
@@ -42,7 +44,7 @@ def sensitivity(
     True
     """
     check_odds_ratio(odds_ratio)
-    problem = Problem(log := kept_log(data, gamma, seed), policy)
+    problem = Problem(log := scored_log(data, gamma, seed, reward), policy)
     ratios, data = problem.ratios, log.data
     propensities = _propensities(problem, ratios)
 
@@ -57,7 +59,9 @@ def sensitivity(
     return Sensitivity(
         odds_ratio=odds_ratio,
         dropout_odds_ratio=dropout_odds_ratio,
-        staying=np.exp(-log.censoring.logs[rows].clip(min=0)) if log.is_censored else np.ones(rows.sum()),
+        staying=np.exp(-log.censoring.logs[rows].clip(min=0))
+        if log.is_censored
+        else np.ones(rows.sum()),
         least_odds_ratio=1.0 if doubts == ratios.concerns else weakest(explains_ratios),
         estimate=estimate,
         returns=problem.log.episode_returns,

@@ -46,7 +46,9 @@ class Simulated(NamedTuple):
         for part in chunks(len(rows), 256):
             query = transitions.logged(rows[part])._replace(actions=actions[part])
             outcomes = (self.model.sample(query, rng) for _ in range(draws))
-            parts.append(sum(backed_up(transitions.log, self.values, query.steps, x) for x in outcomes))
+            parts.append(
+                sum(backed_up(transitions.log, self.values, query.steps, x) for x in outcomes)
+            )
         return np.concatenate(parts) / draws
 
 

@@ -1,30 +1,28 @@
 """The whole distribution of a policy's returns."""
 
-from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gym_ope.evaluators.answering import answer
-from gym_ope.evaluators.auto import Auto
-from gym_ope.evaluators.checking import referee_of
-from gym_ope.evaluators.decisions import Simulated, simulated
-from gym_ope.inference.conclusion import design_effect
-from gym_ope.inference.constants import ENOUGH_EPISODES
-from gym_ope.nuisance.columns import with_reward
-from gym_ope.policies.randomness import seeded_globals
-from gym_ope.threads import thrifty_threads
 from gym_ope.batches import Array
 from gym_ope.data import Dataset
+from gym_ope.evaluators.answering import answer
+from gym_ope.evaluators.auto import Auto
 from gym_ope.evaluators.base import Evaluator, solve
+from gym_ope.evaluators.checking import referee_of
+from gym_ope.evaluators.decisions import Simulated, simulated
 from gym_ope.evaluators.weighted import weighted_estimate
 from gym_ope.inference import Estimate
+from gym_ope.inference.conclusion import design_effect
+from gym_ope.inference.constants import ENOUGH_EPISODES
 from gym_ope.inference.distribution import ReturnDistribution, around_simulated
-from gym_ope.nuisance.log import kept_log
 from gym_ope.nuisance.problem import Problem
 from gym_ope.nuisance.ratios import Ratios, weights_from
+from gym_ope.nuisance.stream import scored_log
+from gym_ope.policies.randomness import seeded_globals
+from gym_ope.threads import thrifty_threads
 
 
 def return_distribution(
@@ -44,14 +42,13 @@ def return_distribution(
     >>> bool(returns.cvar(0.1) < returns.quantile(0.1) < returns.quantile(0.5))
     True
     """
-    log = kept_log(data, gamma, seed)
-    log = log if reward is None else log.rescored(with_reward(log.given, reward))
+    log = scored_log(data, gamma, seed, reward)
     with closing(Problem(log, policy)) as problem, seeded_globals(log.seed), thrifty_threads():
-        return distribution_of(problem, lambda: (answer(Auto(), log, problem), simulated(problem)))
+        return distribution_of(problem)
 
 
 def distribution_of(
-    problem: Problem, by_model: Callable[[], tuple[Estimate, Simulated]]
+    problem: Problem, by_model: tuple[Estimate, Simulated] | None = None
 ) -> ReturnDistribution:
     """By weights if they are worth enough episodes, or give the narrower interval."""
     log, weighed = problem.log, None
@@ -65,9 +62,9 @@ def distribution_of(
         is_sound = estimate.verdict != "unsupported" and estimate.effective_sample_size >= enough
         if is_sound or len(log.data) < ENOUGH_EPISODES or referee_of(problem).is_bandit:
             return weighed
-        if referee_of(problem).cannot_simulate:
+        if by_model is None and referee_of(problem).cannot_simulate:
             return weighed
-    estimate, found = by_model()
+    estimate, found = by_model or (answer(Auto(), log, problem), simulated(problem))
     if weighed is not None:
         ours, theirs = (high - low for low, high in (estimate.interval, weighed.estimate.interval))
         if estimate.verdict == "unsupported" or not 2 * ours < theirs:

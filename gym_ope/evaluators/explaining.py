@@ -1,5 +1,6 @@
 """Where a policy differs from the behaviour, and where its gain arises."""
 
+from itertools import pairwise
 from math import inf
 from typing import Any
 
@@ -51,10 +52,12 @@ def explain(
     teaches = log.folds(2).scorer[episodes] == 0
     by_gain, by_change = (Regions(columns, x, teaches) for x in (terms, differs))
     regions = table("region", by_gain.parts, by_gain.names)
-    regions.insert(3, "per decision", regions["gain"] / (regions["decisions"] * data.lengths.mean()))
+    regions.insert(
+        3, "per decision", regions["gain"] / (regions["decisions"] * data.lengths.mean())
+    )
 
     ends = np.unique(np.linspace(0, steps.max() + 1, _MOST_PARTS + 1).round().astype(int))
-    spans = [f"{a}" if b == a + 1 else f"{a} to {b - 1}" for a, b in zip(ends, ends[1:], strict=False)]
+    spans = [f"{a}" if b == a + 1 else f"{a} to {b - 1}" for a, b in pairwise(ends)]
 
     common = np.argsort(-np.bincount(wanted, minlength=len(labels)), kind="stable")
     common = np.sort(common[: min(_MOST_PARTS, len(np.unique(wanted)))])
@@ -77,7 +80,9 @@ def explain(
     return Explanation(
         name=name,
         gain=stated,
-        differences=pd.DataFrame(differences).set_index("region").sort_values("differs", ascending=False),
+        differences=pd.DataFrame(differences)
+        .set_index("region")
+        .sort_values("differs", ascending=False),
         steps=table("step", np.searchsorted(ends, steps, "right") - 1, spans),
         actions=actions,
         regions=regions.sort_values("gain", key=np.abs, ascending=False),
@@ -94,7 +99,9 @@ def _choices(problem: Problem, rows: Array) -> tuple[Array, Array, Array | None,
     if is_finite_space(data.action_space):
         assert problem.any_ratios is not None
         differs = 1 - np.exp(np.minimum(problem.any_ratios.logs[rows], 0))
-        both = np.concatenate([problem.target.take(rows).sample(problem.log.rng("advantages")), data.actions[rows]])
+        both = np.concatenate(
+            [problem.target.take(rows).sample(problem.log.rng("advantages")), data.actions[rows]]
+        )
         examples, codes = number_rows(both)
         return differs, codes[: len(rows)], codes[len(rows) :], action_labels(data, both[examples])
     shifts = support.standardised_actions(problem)[1][rows]

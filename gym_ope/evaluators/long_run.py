@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gym_ope.nuisance.imputation import lost_rows
 from gym_ope.batches import Array, take
 from gym_ope.data import Dataset
 from gym_ope.data.episodes import STEP_FIELDS
@@ -23,6 +22,7 @@ from gym_ope.inference import Bound, Concern, Evidence
 from gym_ope.inference.constants import ENOUGH_EPISODES, FAR, SHARED_ERROR, SURPRISING
 from gym_ope.inference.evidence import OUTSIDE, deviations
 from gym_ope.inference.uncertainty import error_of_mean, shift_across
+from gym_ope.nuisance.imputation import lost_rows
 from gym_ope.nuisance.log import Log
 from gym_ope.nuisance.problem import Problem
 
@@ -72,7 +72,14 @@ def in_blocks(log: Log, average: bool) -> Log:
         columns["clusters"] = episodes if is_many else runs.repeat(np.diff(offsets))
     pairs = zip(data.episode_ids[episodes[firsts]].tolist(), steps[firsts].tolist(), strict=True)
     ids = np.array([f"{episode}, from step {step}" for episode, step in pairs])
-    cut = replace(data, **columns, offsets=offsets, episode_ids=ids, horizon=length, final_observations_known=True)
+    cut = replace(
+        data,
+        **columns,
+        offsets=offsets,
+        episode_ids=ids,
+        horizon=length,
+        final_observations_known=True,
+    )
 
     blocks = Log(cut, log.gamma, n_jobs=log.n_jobs)
     blocks.seed, blocks.borrowed, blocks.is_endless = log.seed, log.borrowed, True
@@ -148,7 +155,9 @@ def long_rollouts(problem: Problem) -> list[Dataset]:
     posed, model = referee.model.posed, referee.dynamics
     n_steps, order = (_SETTLING + _SETTLED) * data.horizon, log.rng("starts").permutation(len(data))
     count = max(2 * step_budget(model) // n_steps, ENOUGH_EPISODES)
-    runs = [run_on(posed, model, np.resize(order, count // len(data) * len(data) or count), n_steps)]
+    runs = [
+        run_on(posed, model, np.resize(order, count // len(data) * len(data) or count), n_steps)
+    ]
     if log.span.discounts is not None:
         runs.append(run_on(posed, model, np.resize(log.span.firsts, 2 * count), data.horizon))
     return runs

@@ -57,7 +57,9 @@ class Outcomes:
                     error = np.abs(misses[:, place]).mean() / (log.data.rewards.std() or 1.0)
                     referee = referee_of(own)
                     referee.uses_table, referee.cannot_simulate = main.uses_table, False
-                    referee.metric = Metric(partial(_rescored, fit, scores, place), misses[:, place], error)
+                    referee.metric = Metric(
+                        partial(_rescored, fit, scores, place), misses[:, place], error
+                    )
                     found = checked_simulation(own, simulation, referee.metric)
                     method = f"dynamics: {simulation.model.name}, as for the reward"
                     referee.model = found._replace(evidence=found.evidence.noting(method=method))

@@ -11,7 +11,7 @@ import numpy as np
 
 from gym_ope.batches import Array, some_rows
 from gym_ope.dynamics import Rollouts, check_model, simulate
-from gym_ope.dynamics.history import without_history
+from gym_ope.dynamics.history import as_logged
 from gym_ope.dynamics.mixture.bound import return_bounds
 from gym_ope.dynamics.mixture.experts import Experts, best_on_replays, fit_experts
 from gym_ope.dynamics.mixture.planner import Greedy, Planner, SingleExpert
@@ -225,7 +225,7 @@ def _mixture_estimate(
     if is_study:
         value = evidence.diagnostics["model_value"]
         evidence = replace(evidence, value=value).adding(rivals={"corrected": evidence})
-    trajectories = without_history(simulated, problem.data)
+    trajectories = as_logged(simulated, posed.log, problem.data)
     return concluded(
         problem,
         evidence,

@@ -21,7 +21,6 @@ from gym_ope.evaluators.base import Evaluator
 from gym_ope.evaluators.checking import referee_of
 from gym_ope.evaluators.comparison import compare, named
 from gym_ope.inference.comparison import BEHAVIOUR, Comparison
-from gym_ope.inference.estimate import rounded
 from gym_ope.inference.evidence import Verdict
 from gym_ope.inference.joint import Difference
 from gym_ope.nuisance.behaviour_policy import behaviour_policy
@@ -48,7 +47,7 @@ class LoggingPlan:
         verdict, reason: Whether to believe the number of episodes, and why.
     """
 
-    policy: Policy
+    policy: Blend
     policies: Mapping[Any, Policy]
     episodes: int
     width: float
@@ -60,7 +59,7 @@ class LoggingPlan:
     def __repr__(self) -> str:
         lines = [
             f"Log {self.episodes:,} more episodes with: {self.policy.description}",
-            f"  width of a difference: {rounded(self.width, 3)}, from {rounded(self.current_width, 3)} now",
+            f"  width of a difference: {self.width:.3g}, from {self.current_width:.3g} now",
             f"  gain on the behaviour while logging: {self.gain!r} an episode",
             f"  {self.verdict}: {self.reason}",
         ]
@@ -98,7 +97,9 @@ def plan_logging(
     (True, True)
     """
     if width is not None and not (isinstance(width, Real) and 0 < width < inf):
-        raise ValueError(f"width={width!r} is not a positive number. Give it in units of the return.")
+        raise ValueError(
+            f"width={width!r} is not a positive number. Give it in units of the return."
+        )
     if not (isinstance(max_loss, Real) and max_loss >= 0):
         raise ValueError(f"max_loss={max_loss!r} is negative or no number. Give 0 to lose nothing.")
     planner = _Planner(data, named(policies), gamma, seed, evaluator)
@@ -108,15 +109,24 @@ def plan_logging(
 
 class _Planner:
     def __init__(
-        self, data: Dataset, policies: dict[Any, Any], gamma: float, seed: int | None, evaluator: Any
+        self,
+        data: Dataset,
+        policies: dict[Any, Any],
+        gamma: float,
+        seed: int | None,
+        evaluator: Any,
     ) -> None:
         self._data, self._options = data, {"gamma": gamma, "seed": seed, "evaluator": evaluator}
         usual, self._name = behaviour_policy(data, seed=seed), USUAL + "*" * (USUAL in policies)
-        self.now = self._compare(data, policies if len(policies) > 1 else {**policies, self._name: usual})
+        self.now = self._compare(
+            data, policies if len(policies) > 1 else {**policies, self._name: usual}
+        )
         assert self.now.run is not None
         self._run, self.log = self.now.run, self.now.run.log
         if self.log.span is not None:
-            raise ValueError("plan_logging counts episodes, and this log is a few endless ones. Log episodes.")
+            raise ValueError(
+                "plan_logging counts episodes, and this log is a few endless ones. Log episodes."
+            )
         self._parts = {**self._run.policies, self._name: usual}
         if isinstance(data.action_space, spaces.Box):  # Logged actions need a density.
             noise = usual.deviation.reshape(data.action_space.shape) / 2
@@ -140,7 +150,9 @@ class _Planner:
         is_lasting = data.horizon > 1 and not any(p.uses_memory for p in self._parts.values())
         for switch in (1.0, 1 / (4 * data.lengths.mean()))[: 1 + is_lasting]:
             policy, gain = self._within_loss(shares, switch, max_loss)
-            trials.append((self._width_after(policy, count) if current > width else 0.0, policy, gain))
+            trials.append(
+                (self._width_after(policy, count) if current > width else 0.0, policy, gain)
+            )
         reached, policy, gain = min(trials, key=lambda trial: trial[0])
 
         verdict: Verdict = "reliable"
@@ -152,7 +164,10 @@ class _Planner:
             count = ceil(np.clip(needed, count / 8, min(8 * count, most)))
             points.append((count, self._width_after(policy, count)))
         if current > width:
-            needed, reason = _needed(points, current, width), "Simulated logging reached this width."
+            needed, reason = (
+                _needed(points, current, width),
+                "Simulated logging reached this width.",
+            )
             if points[-1][1] > 1.25 * width:
                 verdict = "caution" if points[-1][1] < current / 1.25 else "unsupported"
                 reason = (
@@ -205,7 +220,9 @@ class _Planner:
         names = (BEHAVIOUR if name == self._name else name for name in self._parts)
         return np.array([self.now.behaviour.value - self.now[name].value for name in names])
 
-    def _within_loss(self, shares: Array, switch: float, max_loss: float) -> tuple[Policy, Difference]:
+    def _within_loss(
+        self, shares: Array, switch: float, max_loss: float
+    ) -> tuple[Blend, Difference]:
         """A blend may be worth less than its parts, and then leans towards the best of them."""
         best = np.arange(len(shares)) == self._losses.argmin()
         for _ in range(_ROUNDS):
@@ -225,17 +242,28 @@ class _Planner:
         with closing(self._run.problem(self.now, self.now.ranking[0])) as leader:
             model, posed = referee_of(leader).dynamics, referee_of(leader).model.posed
             for repeat in range(repeats):
-                joined = Dataset.concatenate([self._data, self._logged(policy, model, posed, count, repeat)])
+                joined = Dataset.concatenate(
+                    [self._data, self._logged(policy, model, posed, count, repeat)]
+                )
                 widths.append(self._widest(self._compare(joined, self._run.policies)))
         return float(np.exp(np.mean(np.log(np.maximum(widths, 1e-300)))))
 
-    def _logged(self, policy: Policy, model: Any, like: Problem, count: int, repeat: int) -> Dataset:
+    def _logged(
+        self, policy: Policy, model: Any, like: Problem, count: int, repeat: int
+    ) -> Dataset:
         data, rng = self.log.data, self.log.rng(f"logging {count} {repeat}")
-        posed, starts = posed_like(like, Problem(self._run.evaluator.prepared(self.log), policy)), np.sort(rng.integers(len(data), size=count))
-        episodes = simulate(posed, lambda move: model.sample(move.query, rng), starts, rng).trajectories
+        posed, starts = (
+            posed_like(like, Problem(self._run.evaluator.prepared(self.log), policy)),
+            np.sort(rng.integers(len(data), size=count)),
+        )
+        episodes = simulate(
+            posed, lambda move: model.sample(move.query, rng), starts, rng
+        ).trajectories
         new = as_logged(episodes, posed.log, data)
         found = replay(policy, new.observations, new.actions, new.offsets).distribution
-        clusters = None if data.clusters is None else data.clusters[data.offsets[starts]][new.episodes]
+        clusters = (
+            None if data.clusters is None else data.clusters[data.offsets[starts]][new.episodes]
+        )
         return replace(
             new,
             log_propensities=found.log_prob(new.actions),

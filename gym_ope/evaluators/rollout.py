@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
-from gym_ope.evaluators.simulated import Simulation
 from gym_ope.data import Dataset
 from gym_ope.dynamics import Dynamics, Rollouts, check_model, fit_dynamics
 from gym_ope.dynamics.fitting import is_learned
@@ -15,6 +14,7 @@ from gym_ope.dynamics.simulation import roll_out
 from gym_ope.evaluators.base import Evaluator
 from gym_ope.evaluators.checking import checked_simulation, referee_of, shortfall
 from gym_ope.evaluators.checks import concluded
+from gym_ope.evaluators.simulated import Simulation
 from gym_ope.inference import Concern, Estimate, Evidence
 from gym_ope.inference.conclusion import interval_of
 from gym_ope.inference.evidence import OUTSIDE
@@ -61,7 +61,10 @@ class ModelRollout(Evaluator[RolloutEstimate]):
             )
 
     def estimate(self, problem: Problem) -> RolloutEstimate:
-        referee, is_default = referee_of(problem), isinstance(self.model, str) and self.model == "auto"
+        referee, is_default = (
+            referee_of(problem),
+            isinstance(self.model, str) and self.model == "auto",
+        )
         if is_default and (referee.uses_table or self.n_rollouts is None):
             evidence = referee.against_weights(referee.model.evidence)
             if (simulation := referee.model.simulation) is not None:

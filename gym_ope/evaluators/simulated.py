@@ -8,15 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gym_ope.dynamics.history import as_logged
-from gym_ope.dynamics.simulation import member_gaps, member_rollouts
 from gym_ope.batches import Array, is_finite_space, leaves, take
 from gym_ope.data import Dataset
 from gym_ope.dynamics import Dynamics, Rollouts, act
 from gym_ope.dynamics.extrapolation import Extrapolation
 from gym_ope.dynamics.fitting import models_of
+from gym_ope.dynamics.history import as_logged
 from gym_ope.dynamics.replay import replay
 from gym_ope.dynamics.residuals import MOST_ROWS, Correction, Corrector
+from gym_ope.dynamics.simulation import member_gaps, member_rollouts
 from gym_ope.inference import Bound, Concern, Evidence, ladder
 from gym_ope.inference.constants import ENSEMBLE_ERROR, NOTICEABLE_MASS, TOO_MUCH_MASS
 from gym_ope.inference.evidence import EXPLAINED, OUTSIDE, UNTRIED, Tail, typical_weight
@@ -65,12 +65,13 @@ class Simulation:
         """The rollouts, their correction, and how much more each member of an ensemble earns."""
         rollouts, alone, explored = self.rollouts, self._alone, self.corrector.explored
         if metric is not None:
-            rollouts, alone = (
-                each and Rollouts.of(metric.rescore(each.trajectories), each.starts, self.posed.log)
-                for each in (rollouts, alone)
-            )  # type: ignore[assignment]
+
+            def rescored(each: Rollouts) -> Rollouts:
+                return Rollouts.of(metric.rescore(each.trajectories), each.starts, self.posed.log)
+
+            rollouts, alone = rescored(rollouts), None if alone is None else rescored(alone)
             explored = metric.rescore(explored)
-        correction = self.corrector(rollouts.trajectories, explored, metric and metric.misses)  # type: ignore[arg-type]
+        correction = self.corrector(rollouts.trajectories, explored, metric and metric.misses)
         return rollouts, correction, None if alone is None else member_gaps(alone, rollouts)
 
 
@@ -160,7 +161,10 @@ def outside_the_data(
 ) -> Evidence:
     """With bounds for the states and actions that a fitted model knows nothing of."""
     log, model, found = problem.log, simulation.model, simulation.extrapolation
-    limits, bound = _limits(log, simulated), found.bound(log, simulated.rewards, replay(model).error)
+    limits, bound = (
+        _limits(log, simulated),
+        found.bound(log, simulated.rewards, replay(model).error),
+    )
     if model.is_ensemble:  # Its members' spread already shows a part of this.
         bound = bound.times(ENSEMBLE_ERROR)._replace(mass=bound.mass)
     # Rewards far beyond the log's may be a runaway model's, so neither side is then bounded by it.

@@ -41,7 +41,11 @@ from gym_ope.threads import thrifty_threads
 def solve_stream(evaluator: Evaluator[Result], stream: Stream, sample: Problem) -> Result:
     """The diagnostic `episodes_used` says what was read."""
     with seeded_globals(sample.log.seed), thrifty_threads():
-        if (type(evaluator) is Auto or evaluator == FQE()) and is_tabular(sample) and stream.adds_up:
+        if (
+            (type(evaluator) is Auto or evaluator == FQE())
+            and is_tabular(sample)
+            and stream.adds_up
+        ):
             _give_whole_log(stream, sample)
         estimate = finished(evaluator, sample, evaluator.estimate(sample))
         if isinstance(evaluator, WeightedEvaluator) and _is_a_sum(evaluator):

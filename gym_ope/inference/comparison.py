@@ -203,6 +203,10 @@ class Comparison(Mapping[Any, Estimate]):
         """The rows of the printed table, as text under `HEADINGS`."""
         return [self._cells(name) for name in self._estimates]
 
+    def gain_cells(self) -> list[tuple[str, ...]]:
+        """The same under its headings, for a metric, of which more need not be better."""
+        return [(*row[:4], row[5]) for row in (self.HEADINGS, *self.cells())]
+
     def reasons(self, *, every: bool = True) -> dict[str, str]:
         """Each reason for doubt once, or only the worst ones, with the names that it concerns."""
         names: dict[str, list[str]] = {}
@@ -211,21 +215,24 @@ class Comparison(Mapping[Any, Estimate]):
                 names.setdefault(reason, []).append(str(name))
         return {reason: ", ".join(sharing) for reason, sharing in names.items()}
 
-    def report(self, path: str | PathLike[str], notes: Mapping[str, Any] | None = None) -> Path:
+    def report(
+        self, path: str | PathLike[str], notes: Mapping[str, Any] | None = None, *, by: Any = None
+    ) -> Path:
         """Write one self-contained web page: the answer, its evidence and how to repeat it.
 
-        `notes` are further rows for the page's table of settings. The plots ask the policies for
+        `notes` are further rows for the page's table of settings, and `by` adds the gains
+        in those segments. The plots ask the policies for
         their actions again, so write the report before training a model further.
         """
         from gym_ope.reporting.page import write_report
 
-        return write_report(self, path, notes or {})
+        return write_report(self, path, notes or {}, by)
 
     def __repr__(self) -> str:
         table = aligned([self.HEADINGS, *self.cells()])
         doubts = (f"  {names}: {reason}" for reason, names in self.reasons(every=False).items())
         tables = (
-            f"\n{printable(name)}\n{aligned([self.HEADINGS[:4], *(r[:4] for r in each.cells())])}"
+            f"\n{printable(name)}\n{aligned(each.gain_cells())}"
             for name, each in self.metrics.items()
         )
         return "\n".join([table, *map(printable, [self.conclusion, *doubts]), *tables])

@@ -14,7 +14,14 @@ from gym_ope.inference.constants import (
     TOO_FEW_EPISODES,
     TOO_MUCH_MASS,
 )
-from gym_ope.inference.evidence import OUTSIDE, UNTRIED, Concern, Evidence, cluster_shares, deviations
+from gym_ope.inference.evidence import (
+    OUTSIDE,
+    UNTRIED,
+    Concern,
+    Evidence,
+    cluster_shares,
+    deviations,
+)
 from gym_ope.inference.uncertainty import Pair, Uncertainty, span
 
 _Z = float(ndtri(0.975))

@@ -86,7 +86,8 @@ class Sensitivity:
         lines = [
             "{:.4g} to {:.4g}".format(*self.bounds) + f", 95% interval [{low:.4g}, {high:.4g}]",
             f"  if each step's odds are off by at most {self.odds_ratio:g} times",
-            *[f"  and its odds of dropout by {self._dropout:g} times"] * bool(self.staying.min(initial=1) < 1),
+            *[f"  and its odds of dropout by {self._dropout:g} times"]
+            * bool(self.staying.min(initial=1) < 1),
             f"  with no confounding: {plain}",
             f"  policy: {self.estimate.policy}",
             f"  {self.verdict}: {self.reason}",

@@ -111,7 +111,9 @@ class ReturnDistribution:
         """The distributions with the lowest and the highest returns that the log allows."""
         points, places = np.unique(self.returns, return_inverse=True)
         # Neighbouring points of a CDF err together: n of them act like about log(n)^2 tests.
-        count = np.count_nonzero(self.weights[0]) / self.dilution if self.dilution > 1 else len(places)
+        count = (
+            np.count_nonzero(self.weights[0]) / self.dilution if self.dilution > 1 else len(places)
+        )
         n_tests = min(len(points) + 1, round(2 + 1.2 * log(count + 1) ** 2))
         upper = (1 + simultaneous_level(level, n_tests)) / 2
         edges = []

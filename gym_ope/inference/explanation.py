@@ -73,9 +73,7 @@ def divided(gain: Evidence, scores: Array, changes: Array) -> list[Difference]:
         gain = replace(gain, influence=np.zeros(count))
     parts, level = [], simultaneous_level(0.95, len(means))
     for mean, own, share in zip(means, errors, np.mean(sizes, axis=0), strict=True):
-        part = gain.times(share).plus(
-            mean - share * means.sum(), own - share * errors.sum(axis=0)
-        )
+        part = gain.times(share).plus(mean - share * means.sum(), own - share * errors.sum(axis=0))
         doubts = {"left": np.array([share * left]), "values": np.array([SHARED_ERROR / 4 * mean])}
         part = replace(part, limits=gain.limits)
         doubtful = part.adding(doubts=doubts if len(means) > 1 else {})

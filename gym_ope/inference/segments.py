@@ -9,7 +9,6 @@ import numpy as np
 from scipy.special import stdtrit
 
 from gym_ope.batches import Array
-from gym_ope.errors import printable
 from gym_ope.inference.comparison import BEHAVIOUR, Comparison, aligned
 from gym_ope.inference.conclusion import effective_clusters, width_of
 from gym_ope.inference.constants import ENOUGH_EPISODES, SURPRISING
@@ -134,13 +133,18 @@ class _Segmented(Mapping[Any, Result], Generic[Result]):
         raise NotImplementedError
 
     def __repr__(self) -> str:
-        records, rows = self.records(), []
+        return aligned(self.cells())
+
+    def cells(self) -> list[list[str]]:
+        """The printed table, under its headings."""
+        records = self.records()
+        rows = []
         for record in records:
             *names, value, low, high, verdict = record.values()
             numbers = readable(value, low, high)
             rows.append([*map(str, names), numbers[0], "[{}, {}]".format(*numbers[1:]), verdict])
         headings = [*list(records[0])[:-3], "simultaneous 95% interval", "verdict"]
-        return aligned([list(map(printable, headings)), *rows])
+        return [headings, *rows]
 
     def _part(self, whole: Result, members: Array, label: Hashable) -> Result:
         raise NotImplementedError
@@ -212,7 +216,9 @@ class ComparedSegments(_Segmented[Comparison]):
         parts = {name: _estimate_of_segment(each, members, label) for name, each in everyone}
         behaviour = parts.pop(BEHAVIOUR)
         part = Comparison(parts, behaviour)
-        part.metrics = {name: self._part(each, members, label) for name, each in whole.metrics.items()}
+        part.metrics = {
+            name: self._part(each, members, label) for name, each in whole.metrics.items()
+        }
         return part
 
 

@@ -58,8 +58,12 @@ class Regions:
         if min(map(len, sides)) < 2:
             return [(rows, ranges)]
         leaves = [
-            *self._leaves(tree.children_left[node], rows[is_low], ranges | {feature: (low, threshold)}),
-            *self._leaves(tree.children_right[node], rows[~is_low], ranges | {feature: (threshold, high)}),
+            *self._leaves(
+                tree.children_left[node], rows[is_low], ranges | {feature: (low, threshold)}
+            ),
+            *self._leaves(
+                tree.children_right[node], rows[~is_low], ranges | {feature: (threshold, high)}
+            ),
         ]
         noise = np.sqrt(sum(side.var() / len(side) for side in sides))
         is_confirmed = abs(sides[0].mean() - sides[1].mean()) > _CONFIRMED * noise
@@ -86,4 +90,6 @@ def _features(columns: Mapping[str, Array]) -> Iterator[tuple[str, str | None, A
         else:
             texts = values.astype(str)
             labels = common_levels(texts)
-            yield from ((name, x, 1.0 * (texts == x)) for x in labels[-1 if len(labels) == 2 else 0 :])
+            yield from (
+                (name, x, 1.0 * (texts == x)) for x in labels[-1 if len(labels) == 2 else 0 :]
+            )

@@ -10,10 +10,10 @@ import numpy as np
 from gymnasium import spaces
 from scipy.special import log_softmax, logsumexp
 
-from gym_ope.learners.encoder import MOST_LEVELS
-from gym_ope.learners.scikit import seeded_clone
 from gym_ope.batches import Array, chunks, concatenate, some_rows, take
 from gym_ope.learners.designs import sparse_design
+from gym_ope.learners.encoder import MOST_LEVELS
+from gym_ope.learners.scikit import seeded_clone
 from gym_ope.nuisance.features import RadialBasis
 from gym_ope.nuisance.states import count_actions, number_actions, number_rows
 from gym_ope.policies import ClippedGaussian, Context
@@ -40,7 +40,7 @@ class Fit(NamedTuple):
     held_out: Array
     predict: Predict
 
-    def then(self, function: Callable[[Array], Array]) -> "Fit":
+    def then(self, function: Callable[[Array], Array]) -> Fit:
         predict = self.predict
         return Fit(function(self.held_out), lambda context: function(predict(context)))
 
@@ -184,7 +184,7 @@ def _logits(classifier: Any, floor: Array, queries: Array) -> Array:
         chances[:, classifier.classes_] += classifier.predict_proba(queries)
     else:
         chances[np.arange(len(queries)), classifier.predict(queries)] += 1
-    return np.log(chances)
+    return np.asarray(np.log(chances))
 
 
 def _networks(log: Log, inputs: Array, labels: Array) -> Fit:
@@ -193,7 +193,10 @@ def _networks(log: Log, inputs: Array, labels: Array) -> Fit:
 
     folds, n_classes = log.folds().scorer[log.data.episodes], int(labels.max()) + 1
     pools = [np.flatnonzero((folds != fold) | (not folds.any())) for fold in range(folds.max() + 1)]
-    design, flags = sparse_design(len(labels), log.training), labels[:, None] == np.arange(n_classes)
+    design, flags = (
+        sparse_design(len(labels), log.training),
+        labels[:, None] == np.arange(n_classes),
+    )
     ranks, read = log.encoder.ranks, _reader(log)
     floor = flags.mean(axis=0) * min(3 / np.sqrt(len(labels)), 0.01)
 
@@ -213,7 +216,9 @@ def _counts(log: Log, labels: Array, earlier: list[Array], *, by_step: bool) -> 
     """Counts from the other folds, shrunk to the overall shares by the likeliest amount."""
     assert log.states is not None
     data, n_classes = log.data, int(labels.max()) + 1
-    examples, groups = number_rows((log.states.codes[: len(labels)], *earlier, by_step * data.steps))
+    examples, groups = number_rows(
+        (log.states.codes[: len(labels)], *earlier, by_step * data.steps)
+    )
 
     def tally(keys: Array) -> Array:
         cells = np.bincount(keys * n_classes + labels, minlength=(keys.max() + 1) * n_classes)
@@ -266,7 +271,9 @@ def mean_actions(log: Log) -> Fit:
     def inputs(rows: Array) -> Array:
         return read(_logged(log).take(rows))
 
-    basis = RadialBasis(inputs(some_rows(data.n_steps, 5000, rng)), min(data.n_steps // 30, 100), rng)
+    basis = RadialBasis(
+        inputs(some_rows(data.n_steps, 5000, rng)), min(data.n_steps // 30, 100), rng
+    )
 
     def fit(training: Array) -> Callable[[Array], Array]:
         training = training if len(training) > 1 else np.r_[training, training]

@@ -154,7 +154,9 @@ class BehaviourPolicy(Policy):
         if isinstance(space, spaces.Box):
             names = [column.name for column in layout_of(data).actions]
             spread = np.maximum(data.actions.reshape(data.n_steps, -1).std(axis=0), 1e-6)
-            return pd.DataFrame({"unexplained": self.deviation / spread}, pd.Index(names, name="action"))
+            return pd.DataFrame(
+                {"unexplained": self.deviation / spread}, pd.Index(names, name="action")
+            )
         chances, taken = self._logged()
         low, median, high = np.quantile(chances, [0.05, 0.5, 0.95], axis=0)
         columns = {"taken": taken.mean(axis=0), "5%": low, "median": median, "95%": high}
@@ -228,7 +230,10 @@ class _Modified(Policy):
         self._translator = Translator(data, rule, layout_of(data))
         self.action_space, self.observation_space = usual.action_space, usual.observation_space
         self.uses_step = usual.uses_step or self._translator.uses_step
-        self.uses_mask, self.samples_only = usual.uses_mask, isinstance(self.action_space, spaces.Box)
+        self.uses_mask, self.samples_only = (
+            usual.uses_mask,
+            isinstance(self.action_space, spaces.Box),
+        )
         self.description = f"fitted behaviour, modified by {self._translator.__name__}"
 
     def decide(self, context: Context) -> Decision:
@@ -254,7 +259,9 @@ class _Modified(Policy):
     def _changed(self, rows: pd.DataFrame, steps: Array, natural: Array) -> Array:
         translator = self._translator
         usual = unpack(natural, translator.layout.actions, self.action_space)
-        answer = self._rule(rows.assign(**usual), **({"step": steps} if translator.uses_step else {}))
+        answer = self._rule(
+            rows.assign(**usual), **({"step": steps} if translator.uses_step else {})
+        )
         if isinstance(answer, Mapping) or hasattr(answer, "columns"):
             if not usual.keys() & set(answer):
                 raise PolicyError(

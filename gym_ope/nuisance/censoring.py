@@ -107,7 +107,9 @@ def _held_out_scores(log: Log, rows: Array, lost: Array, is_last: bool) -> dict[
         columns += [each @ log.encoder.ranks for each in columns]
         paid = 0.0 if is_last else (data.rewards[own] - data.rewards.mean()) / scale
         clock = data.steps[own] / data.lengths.max()
-        return np.column_stack([*columns, log.action_basis(data.actions[own]), paid + 0 * clock, clock])
+        return np.column_stack(
+            [*columns, log.action_basis(data.actions[own]), paid + 0 * clock, clock]
+        )
 
     kinds = map(np.flatnonzero, (lost, ~lost))
     sample = np.concatenate([own[some_rows(len(own), _MOST_ROWS, rng)] for own in kinds])

@@ -25,7 +25,10 @@ def layout_of(data: Dataset) -> Layout:
     """A table's own names. An env's are its Dict's keys, or else observation_0, ..."""
     if data.layout is not None:
         return data.layout
-    layout, space = Layout.unnamed(data.observation_space, data.action_space), data.observation_space
+    layout, space = (
+        Layout.unnamed(data.observation_space, data.action_space),
+        data.observation_space,
+    )
     if not isinstance(space, spaces.Dict):
         return layout
     alone = {f"{key}_0": key for key, part in space.items() if width(part) == 1}
@@ -58,7 +61,9 @@ def rows_frame(data: Dataset, rows: Array | slice, *, whole: bool) -> "pd.DataFr
         later = named_observations(data, take(data.next_observations, rows))
         columns |= {f"next_{name}": values for name, values in later.items()}
         columns |= {"step": data.steps[rows], "terminated": data.terminated[rows]}
-        columns |= dict.fromkeys(["reward", layout.names.get("reward", "reward")], data.rewards[rows])
+        columns |= dict.fromkeys(
+            ["reward", layout.names.get("reward", "reward")], data.rewards[rows]
+        )
         columns |= unpack(data.actions[rows], layout.actions, data.action_space)
     return pd.DataFrame(columns | named_observations(data, take(data.observations, rows)))
 
@@ -94,8 +99,9 @@ def with_reward(data: Dataset, reward: str | Callable[..., Any]) -> Dataset:
     known = ~np.isnan(values)
     if not is_info and data.rewards_known is not None:  # It may be made of the unknown outcome.
         known &= data.rewards_known
-    rewards, known = np.where(known, values, 0.0), None if known.all() else known
-    return replace(data, rewards=rewards, reward_range=None, rewards_known=known)
+    return replace(
+        data, rewards=np.where(known, values, 0.0), reward_range=None, rewards_known=known
+    )
 
 
 def segment_members(data: Dataset, segment: Any) -> dict[Any, Array]:
@@ -172,6 +178,6 @@ def _picked(data: Dataset, rows: Array | slice, choice: Any, keyword: str, whole
 def _no_column(name: Any, keyword: str, known: list[str]) -> LogError:
     listed = dict.fromkeys([*get_close_matches(str(name), known), *known])
     return LogError(
-        f"The log has no column {name!r:.100} to use as {keyword}. Choose from {list(listed)[:30]}, "
-        "or keep others with `infos=` in a table and `info_keys=` in a recording."
+        f"The log has no column {name!r:.100} to use as {keyword}. Choose from "
+        f"{list(listed)[:30]}, or keep others with `infos=` or a recorder's `info_keys=`."
     )

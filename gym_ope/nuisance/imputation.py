@@ -24,7 +24,9 @@ def lost_rows(data: Dataset) -> Array:
         return np.zeros(0, np.int64)
     last = data.offsets[1:] - 1
     rows = last[~data.terminated[last]]
-    pairs = zip(*(leaves(take(x, rows)) for x in (data.observations, data.next_observations)), strict=True)
+    pairs = zip(
+        *(leaves(take(x, rows)) for x in (data.observations, data.next_observations)), strict=True
+    )
     same = [(now == after).all(axis=tuple(range(1, now.ndim))) for now, after in pairs]
     return np.asarray(rows[np.all(same, axis=0)])
 
@@ -44,7 +46,9 @@ def _with_successors(data: Dataset, lost: Array, rng: np.random.Generator) -> Da
         return data
     some = donors[some_rows(len(donors), _MOST_DONORS, rng)]
     encoder = Encoder(take(data.observations, some), data.observation_space)
-    before, after = (encoder.encode(take(x, some)) for x in (data.observations, data.next_observations))
+    before, after = (
+        encoder.encode(take(x, some)) for x in (data.observations, data.next_observations)
+    )
     fitted, guesses = _regression(data, some, after - before, lost)
     noise = (after - before - fitted)[rng.integers(len(some), size=len(lost))] * encoder.numeric
     drawn = encoder.decode(encoder.encode(take(data.observations, lost)) + guesses + noise, rng)
@@ -58,14 +62,14 @@ def _with_successors(data: Dataset, lost: Array, rng: np.random.Generator) -> Da
     if is_finite_space(data.action_space):
         pairs = number_rows((data.observations, data.actions)).codes
         donors = donors[np.argsort(pairs[donors], kind="stable")]
-        first, end = (np.searchsorted(pairs[donors], pairs[lost], x) for x in ("left", "right"))  # type: ignore[call-overload]
+        first, end = (np.searchsorted(pairs[donors], pairs[lost], x) for x in ("left", "right"))
         twins = donors[rng.integers(first[end > first], end[end > first])]
         later = map_leaves(lambda old: filled(old, lost[end > first], old[twins]), later)
     return replace(data, next_observations=later)
 
 
 def _with_outcomes(data: Dataset, known: Array, rng: np.random.Generator) -> Dataset:
-    """Predictive mean matching: the outcome of an episode for which a regression expects the same."""
+    """Predictive mean matching: the outcome of an episode with the same expected one."""
     donors, unknown = data.offsets[1:][data.finished] - 1, np.flatnonzero(~known)
     if len(donors) < 2:
         raise LogError(f"Only {len(donors)} episodes have an outcome. Check the outcome's column.")

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
-from gym_ope.inference import Check
 from gym_ope.batches import Array
 from gym_ope.data import Dataset
 from gym_ope.data.layout import unpack
+from gym_ope.inference import Check
 from gym_ope.nuisance.columns import layout_of
 
 
@@ -50,7 +50,14 @@ def described_actions(data: Dataset, table: Any) -> Array:
             f"action_features {fault}. Give one row for each of the {len(wanted):,} actions: an "
             "array in their order, or a DataFrame indexed by their labels."
         )
-    columns = pd.get_dummies(frame.loc[wanted].infer_objects()).to_numpy(float)
+    frame = frame.loc[wanted].infer_objects()
+    for name, column in frame.select_dtypes(exclude=["number", "bool", "category"]).items():
+        if column.isna().any() or column.astype(str).str.fullmatch(r"[-+\d.,eE ]+").mean() > 0.5:
+            raise ValueError(
+                f"Column {name!r} of action_features has blanks, or numbers that are held as text. "
+                "Write plain numbers with a decimal point, or make it a pandas category."
+            )
+    columns = pd.get_dummies(frame).to_numpy(float)
     if not np.isfinite(columns).all() or not (varies := np.ptp(columns, axis=0) > 0).any():
         raise ValueError(
             "action_features has a missing or infinite number, or no column that varies. Give "

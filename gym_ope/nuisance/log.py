@@ -9,20 +9,20 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from gym_ope.inference.constants import ENOUGH_EPISODES, TOO_FEW_EPISODES
-from gym_ope.nuisance.censoring import fit_censoring, presence
-from gym_ope.nuisance.columns import cluster_codes, is_cluster_observed
-from gym_ope.nuisance.imputation import completed
-from gym_ope.nuisance.knowledge import Knowledge
 from gym_ope.batches import Array, Batch, concatenate, take
 from gym_ope.data import Dataset
 from gym_ope.errors import LogError
+from gym_ope.inference.constants import ENOUGH_EPISODES, TOO_FEW_EPISODES
 from gym_ope.inference.returns import ReturnRange, return_range
 from gym_ope.learners.cross_fitting import FOLDS, Split, random_folds
 from gym_ope.learners.designs import Training
 from gym_ope.nuisance import support
 from gym_ope.nuisance.behaviour import fit_behaviour, mean_actions
+from gym_ope.nuisance.censoring import fit_censoring, presence
+from gym_ope.nuisance.columns import cluster_codes, is_cluster_observed
 from gym_ope.nuisance.features import ActionBasis, encode_observations
+from gym_ope.nuisance.imputation import completed
+from gym_ope.nuisance.knowledge import Knowledge
 from gym_ope.nuisance.outcomes import OutcomeModel
 from gym_ope.nuisance.shaping import default_features
 from gym_ope.nuisance.states import number_states

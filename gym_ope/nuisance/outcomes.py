@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from scipy.optimize import nnls
 
-from gym_ope.learners.scikit import seeded_clone
 from gym_ope.batches import Array, chunks, some_rows, take
 from gym_ope.inference.kernel import Control
 from gym_ope.learners.cross_fitting import FOLDS
+from gym_ope.learners.scikit import seeded_clone
 from gym_ope.nuisance.features import DRAWS, RadialBasis
 
 if TYPE_CHECKING:
@@ -72,7 +72,9 @@ class OutcomeModel:
     def action_values(self, rows: Array, actions: Array) -> Array:
         everyone, wanted = self._log.data.actions.copy(), np.zeros((len(self._log.data), 1), bool)
         everyone[rows], wanted[rows] = actions, True
-        return np.asarray(self._mean + self._predict(self._fits, everyone[:, None], wanted)[rows, 0])
+        return np.asarray(
+            self._mean + self._predict(self._fits, everyone[:, None], wanted)[rows, 0]
+        )
 
     def _families(self) -> dict[str, tuple[Design, Any]]:
         from sklearn.ensemble import HistGradientBoostingRegressor

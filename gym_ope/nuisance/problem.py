@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from gym_ope.nuisance.behaviour_policy import BehaviourPolicy, Probe, probing
 from gym_ope.batches import Array, concatenate, take
 from gym_ope.data import Dataset
 from gym_ope.learners.cross_fitting import FOLDS
 from gym_ope.nuisance import support
+from gym_ope.nuisance.behaviour_policy import BehaviourPolicy, Probe, probing
 from gym_ope.nuisance.fitted_q import state_inputs
 from gym_ope.nuisance.fitting import fit_values, full_values
 from gym_ope.nuisance.log import Fits, Log

@@ -8,8 +8,17 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
+from gym_ope.batches import (
+    Array,
+    Batch,
+    Space,
+    chunks,
+    distinct_rows,
+    is_finite_space,
+    leaves,
+    take,
+)
 from gym_ope.policies import Distribution
-from gym_ope.batches import Array, Batch, Space, chunks, distinct_rows, is_finite_space, leaves, take
 from gym_ope.policies.distributions.discrete import MANY_ACTIONS, choices
 
 if TYPE_CHECKING:

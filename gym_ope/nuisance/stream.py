@@ -11,7 +11,6 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from joblib import Parallel, delayed
 
-from gym_ope.nuisance.columns import with_reward
 from gym_ope.batches import Array
 from gym_ope.data import Dataset, load
 from gym_ope.data.dataset import PathName
@@ -19,6 +18,7 @@ from gym_ope.data.pieces import Piece, plan_pieces
 from gym_ope.errors import LogError
 from gym_ope.inference.returns import ReturnRange, extremes, return_range
 from gym_ope.inference.weights import count_lengths, log_censoring
+from gym_ope.nuisance.columns import with_reward
 from gym_ope.nuisance.log import Log, kept_log
 from gym_ope.nuisance.support import never_logged
 from gym_ope.progress import track
@@ -100,14 +100,20 @@ def open_log(
 ) -> Log | Stream:
     """A path is streamed if it makes several pieces, unless the log is needed `whole`."""
     if not isinstance(data, str | PathLike):
-        log = kept_log(data, gamma, seed, n_jobs)
-        return log if reward is None else log.rescored(with_reward(log.given, reward))
+        return scored_log(data, gamma, seed, reward, n_jobs)
     if not Path(data).exists():
         raise LogError(f"Expected a Dataset or a log's path, but {data} does not exist. Check it.")
     pieces = plan_pieces(data)
     if len(pieces) > 1 and reward is None and not whole:
         return Stream(pieces, gamma, seed, n_jobs)
     return open_log(load(data), gamma, seed, n_jobs, reward)
+
+
+def scored_log(
+    data: Dataset, gamma: float, seed: int | None, reward: Any, n_jobs: int | None = 1
+) -> Log:
+    log = kept_log(data, gamma, seed, n_jobs)
+    return log if reward is None else log.rescored(with_reward(log.given, reward))
 
 
 class _Survey(NamedTuple):

@@ -47,7 +47,8 @@ class Blend(Policy):
     """
 
     def __init__(self, policies: Mapping[Any, Policy], shares: Array, switch: float = 1.0) -> None:
-        self._policies, self._shares, self._switch = list(policies.values()), shares, switch
+        self._policies, self._shares, self.switch = list(policies.values()), shares, switch
+        self.shares = dict(zip(policies, shares.tolist(), strict=True))
         first = self._policies[0]
         self.action_space, self.observation_space = first.action_space, first.observation_space
         self.uses_step, self.uses_mask, self.uses_memory = (
@@ -55,16 +56,18 @@ class Blend(Policy):
             for name in ("uses_step", "uses_mask", "uses_memory")
         )
         self.uses_memory |= switch < 1
-        parts = ", ".join(f"{share:.0%} {name}" for name, share in zip(policies, shares, strict=True))
+        parts = ", ".join(f"{share:.0%} {name}" for name, share in self.shares.items())
         pace = "at each step" if switch == 1 else f"for about {1 / switch:.0f} steps at a time"
         self.description = f"{parts}, drawn {pace}"
 
     def decide(self, context: Context) -> Decision:
         shares = np.tile(self._shares, (len(context), 1))
-        if self._switch == 1:
+        if self.switch == 1:
             memories = context.memory or [None] * len(self._policies)
             pairs = zip(self._policies, memories, strict=True)
-            parts, memory = zip(*(decide(p, replace(context, memory=m)) for p, m in pairs), strict=True)
+            parts, memory = zip(
+                *(decide(p, replace(context, memory=m)) for p, m in pairs), strict=True
+            )
             return Decision(_weighted(parts, shares), memory if self.uses_memory else None)
         if context.memory is not None and len(rows := np.flatnonzero(context.steps)):
             past = context.take(rows)
@@ -72,7 +75,7 @@ class Blend(Policy):
             parts = self._parts(Context(observations, past.steps - 1, masks))
             logs = np.column_stack([part.log_prob(past.previous_actions) for part in parts])  # type: ignore[arg-type]
             posterior = softmax(np.log(earlier) + logs.clip(min=-700), axis=1)
-            shares[rows] += (1 - self._switch) * (posterior - shares[rows])
+            shares[rows] += (1 - self.switch) * (posterior - shares[rows])
         memory = shares, context.observations, context.masks
         return Decision(_weighted(self._parts(context), shares), memory)
 

@@ -8,8 +8,10 @@ import numpy as np
 from gym_ope.batches import concatenate, is_finite_space
 from gym_ope.data import Dataset
 from gym_ope.dynamics import fit_dynamics
+from gym_ope.dynamics.gaps import with_estimates
+from gym_ope.dynamics.history import as_logged
 from gym_ope.dynamics.simulation import roll_out
-from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.log import kept_log
 from gym_ope.nuisance.problem import Problem
 from gym_ope.nuisance.states import number_rows
 from gym_ope.policies.randomness import seeded_globals
@@ -46,16 +48,23 @@ def plot_coverage(
     >>> plot_coverage(data, safe).get_xlabel()
     'logged steps with that state and action'
     """
-    return draw_coverage(Problem(Log(data, gamma, seed), policy), style.axes(ax), columns)
+    return draw_coverage(Problem(kept_log(data, gamma, seed), policy), style.axes(ax), columns)
 
 
 def draw_coverage(
-    problem: Problem, ax: "Axes", columns: Sequence[str | int] | None = None
+    problem: Problem,
+    ax: "Axes",
+    columns: Sequence[str | int] | None = None,
+    target: Dataset | None = None,
 ) -> "Axes":
     data = problem.data
-    count = int(np.clip(_MOST_STEPS / data.lengths.mean(), 20, _ROLLOUTS))
-    with seeded_globals(problem.log.seed):
-        target = roll_out(problem, fit_dynamics(problem.log, "auto"), count).trajectories
+    if target is None:
+        count = int(np.clip(_MOST_STEPS / data.lengths.mean(), 20, _ROLLOUTS))
+        with seeded_globals(problem.log.seed):
+            posed = with_estimates(problem)
+            # With one step, the states are the logged starts whatever the model.
+            model = fit_dynamics(posed.log, "linear" if posed.log.is_one_step else "auto")
+            target = as_logged(roll_out(posed, model, count).trajectories, posed.log, data)
     recurs = is_finite_space(data.action_space) and problem.log.states is not None
     if recurs and columns is None:
         return _draw_pairs(data, target, ax)

@@ -7,23 +7,21 @@ from io import BytesIO
 from typing import Any, NamedTuple
 
 import matplotlib.style
-import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from gym_ope.errors import PolicyError
-from gym_ope.evaluators import return_distribution
-from gym_ope.inference import Evidence
-from gym_ope.inference.comparison import Comparison, Run
-from gym_ope.inference.evidence import LOGGED
+from gym_ope.evaluators.comparison import Run
+from gym_ope.evaluators.distribution import distribution_of
+from gym_ope.inference.comparison import Comparison
+from gym_ope.inference.explanation import Explanation
+from gym_ope.nuisance.behaviour_policy import BehaviourPolicy
 from gym_ope.nuisance.problem import Problem
-from gym_ope.policies.randomness import seeded_globals
 from gym_ope.reporting import style
 from gym_ope.reporting.coverage import draw_coverage
-from gym_ope.reporting.intervals import plot_estimates, size_for
+from gym_ope.reporting.intervals import plot_estimates, plot_explanation, size_for
 from gym_ope.reporting.names import label
 from gym_ope.reporting.returns import plot_returns
-from gym_ope.reporting.weights import draw_sizes, draw_tails
+from gym_ope.reporting.weights import draw_sizes, draw_tails, plot_balance, plot_calibration
 
 LEADERS = 4
 # The browser sets the text, in any script. The salt makes equal figures equal bytes.
@@ -50,62 +48,72 @@ def leader_of(comparison: Comparison) -> Any:
     return comparison.ranking[0] if comparison.best is None else comparison.best
 
 
-def evidence_pictures(comparison: Comparison, run: Run) -> list[Picture]:
-    """How the log bears on the leading policies, which are asked for their actions again."""
-    leader = leader_of(comparison)
-    names = list(dict.fromkeys([leader, *comparison.ranking]))[:LEADERS]
-    problems = {name: Problem(run.log, run.policies[name]) for name in names}
-    with seeded_globals(run.log.seed):
-        for name, problem in problems.items():
-            _ = problem.target  # Only a policy that has been asked knows if it only samples.
-            if run.streamed is None:
-                _check_unchanged(name, problem, comparison[name].evidence)
-        weighable = {name: p for name, p in problems.items() if not p.policy.samples_only}
-        coverage = Picture(
-            f"Where {label(leader, 60)} goes",
-            "Its episodes are simulated in a model fitted to the log. The estimate rests on "
-            "little wherever the policy goes often and the log has few steps.",
-            _image(lambda ax: draw_coverage(problems[leader], ax)),
-        )
-        return [coverage, *(_weight_pictures(run, weighable) if weighable else ())]
-
-
-def _check_unchanged(name: Any, problem: Problem, before: Evidence | None) -> None:
-    if before is None or problem.policy.samples_only:
-        return
-    if not np.array_equal(before.choices[LOGGED], problem.choices.prints):
-        raise PolicyError(
-            f"{name} has changed since it was compared, so its plots would not match its "
-            "estimate. Compare again, and write the report before training further."
-        )
-
-
-def _weight_pictures(run: Run, problems: dict[Any, Problem]) -> Iterator[Picture]:
-    weights = {name: problem.weights for name, problem in problems.items()}
+def evidence_pictures(
+    comparison: Comparison, run: Run, problems: dict[Any, Problem]
+) -> Iterator[Picture]:
+    """How the log bears on the leading policies. The first of their `problems` is the leader's."""
+    leader, problem = next(iter(problems.items()))
+    kept = run.kept.get(leader)
     yield Picture(
-        "Effective sample size",
-        "About how many of a policy's own episodes the log is worth to importance weights, step "
-        "by step. An estimate from a model can be sound where this is low.",
-        _image(lambda ax: draw_sizes(weights, ax)),
+        f"Where {label(leader, 60)} goes",
+        "Its episodes are simulated in a model fitted to the log. The estimate rests on "
+        "little wherever the policy goes often and the log has few steps.",
+        _image(lambda ax: draw_coverage(problem, ax, target=kept and kept.episodes)),
     )
-    if not run.data.finished.any():
+    weights = {name: own.weights for name, own in problems.items() if not own.policy.samples_only}
+    if weights:
+        yield Picture(
+            "Effective sample size",
+            "About how many of a policy's own episodes the log is worth to importance weights, "
+            "step by step. An estimate from a model can be sound where this is low.",
+            _image(lambda ax: draw_sizes(weights, ax)),
+        )
+    if not run.data.finished.any() or run.log.span is not None:
         return
-    yield Picture(
-        "The weight tail",
-        "A curve that starts high means that a few episodes carry most of the weight.",
-        _image(lambda ax: draw_tails(weights, ax)),
-    )
+    if weights:
+        yield Picture(
+            "The weight tail",
+            "A curve that starts high means that a few episodes carry most of the weight.",
+            _image(lambda ax: draw_tails(weights, ax)),
+        )
     distributions = {
-        name: return_distribution(run.data, problem.policy, gamma=run.gamma, seed=run.seed)
-        for name, problem in problems.items()
+        name: distribution_of(own, (comparison[name], run.kept[name]) if name in run.kept else None)
+        for name, own in problems.items()
+        if name in weights or name in run.kept
     }
     if supported := {n: each for n, each in distributions.items() if each.verdict != "unsupported"}:
         yield Picture(
             "Returns",
-            "Further right is better. The curves rest on importance weights alone, so a policy "
-            "whose weights support no estimate is left out.",
+            "Further right is better. Where importance weights say little, a curve is simulated "
+            "in the model. A policy whose curve the log does not support is left out.",
             _image(lambda ax: plot_returns(supported, ax=ax)),
         )
+
+
+def gain_picture(explanation: Explanation) -> Picture:
+    size = size_for(len(explanation.steps))
+    return Picture(
+        "The gain by step",
+        "The parts add up to the gain, and their 95% intervals hold all at once.",
+        _image(lambda ax: plot_explanation(explanation, "steps", ax=ax), size),
+    )
+
+
+def behaviour_pictures(usual: BehaviourPolicy) -> list[Picture]:
+    return [
+        Picture(
+            "Calibration",
+            "Held-out probabilities against how often those actions were taken. A sound model of "
+            "the behaviour follows the line.",
+            _image(lambda ax: plot_calibration(usual, ax=ax)),
+        ),
+        Picture(
+            "Covariate balance",
+            "How far the columns differ between actions, before and after weighting. Below 0.1 "
+            "is usually taken as balanced.",
+            _image(lambda ax: plot_balance(usual, ax=ax)),
+        ),
+    ]
 
 
 def _image(draw: Callable[[Axes], Axes], size: tuple[float, float] = style.SIZE) -> str:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from gym_ope.inference import Estimate
 from gym_ope.inference.comparison import Comparison
+from gym_ope.inference.explanation import Explanation
 from gym_ope.reporting import style
 from gym_ope.reporting.names import labels
 
@@ -61,6 +62,32 @@ def plot_estimates(
     ax.locator_params(axis="x", nbins=5)
     ax.margins(x=_MARGIN)
     style.legend(ax, entries, columns=3)
+    return ax
+
+
+def plot_explanation(
+    explanation: Explanation, by: str = "regions", *, ax: "Axes | None" = None
+) -> "Axes":
+    """The parts of a gain, `by` "regions", "steps" or "actions", with their intervals.
+
+    >>> import gym_ope
+    >>> uniform, safe = (gym_ope.reference_policy("SparseGrid-v0", x) for x in ("uniform", "safe"))
+    >>> data = gym_ope.collect("SparseGrid-v0", uniform, 200, seed=0)
+    >>> explanation = gym_ope.compare(data, {"safe": safe}).explain("safe")
+    >>> plot_explanation(explanation, "actions").get_ylabel()
+    'action'
+    """
+    if by not in ("regions", "steps", "actions"):
+        raise ValueError(f'by={by!r} is no table of a gain. Give "regions", "steps" or "actions".')
+    table = getattr(explanation, by)
+    ax, places = style.axes(ax, size_for(len(table))), range(len(table))
+    reach = 4 * table["gain"].abs().max()
+    ax.barh(places, table["gain"], color=style.SKY)
+    ax.hlines(places, table["low"].clip(lower=-reach), table["high"].clip(upper=reach), style.GREY)
+    ax.axvline(0, color=style.PALE, linewidth=1, zorder=0)
+    ax.set_yticks(places, labels(table.index, 40), **style.LITERAL)
+    ax.set(ylim=(len(table) - 0.5, -0.5), xlabel="part of the gain", ylabel=table.index.name)
+    ax.locator_params(axis="x", nbins=5)
     return ax
 
 

@@ -19,7 +19,7 @@ from gym_ope.errors import printable
 from gym_ope.reporting.names import label
 
 if TYPE_CHECKING:
-    from gym_ope.inference.comparison import Run
+    from gym_ope.evaluators.comparison import Run
 
 _ALWAYS = ("gym-ope", "gymnasium", "numpy", "scipy", "numba", "scikit-learn")
 _IF_LOADED = ("pandas", "torch", "stable_baselines3", "sb3_contrib")
@@ -74,6 +74,7 @@ def run_facts(run: "Run") -> dict[str, Any]:
     settings = {
         "evaluator": repr(run.evaluator),
         "gamma": run.gamma,
+        **({"average": True} if run.is_average else {}),
         "seed": "None, so the run cannot be repeated exactly" if run.seed is None else run.seed,
     }
     if run.streamed is None:

@@ -1,4 +1,4 @@
-"""What the importance weights of a log look like."""
+"""What the importance weights of a log look like, and the fitted propensities behind them."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -9,11 +9,12 @@ from gym_ope.data import Dataset
 from gym_ope.evaluators.comparison import blaming
 from gym_ope.inference.constants import ENOUGH_EPISODES
 from gym_ope.inference.weights import Weights
+from gym_ope.nuisance.behaviour_policy import BehaviourPolicy
 from gym_ope.nuisance.log import Log
 from gym_ope.nuisance.problem import Problem
 from gym_ope.nuisance.ratios import step_weights
 from gym_ope.reporting import style
-from gym_ope.reporting.names import label
+from gym_ope.reporting.names import label, labels
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -51,6 +52,32 @@ def plot_weight_tail(
     2
     """
     return draw_tails(_weigh(data, policies, seed), style.axes(ax))
+
+
+def plot_calibration(usual: BehaviourPolicy, *, ax: "Axes | None" = None) -> "Axes":
+    """The `calibration` of a `behaviour_policy`, beside the line that a perfect one follows."""
+    table, ax = usual.calibration(), style.axes(ax)
+    ax.plot([0, 1], [0, 1], color=style.PALE, linewidth=1)
+    ax.plot(table["predicted"], table["observed"], "o-", color=style.BLUE, markersize=4)
+    ax.set(xlabel="predicted probability", ylabel="observed share")
+    return ax
+
+
+def plot_balance(usual: BehaviourPolicy, *, ax: "Axes | None" = None) -> "Axes":
+    """The `balance` of a `behaviour_policy`, for the columns that were least balanced."""
+    table, ax = usual.balance().head(12), style.axes(ax)
+    marks: dict[str, Any] = {
+        "before": {"marker": "x", "color": style.ORANGE},
+        "after": {"marker": "o", "color": style.BLUE},
+    }
+    places = range(len(table))
+    key = {ax.plot(table[k], places, ls="", **own)[0]: f"{k} weighting" for k, own in marks.items()}
+    ax.axvline(0.1, color=style.PALE, linewidth=1, zorder=0)
+    ax.set_yticks(places, labels(table.index), **style.LITERAL)
+    ax.set(xlabel="imbalance, in standard deviations", xlim=(0, None))
+    ax.invert_yaxis()
+    style.legend(ax, key)
+    return ax
 
 
 def draw_sizes(weights: Mapping[Any, Weights], ax: "Axes") -> "Axes":

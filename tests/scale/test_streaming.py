@@ -14,8 +14,8 @@ import gym_ope
 from gym_ope.data import LogWriter, parquet
 from gym_ope.data.pieces import plan_pieces
 from gym_ope.evaluators import DR, FQE, IS, MAGIC, MRDR, PDIS, SCOPE, Auto
-from gym_ope.evaluators.comparison import behaviour_estimate
 from gym_ope.evaluators.answering import solve_log
+from gym_ope.evaluators.comparison import behaviour_estimate
 from gym_ope.nuisance import stream as streams
 from gym_ope.nuisance.log import Log
 from tests.evaluators.logs import covers, log_of, random_episodes

@@ -10,38 +10,43 @@ from gymnasium import spaces
 
 from gym_ope.batches import Array, Batch, count_rows, leaf_spaces, leaves, stack
 from gym_ope.data.dataset import Dataset
-from gym_ope.data.layout import Column, pack, unpack
+from gym_ope.data.layout import Column, Layout, pack, unpack
 from gym_ope.data.tables.labels import find_labels
 from gym_ope.data.tables.writing import layout_of
 from gym_ope.errors import PolicyError
 
 
 def policy_from_rows(data: Dataset, rule: Callable[..., Any]) -> Callable[..., Array]:
-    uses_step = "step" in inspect.signature(rule).parameters
-    return (_TimedRule if uses_step else _Rule)(data, rule)
+    return (_TimedRule if _reads_step(rule) else _Rule)(data, rule, layout_of(data))
 
 
-class _Translator:
+def _reads_step(rule: Callable[..., Any]) -> bool:
+    return "step" in inspect.signature(rule).parameters
+
+
+class Translator:
     """Calls a rule on one observation or on a batch. It keeps no reference to the log."""
 
     batched = True
 
-    def __init__(self, data: Dataset, rule: Callable[..., Any]) -> None:
-        self.rule, self.layout = rule, layout_of(data)
+    def __init__(self, data: Dataset, rule: Callable[..., Any], layout: Layout) -> None:
+        self.rule, self.layout, self.uses_step = rule, layout, _reads_step(rule)
         self.observation_space, self.action_space = data.observation_space, data.action_space
         self.__name__ = getattr(rule, "__name__", "rule")
+
+    def rows(self, observations: Batch) -> pd.DataFrame:
+        return pd.DataFrame(unpack(observations, self.layout.observations, self.observation_space))
 
     def _decide(self, observations: Batch, **extra: Any) -> Array:
         space = self.observation_space
         single = np.ndim(leaves(observations)[0]) == len(leaf_spaces(space)[0].shape or ())
         batch = stack([observations], space) if single else observations
-        rows = pd.DataFrame(unpack(batch, self.layout.observations, space))
-        count = count_rows(batch)
+        rows, count = self.rows(batch), count_rows(batch)
         answer = self.rule(rows, **{k: np.broadcast_to(v, count) for k, v in extra.items()})
-        result = self._interpret(answer, count)
+        result = self.interpret(answer, count)
         return np.asarray(result[0] if single else result)
 
-    def _interpret(self, answer: Any, count: int) -> Array:
+    def interpret(self, answer: Any, count: int) -> Array:
         names = [column.name for column in self.layout.actions]
         if isinstance(answer, Mapping | pd.DataFrame):
             if set(answer) == set(names):
@@ -86,12 +91,12 @@ class _Translator:
         return table
 
 
-class _Rule(_Translator):
+class _Rule(Translator):
     def __call__(self, observations: Batch) -> Array:
         return self._decide(observations)
 
 
-class _TimedRule(_Translator):
+class _TimedRule(Translator):
     def __call__(self, observations: Batch, step: Any) -> Array:
         return self._decide(observations, step=step)
 

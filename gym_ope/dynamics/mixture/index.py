@@ -68,7 +68,7 @@ class NeighbourIndex:
 
     def _embed(self, query: Query) -> Inputs:
         states = self.metric.embed(query.observations)
-        _, actions, cells, _ = self.transitions.inputs(states, query.actions)
+        _, actions, cells, *_ = self.transitions.inputs(states, query.actions)
         return Inputs(states, actions * self._action_scale, cells)
 
     def _build(self, member: int, thinning: int) -> tuple[Array, Neighbours]:

@@ -98,7 +98,7 @@ class Planner(Greedy):
             lucky = costlier[self._search_afresh(roots, costlier, weights) != choices[costlier]]
             choices[lucky] = cheapest[lucky]
         self._rollouts, self._choices = move.rollouts, choices
-        return self._choices
+        return np.asarray(choices)
 
     def _follow(self, query: Query, choices: Array) -> Outcome:
         """An expert that draws nothing at random need not be asked again."""
