@@ -71,7 +71,7 @@ def _describe(data: "gym_ope.Dataset", gamma: float, **known: str) -> Result:
         **known,
         "env_id": data.env_id,
         "episodes": len(data),
-        "unfinished_episodes": len(log.unfinished),
+        "unfinished_episodes": np.count_nonzero(~data.finished),
         "share_lost": np.mean(~data.finished),
         "clusters": data.n_clusters,
         "steps": data.n_steps,

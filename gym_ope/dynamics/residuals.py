@@ -33,7 +33,7 @@ from gym_ope.dynamics.fitting import models_of
 from gym_ope.dynamics.history import HistoryLog
 from gym_ope.dynamics.neighbours import searcher
 from gym_ope.dynamics.simulation import explore
-from gym_ope.inference.constants import NOTICEABLE_MASS
+from gym_ope.inference.constants import NOTICEABLE_MASS, SHARED_ERROR
 from gym_ope.inference.ladder import Balance, Residuals
 from gym_ope.nuisance.features import RadialBasis, time_basis
 from gym_ope.nuisance.log import Log
@@ -44,13 +44,15 @@ MOST_ROWS, _MOST_VALUES = 400_000, 2**27  # of the log, and of its observations
 _SIMULATED_ROWS = 12_000
 _ROWS_A_FEATURE, _MOST_FEATURES = 40, 64
 _DRAWS = 200_000  # in all, for the model's expectations
+_PRINTS = 4096
 _PENALTIES = np.geomspace(1e-2, 1e5, 15)
 
 
 class Correction(NamedTuple):
     """The bias under the ratio of frequencies, those `ratios` by row, and the residuals left.
 
-    `explained` is each episode's share of the bias. `values` are V's coefficients.
+    `explained` is each episode's share of the bias. `values` are V's coefficients, and `unchecked`
+    is how far an item may suit the target's states in ways that the weights cannot see.
     """
 
     bias: float
@@ -59,6 +61,7 @@ class Correction(NamedTuple):
     ratios: Array
     residuals: Residuals
     values: Array
+    unchecked: Array
 
 
 class Features:
@@ -145,9 +148,13 @@ class Corrector:
         # So does the correction among many actions, where models share strength across them.
         full, self._shifts = (part[rows] for part in problem.action_weights)
         self._followed, recorded = (part[rows] for part in problem.log.presence)
-        tempered = 1 + (full - 1) / max(full.std(), 1)
-        if (count := models_of(log).transitions.n_items) and log.knowledge.action_features is None:
-            tempered = _item_ratios(data, rows, simulated, count)
+        tempered, self._unchecked = 1 + (full - 1) / max(full.std(), 1), np.zeros(0)
+        if count := models_of(log).transitions.n_items:
+            self._unchecked = _unchecked_share(problem, rows) * mass.sum()
+            if log.knowledge.action_features is None:
+                tempered = _item_ratios(data, rows, simulated, count)
+            else:  # The features test most of it.
+                self._unchecked *= SHARED_ERROR
         shares_strength, self._weights = (
             models_of(log).transitions.n_cells == 1,
             tempered * recorded,
@@ -195,7 +202,10 @@ class Corrector:
             fitted=self._tested.fitted,
         )
         influence -= influence.mean()
-        return Correction(float(raw.sum()), influence, explained, ratios[:, 0], residuals, values)
+        unchecked = self._unchecked * residuals.own.std()
+        return Correction(
+            float(raw.sum()), influence, explained, ratios[:, 0], residuals, values, unchecked
+        )
 
 
 def backed_up(log: Log, values: Array, steps: Array, outcome: Outcome) -> Array:
@@ -214,6 +224,16 @@ def _item_ratios(data: Dataset, rows: Array, simulated: Dataset, count: int) -> 
     ratios = np.bincount(wanted, minlength=count)[logged] / np.bincount(logged)[logged]
     ratios = ratios * len(logged) / len(wanted)
     return np.asarray(ratios + max(1 - ratios.mean(), NOTICEABLE_MASS))
+
+
+def _unchecked_share(problem: Problem, rows: Array) -> Array:
+    """Only rows with the target's own item test how it suits the state. Its norm is the share of
+    a residual that they leave open, and policies that choose alike have like vectors."""
+    assert problem.any_ratios is not None
+    ratios = np.exp(np.minimum(problem.any_ratios.logs[rows], 20)) + 1e-12
+    prints = np.bincount(np.arange(len(rows)) % _PRINTS, ratios)
+    share = np.linalg.norm(ratios) / ratios.sum() if ratios.max() > 1e-9 else 1.0
+    return np.asarray(min(share, SHARED_ERROR) * prints / np.linalg.norm(prints))
 
 
 def misses_of(model: Dynamics, measure: Callable[[Query, Outcome, bool], Array]) -> Array:

@@ -11,11 +11,12 @@ from gym_ope.dynamics.candidates import examples_at, sample_rows, views, widened
 from gym_ope.dynamics.noise import Noise, random_share
 from gym_ope.dynamics.transitions import Transitions
 from gym_ope.learners import bases
-from gym_ope.learners.cross_fitting import Examples, Inputs, Learner
+from gym_ope.learners.cross_fitting import Examples, Inputs, Learner, Predictor
 from gym_ope.learners.ridge import Basis, ridge
-from gym_ope.learners.scikit import constant, scikit
+from gym_ope.learners.scikit import constant, logistic, scikit
 from gym_ope.learners.selection import Candidate, Chosen, best, viewed
 from gym_ope.learners.trees import Tree
+from gym_ope.nuisance.log import differ
 
 _USUAL_ROWS = 8000
 FEWEST_OF_A_KIND = 20
@@ -38,7 +39,7 @@ class Reward:
         self._limits = padded.clip(*(data.reward_range or (-np.inf, np.inf)))
         sample = sample_rows(transitions, teachers, [data.terminated, abs(scaled) > 3], _USUAL_ROWS)
         examples = examples_at(transitions, *sample, scaled)
-        (fit,) = best(examples, _families(transitions, examples), _EXACT)
+        (fit,) = best(examples, _families(transitions, examples, by_name), _EXACT)
         columns = fit.columns if len(fit.columns) else by_name["the state"]
         share = random_share(viewed(examples, columns), fit.residuals)
         self._fit, self._noise = fit, Noise(examples.inputs, share * fit.residuals)
@@ -67,7 +68,7 @@ class Reward:
 class Metrics:
     """The means of several further outcomes (N, K), each by the family that predicts it best.
 
-    An episode's last step has rules of its own, where enough are logged.
+    An episode's last step has rules of its own, where it plainly differs.
     """
 
     def __init__(self, transitions: Transitions, values: Array) -> None:
@@ -83,11 +84,13 @@ class Metrics:
         def fit(among: Array) -> list[Chosen]:
             sample = sample_rows(transitions, among, [(abs(scaled) > 3).any(axis=1)], _USUAL_ROWS)
             examples = examples_at(transitions, *sample, scaled)
-            return best(examples, _families(transitions, examples), _EXACT)
+            widest = dict([views(transitions).popitem()])
+            return best(examples, _families(transitions, examples, widest), _EXACT)
 
-        self._fits = [fit(is_last | True)] * 2
-        if min(is_last.sum(), (~is_last).sum()) >= FEWEST_OF_A_KIND:
-            self._fits = [fit(~is_last), fit(is_last)]
+        is_apart = min(is_last.sum(), (~is_last).sum()) >= FEWEST_OF_A_KIND and (
+            data.terminated.any() or any(differ(x[is_last], x[~is_last]) for x in scaled.T)
+        )
+        self._fits = [fit(~is_last), fit(is_last)] if is_apart else [fit(is_last | True)] * 2
 
     def __call__(self, query: Query, successors: Batch, terminated: Array) -> Array:
         transitions, results = self._transitions, np.empty((len(terminated), len(self._scales)))
@@ -108,15 +111,17 @@ class Metrics:
         return np.asarray(terminated | ((steps == log.data.horizon - 1) & (log.span is None)))
 
 
-def _families(transitions: Transitions, examples: Examples) -> Iterator[Candidate]:
+def _families(
+    transitions: Transitions, examples: Examples, read: dict[str, Array]
+) -> Iterator[Candidate]:
     coordinates = transitions.coordinates
     flag = np.array([2 * coordinates.width])
     yield Candidate("a constant", flag[:0], constant)
     if (own := transitions.log.knowledge.regressor) is not None:
-        widest = np.r_[list(views(transitions).values())[-1], flag]
+        widest = np.r_[list(read.values())[-1], flag]
         yield Candidate(type(own).__name__, widest, partial(scikit, regressor=own, seed=0))
     yield Candidate("set by action and termination", flag, _ridge(bases.linear))
-    by_name = {view: np.r_[columns, flag] for view, columns in views(transitions).items()}
+    by_name = {view: np.r_[columns, flag] for view, columns in read.items()}
     curves: dict[str, Callable[[Examples], Basis]] = {"linear": bases.linear}
     is_narrow = not coordinates.is_reduced and coordinates.width <= 32
     if is_narrow:
@@ -129,13 +134,17 @@ def _families(transitions: Transitions, examples: Examples) -> Iterator[Candidat
             if bases.count_terms(viewed(examples, columns), degree) <= 130:
                 learner = _ridge(partial(bases.polynomial, degree=degree))
                 yield Candidate(f"degree {degree} in {view}", columns, learner)
+    view, columns = next(iter(by_name.items()))
+    is_binary = examples.targets.shape[1] == 1 and len(np.unique(examples.targets)) == 2
+    if is_binary and bases.count_terms(viewed(examples, columns), 2) <= 130:
+        yield Candidate(f"logistic, of degree 2 in {view}", columns, _logistic)
     bumps = partial(bases.radial, width=0.4)
     for view, columns in list(by_name.items())[:2]:
         if len(columns) <= 64:
             yield Candidate(f"additive in {view}", columns, _ridge(bases.additive))
         yield Candidate(f"radial in {view}", columns, _ridge(bumps))
     view, columns = list(by_name.items())[-1]
-    if is_narrow and len(by_name) > 1:
+    if is_narrow and len(columns) > 2 * coordinates.width:
         if bases.count_terms(viewed(examples, columns), 2) <= 130:
             costs = _ridge(
                 partial(bases.with_moves, make_basis=partial(bases.polynomial, degree=2))
@@ -150,3 +159,10 @@ def _families(transitions: Transitions, examples: Examples) -> Iterator[Candidat
 
 def _ridge(basis: Callable[[Examples], Basis]) -> Learner:
     return partial(ridge, make_basis=basis)
+
+
+def _logistic(examples: Examples) -> Predictor:
+    low, high = examples.targets.min(), examples.targets.max()
+    flags = examples._replace(targets=1.0 * (examples.targets == high))
+    chances = logistic(flags, bases.polynomial(examples, 2).features, 1.0)
+    return lambda inputs, members: np.asarray(low + (high - low) * chances(inputs, members))

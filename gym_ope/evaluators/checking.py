@@ -41,13 +41,13 @@ from gym_ope.inference.constants import (
     WEAK_CORRELATION,
 )
 from gym_ope.inference.evidence import OUTSIDE, SHORTFALL, UNTRIED, mixture
+from gym_ope.learners.encoder import MOST_LEVELS
 from gym_ope.nuisance.fitting import fit_chosen_values
 from gym_ope.nuisance.learners import suits_ridge
 from gym_ope.nuisance.problem import Problem
 from gym_ope.nuisance.ratios import lacking_mass
 from gym_ope.nuisance.states import count_actions
 from gym_ope.nuisance.tabulation import is_tabular
-from gym_ope.policies.distributions.discrete import MANY_ACTIONS
 
 _MOST_REFITS = 3
 _TRAIT = "a hidden trait"  # which no trace of the past gives a model
@@ -164,16 +164,18 @@ class Referee:
 
     @property
     def _has_many_items(self) -> bool:
-        return (count_actions(self.problem.data.action_space) or 0) > MANY_ACTIONS
+        return (count_actions(self.problem.data.action_space) or 0) > MOST_LEVELS
 
     @property
     def is_bandit(self) -> bool:
         """With one step and ratios there are no dynamics to fit, and every rung is DR.
 
-        Among thousands of items, few rows match the target, and a model must share strength.
+        Among hundreds of items, few rows match the target, and a model must share strength.
         """
         is_weighable = self.problem.log.is_one_step and self.problem.target.has_density
-        is_weighable &= not self._has_many_items and self.problem.log.knowledge.simulator is None
+        knowledge = self.problem.log.knowledge
+        is_weighable &= knowledge.simulator is None and knowledge.action_features is None
+        is_weighable &= not self._has_many_items
         return is_weighable and not self.uses_table and self.weighted is not None
 
     @cached_property

@@ -19,7 +19,7 @@ from gym_ope.dynamics.residuals import MOST_ROWS, Correction, Corrector
 from gym_ope.dynamics.simulation import member_gaps, member_rollouts
 from gym_ope.inference import Bound, Concern, Evidence, ladder
 from gym_ope.inference.constants import ENSEMBLE_ERROR, NOTICEABLE_MASS, TOO_MUCH_MASS
-from gym_ope.inference.evidence import EXPLAINED, OUTSIDE, UNTRIED, Tail, typical_weight
+from gym_ope.inference.evidence import EXPLAINED, MODELLED, OUTSIDE, UNTRIED, Tail, typical_weight
 from gym_ope.inference.uncertainty import Pair, shift_across
 from gym_ope.nuisance.log import Log
 from gym_ope.nuisance.problem import Problem
@@ -104,7 +104,7 @@ def rollout_evidence(
         replicates=rounding,
         limits=log.returns.possible,
     )
-    likely = inf
+    likely, sampled = inf, sampled.adding(doubts={"items": correction.unchecked})
     if gaps is not None:
         likely = float(np.sqrt(np.mean(gaps**2)))
         sampled = sampled.adding(doubts={"ensemble": gaps * ENSEMBLE_ERROR / np.sqrt(len(gaps))})
@@ -124,7 +124,7 @@ def rollout_evidence(
         grows_until=MOST_ROWS / problem.data.lengths.mean(),
         tails=tails,
         choices={"simulated": rollouts.returns},
-        by_episode={EXPLAINED: correction.explained},
+        by_episode={EXPLAINED: correction.explained, MODELLED: influence},
         diagnostics={"model_value": value, "rollouts": len(rollouts.starts)},
     )
 

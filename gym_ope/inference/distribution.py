@@ -136,13 +136,13 @@ def around_simulated(
     returns: Array, estimate: Estimate, spreads: Pair, logged: Array, size: float
 ) -> ReturnDistribution:
     """Simulated `returns`, moved to the estimate's value. The band spans them at both ends of its
-    interval, with their deviations times both of the `spreads`, and counts `size` episodes.
+    80% interval, with their deviations times both of the `spreads`, and counts `size` episodes.
 
     Returns that take few values keep them, and are tilted where others are shifted.
     """
     is_lumpy = len(np.unique(np.r_[returns, logged])) <= _FEW_RETURNS
     deviations, samples = returns - returns.mean(), []
-    ends = np.nan_to_num(estimate.interval, posinf=_VAST, neginf=-_VAST)
+    ends = np.nan_to_num(estimate.confidence_interval(0.8), posinf=_VAST, neginf=-_VAST)
     for mean, spread in [(estimate.value, 1.0), *product(ends, spreads)]:
         if is_lumpy and returns.min() < mean < returns.max():
             samples.append((returns, _tilted(returns, mean)))

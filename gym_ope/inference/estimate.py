@@ -131,8 +131,8 @@ class Estimate:
         >>> import gym_ope
         >>> uniform = gym_ope.reference_policy("Sepsis-v0", "uniform")
         >>> estimate = gym_ope.evaluate(gym_ope.collect("Sepsis-v0", uniform, 300, seed=0), uniform)
-        >>> list(estimate.by(lambda rows: rows["observation"] % 2))
-        [0, 1]
+        >>> list(estimate.by(lambda rows: rows["observation"] >= 720))
+        [False, True]
         """
         segments: Segments = required(self.starts).split(self, segment)
         return segments

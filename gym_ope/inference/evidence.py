@@ -15,7 +15,7 @@ Verdict: TypeAlias = Literal["reliable", "caution", "unsupported"]
 Part = TypeVar("Part")
 OUTSIDE, UNTRIED = "outside the data", "untried actions"
 LOGGED = "logged"
-EXPLAINED, SHORTFALL = "explained", "shortfall"
+EXPLAINED, MODELLED, SHORTFALL = "explained", "modelled", "shortfall"
 _RULE_OF_THREE = -log(0.05)  # the expected count at which an event is absent from 1 sample in 20
 _MOST_EXPOSURES = 20_000
 
@@ -93,8 +93,9 @@ class Evidence:
         limits: The range of possible values.
         choices: Fingerprints of the target's actions, equal where two policies act alike.
         meets_untried: Which of the logged `choices` include an action that the behaviour lacks.
-        by_episode: What segments need. `EXPLAINED` is the part of a score that cancels over the
-            whole log, and `SHORTFALL` is 1 less a weight. A bound's name says where its mass is.
+        by_episode: What segments need. `EXPLAINED` is the part of a score that `influence` lacks,
+            `MODELLED` the part that a model gives alone, and `SHORTFALL` 1 less a weight. Under a
+            bound's name is where its mass lies.
     """
 
     value: float

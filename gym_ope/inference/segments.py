@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import replace
-from math import comb, sqrt
+from math import comb, inf, sqrt
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
@@ -15,6 +15,7 @@ from gym_ope.inference.constants import ENOUGH_EPISODES, SURPRISING
 from gym_ope.inference.estimate import Estimate, readable, rounded
 from gym_ope.inference.evidence import (
     EXPLAINED,
+    MODELLED,
     OUTSIDE,
     SHORTFALL,
     Bound,
@@ -24,7 +25,7 @@ from gym_ope.inference.evidence import (
     difference,
 )
 from gym_ope.inference.joint import Difference, simultaneous_level
-from gym_ope.inference.uncertainty import Pair, shift_across
+from gym_ope.inference.uncertainty import Pair, error_of_mean, shift_across
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -47,6 +48,13 @@ def of_segment(evidence: Evidence, members: Array, label: Hashable) -> Evidence:
     scores = evidence.influence + known.get(EXPLAINED, 0.0)
     own = float(scores[members].mean())
     influence = np.where(members, scores - own, 0.0) / share
+    shift, doubts = own - float(scores.mean()), dict(evidence.doubts)
+    if MODELLED in known:  # As for the whole, a correction counts as far as it stands out.
+        corrections = scores - known[MODELLED]
+        bias = float(corrections[members].mean() - corrections.mean())
+        noise = error_of_mean(corrections[members]) * sqrt(1 - share)
+        left = bias * min((noise / bias) ** 2, 1.0) if bias and noise < inf else bias
+        shift, doubts["segment"] = shift - left, np.array([left / 2])
 
     bounds = {}
     for name, bound in evidence.bounds.items():
@@ -66,12 +74,12 @@ def of_segment(evidence: Evidence, members: Array, label: Hashable) -> Evidence:
         replicates["within", label], influence = deviations(scores[members]), 0 * influence
     return replace(
         evidence,
-        value=float(np.clip(evidence.value + own - scores.mean(), *evidence.limits)),
+        value=float(np.clip(evidence.value + shift, *evidence.limits)),
         influence=influence,
         clusters=None if is_one_cluster else evidence.clusters,
         size=evidence.size * share,
         replicates=replicates,
-        doubts={(name, label): part for name, part in evidence.doubts.items()},
+        doubts={(name, label): part for name, part in doubts.items()},
         tails={name: tail.times(1 / share) for name, tail in evidence.tails.items()},
         bounds=bounds,
         rivals={name: of_segment(each, members, label) for name, each in evidence.rivals.items()},
@@ -137,8 +145,8 @@ class _Segmented(Mapping[Any, Result], Generic[Result]):
 
     def cells(self) -> list[list[str]]:
         """The printed table, under its headings."""
-        records = self.records()
-        rows = []
+        records: list[dict[str, Any]] = self.records()
+        rows: list[list[str]] = []
         for record in records:
             *names, value, low, high, verdict = record.values()
             numbers = readable(value, low, high)

@@ -70,7 +70,7 @@ def _odds(
     """(3, rows) odds `c_t exp(slope * f(x))`, and their rivals. f is a cross-fitted score.
 
     Each stratum's c_t makes those who stay stand for exactly all of it, so with a slope of 0
-    these are Kaplan and Meier's. The slope is taken as far as held-out rows confirm it.
+    these are Kaplan and Meier's. The slope is 0 unless held-out rows confirm it.
     """
     n_lost, scores, name = np.bincount(strata, is_lost), np.zeros((3, len(rows))), None
     telling = np.flatnonzero((n_lost > 0)[strata] & (n_lost < np.bincount(strata))[strata])
@@ -86,7 +86,7 @@ def _odds(
             is_close = slopes[second][0] / slopes[second][1] > slope / error - SUSPICIOUS
             scores[2] = scores[0]
             scores[2, telling] += is_close * (slopes[second][0] * fits[second] - slope * fits[best])
-        scores[1, telling] = max(slope + error, 0) * fits[best]
+            scores[1, telling] = (slope + error) * fits[best]
     relative = np.exp(scores.clip(-30, 30))
     totals = np.array([np.bincount(strata, each * ~is_lost) for each in relative])
     return relative * (n_lost / np.where(totals > 0, totals, np.inf))[:, strata], name

@@ -272,7 +272,7 @@ class Log(Fits):
         if closing.all() or closing.sum() < _FEWEST_CLOSING_ROWS:
             return every, every
         late = ~closing & (data.steps >= 0.75 * data.horizon - 2)
-        if _differ(data.rewards[closing], data.rewards[late]):
+        if differ(data.rewards[closing], data.rewards[late]):
             return ~closing, closing
         hazard = (data.terminated[late].sum() + 0.5) / (late.sum() + 1)
         by_clock = data.terminated[closing].all() and hazard ** closing.sum() < 0.01
@@ -297,7 +297,7 @@ def kept_log(data: Dataset, gamma: float, seed: int | None, n_jobs: int | None =
     return log
 
 
-def _differ(last: Array, earlier: Array) -> bool:
+def differ(last: Array, earlier: Array) -> bool:
     """Whether rewards differ in mean or size by more than chance and slow drift explain."""
 
     def stands_out(few: Array, many: Array) -> bool:

@@ -91,11 +91,11 @@ def evidence_pictures(
 
 
 def gain_picture(explanation: Explanation) -> Picture:
-    size = size_for(len(explanation.steps))
+    size = size_for(len(explanation.regions) + 2)
     return Picture(
-        "The gain by step",
+        f"Where {label(explanation.name, 60)} gains",
         "The parts add up to the gain, and their 95% intervals hold all at once.",
-        _image(lambda ax: plot_explanation(explanation, "steps", ax=ax), size),
+        _image(lambda ax: plot_explanation(explanation, ax=ax), size),
     )
 
 

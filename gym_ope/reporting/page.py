@@ -67,7 +67,8 @@ def _sections(comparison: Comparison, run: Run, leader: Any) -> dict[str, Any]:
     sections: dict[str, Any] = {"evidence": list(evidence_pictures(comparison, run, problems))}
     if run.streamed is None and comparison.difference(leader).verdict != "unsupported":
         explanation = run.explain(comparison, leader, problems[leader])
-        sections["explanation"] = explanation.tables(), gain_picture(explanation)
+        sections["explanation"] = explanation.tables()
+        sections["evidence"].append(gain_picture(explanation))
     log = problems[leader].log
     is_box = not is_finite_space(log.data.action_space)
     if not log.has_propensities and (is_box or log.behaviour.logits is not None):

@@ -65,7 +65,7 @@ def test_the_bounds_hold_around_estimated_propensities():
     data = replace(confounded_log(), log_propensities=None)
     result = sensitivity(data, protocol(), STRENGTH)
     assert 0.1 < result.bounds[0] < protocol_value() < result.bounds[1] < 0.8
-    assert "estimated" in result.reason
+    assert "lacks propensities" in result.reason
 
 
 def test_a_strength_that_the_log_refutes_is_unsupported():

@@ -24,6 +24,7 @@ from gym_ope.evaluators import (
 )
 from gym_ope.evaluators.base import solve
 from gym_ope.inference import Evidence
+from gym_ope.inference.conclusion import NO_CONFOUNDING
 from gym_ope.nuisance.behaviour import Behaviour
 from gym_ope.nuisance.log import Log
 from gym_ope.nuisance.problem import Problem
@@ -230,7 +231,7 @@ def test_a_deterministic_logger_shows_its_own_value_and_no_other():
         world.log(np.random.default_rng(0)),
         dict(zip(("moved", "same"), world.targets, strict=True)),
     )
-    assert (found["moved"].verdict, found["same"].verdict) == ("unsupported", "reliable")
+    assert (found["moved"].verdict, found["same"].concerns) == ("unsupported", (NO_CONFOUNDING,))
     assert "cannot show its effect" in found["moved"].reason
 
 

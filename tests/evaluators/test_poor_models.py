@@ -56,7 +56,7 @@ def test_a_noisy_models_reward_bias_is_taken_out(monkeypatch):
     sound = ModelRollout().evaluate(data, lambda _: 1)
     paid = Reward.__call__
     monkeypatch.setattr(Reward, "__call__", lambda *arguments: paid(*arguments) - 0.1)
-    biased = ModelRollout().evaluate(data, lambda _: 1)
+    biased = ModelRollout().evaluate(replace(data), lambda _: 1)
     assert biased.diagnostics["model_value"] == pytest.approx(sound.value - 1, abs=0.1)
     assert biased.value == pytest.approx(sound.value, abs=0.1)
     assert biased.standard_error == pytest.approx(sound.standard_error, rel=0.1)

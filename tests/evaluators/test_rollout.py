@@ -11,6 +11,7 @@ from sklearn.neighbors import KNeighborsRegressor
 import gym_ope
 from gym_ope import as_policy
 from gym_ope.evaluators import ModelRollout
+from gym_ope.inference.conclusion import NO_CONFOUNDING
 from tests.dynamics.dynamics_logs import TWO, play, spring, spring_log, starts, towards_half
 
 TARGET = as_policy(towards_half, TWO, batched=True)
@@ -32,7 +33,7 @@ def covers(estimate, truth):
 def test_an_exact_model_gives_the_value_of_the_logged_starts():
     estimate = ModelRollout().evaluate(spring_log(60), TARGET, gamma=0.9)
     assert estimate.value == pytest.approx(value_of(spring, starts(60), 20, gamma=0.9), rel=1e-4)
-    assert estimate.verdict == "reliable"
+    assert estimate.concerns == (NO_CONFOUNDING,)
     assert "degree 3" in estimate.diagnostics["method"]
     assert estimate.diagnostics["held_out_error"] < 1e-4
     assert estimate.trajectories.lengths.max() == 20
@@ -102,7 +103,7 @@ def test_a_true_function_needs_no_coverage_but_a_fitted_model_does():
     data = play(paying, starts(40), 5, lambda states, _: np.zeros(len(states), int))
     trusted = ModelRollout(model=paying).evaluate(data, always(1))
     assert trusted.interval == pytest.approx((505, 505))
-    assert trusted.verdict == "reliable"
+    assert trusted.concerns == (NO_CONFOUNDING,)
     fitted = ModelRollout().evaluate(data, always(1))
     assert (fitted.value, fitted.verdict) == (pytest.approx(5), "unsupported")
     assert covers(fitted, 505)

@@ -78,9 +78,8 @@ def test_without_propensities(evaluator, acting):
     data, target, truth = acting
     bare = replace(data, log_propensities=None, behaviour_probabilities=None)
     estimate = close(evaluator, bare, target, truth)
-    if evaluator not in DIRECT:
-        assert any("estimated" in warning for warning in estimate.warnings)
-        assert estimate.lower_bound() == -np.inf
+    assert "no hidden confounding" in estimate.warnings[-1]
+    assert estimate.lower_bound() == -np.inf
 
 
 @pytest.fixture(scope="module")

@@ -56,7 +56,7 @@ def test_the_page_holds_the_answer_its_evidence_and_its_settings(tmp_path):
     settings = [page.after(name) for name in ("evaluator", "gamma", "seed", "log fingerprint")]
     assert settings == ["PDIS(weighted=True)", "0.98", "7", fingerprint(grid_log())]
     assert f"numpy {np.__version__}" in page.after("versions")
-    assert [address[:18] for address in page.addresses] == ["data:image/svg+xml"] * 5
+    assert [address[:18] for address in page.addresses] == ["data:image/svg+xml"] * 6
     again = comparison.report(tmp_path / "again.html")
     assert again.read_bytes() == (tmp_path / "new" / "out.html").read_bytes()
 
@@ -88,7 +88,7 @@ def test_an_unsupported_leader_is_not_called_best():
 def test_a_policy_that_only_samples_gets_the_plots_that_need_no_weights(tmp_path):
     comparison = gym_ope.compare(grid_log(), [lambda _: random.randrange(4)], evaluator=FQE())
     page = report(comparison, tmp_path)
-    assert len(page.addresses) == 2
+    assert len(page.addresses) == 3
     assert any("returns is not shown" in text for text in page.texts)
 
 
