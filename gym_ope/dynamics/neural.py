@@ -19,6 +19,7 @@ _SIZEABLE = 0.01  # of a change's deviation
 _APART_ON_NOISE = 0.2  # how far networks differ, as a share of a residual that is all noise
 _LEAST_NOISE, _LEAST_OWN_ERROR = 0.5, 0.08
 _CLOSE_FIT = 0.05  # of a change's variance
+_FEW_INPUTS, _SPARSER = 32, 3.0  # the second is a factor on the lasso
 _FAR_BETTER = 0.85  # a share of the simpler model's typical error
 
 
@@ -119,7 +120,7 @@ class NeuralDynamics(LearnedDynamics):
 def with_networks(simple: LearnedDynamics) -> NeuralDynamics:
     """Small networks come first. Deep ones follow where the error is not mostly noise.
 
-    Otherwise the small ones are trained again, without the columns that only distracted them.
+    Otherwise sparser ones follow, without the columns that only distracted the first.
     """
     changes, log = simple.motion.changes, simple.transitions.log
     logged, n_rows = TrainingSet(changes, ~changes.law.columns), log.data.n_steps
@@ -138,9 +139,10 @@ def with_networks(simple: LearnedDynamics) -> NeuralDynamics:
     ridge_noise = logged.inputs.shape[1] * residuals.var(axis=0)
     finds = products.sum(axis=0) - ridge_noise > SURPRISING * np.sqrt((products**2).sum(axis=0))
     helped = logged.columns & np.isin(entries, entries[finds])
-    if (helped == logged.columns).all():
+    if (helped == logged.columns).all() and logged.inputs.shape[1] <= _FEW_INPUTS:
         return NeuralDynamics(simple, [small])
-    return NeuralDynamics(simple, [Networks(TrainingSet(changes, helped), design)])
+    sparser = design._replace(name="sparser networks", lasso=_SPARSER * design.lasso)
+    return NeuralDynamics(simple, [small, Networks(TrainingSet(changes, helped), sparser)])
 
 
 def leaves_own_error(motion: Motion) -> bool:

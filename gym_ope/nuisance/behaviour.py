@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 _MOST_ROWS = 50_000
 _MOST_FOR_TREES = 100_000  # rows times actions
 _FOLDS = 3
+_FEW_INPUTS = 8  # beyond which the lasso grows
 _REPEATED_ROWS, _MOST_REPEATS = 6000, 6
 _PLAUSIBLE_GAP = 0.02  # in log-likelihood a step
 
@@ -197,6 +198,7 @@ def _networks(log: Log, inputs: Array, labels: Array) -> Fit:
         sparse_design(len(labels), log.training),
         labels[:, None] == np.arange(n_classes),
     )
+    design = design._replace(lasso=design.lasso * max(np.sqrt(inputs.shape[1] / _FEW_INPUTS), 1))
     ranks, read = log.encoder.ranks, _reader(log)
     floor = flags.mean(axis=0) * min(3 / np.sqrt(len(labels)), 0.01)
 
