@@ -92,32 +92,31 @@ class Queue(World):
 class Battery(World):
     """Hourly arbitrage. The price has a daily shape, lasting noise and spikes.
 
-    With `weather`, a hidden front also sets the size of the daily swing, for days at a time.
+    With a `tide`, it also swings by that much every five hours, at a phase that is hidden.
     """
 
     observation_space, horizon = box(4), 48
     action_space = spaces.Box(-1, 1, (1,), np.float64)
 
-    def __init__(self, weather=False):
-        self.weather = weather
+    def __init__(self, tide=0.0):
+        self.tide = tide
 
     def start(self, count, rng):
-        swing = 20 * np.exp(0.5 * self.weather * rng.normal(size=count))
-        return self._states(rng.uniform(0.2, 0.8, count), 0.0, rng.normal(0, 8, count), swing)
+        charge, noise = rng.uniform(0.2, 0.8, count), rng.normal(0, 8, count)
+        return self._states(charge, np.zeros(count), noise, rng.uniform(0, 2 * np.pi, count))
 
     def step(self, states, actions, rng):
-        charge, price, _, _, hour, noise, swing = states.T
+        charge, price, _, _, hour, noise, phase = states.T
         bought = np.clip(charge + 0.25 * actions[:, 0], 0, 1) - charge
         rewards = -price * np.where(bought > 0, bought / 0.95, bought * 0.95) - 2 * abs(bought)
         spikes = rng.exponential(60, len(price)) * (rng.random(len(price)) < 0.02)
         noise = 0.8 * noise + rng.normal(0, 4, len(price)) + spikes
-        return self._states(charge + bought, hour + 1, noise, swing), rewards, {}
+        return self._states(charge + bought, hour + 1, noise, phase), rewards, {}
 
-    def _states(self, charge, hour, noise, swing):
-        angle = 2 * np.pi * (hour % 24 + 0 * charge) / 24
-        price = 50 + swing * np.sin(angle) + noise
-        hours = hour + 0 * charge
-        return np.column_stack([charge, price, np.sin(angle), np.cos(angle), hours, noise, swing])
+    def _states(self, charge, hour, noise, phase):
+        angle = 2 * np.pi * (hour % 24) / 24
+        price = 50 + 20 * np.sin(angle) + self.tide * np.sin(phase + 2 * np.pi * hour / 5) + noise
+        return np.column_stack([charge, price, np.sin(angle), np.cos(angle), hour, noise, phase])
 
     def timer(self, power, **options):
         return self.policy(lambda seen: -power * seen[:, 2:3], **options)

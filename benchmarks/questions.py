@@ -194,17 +194,17 @@ def simulator(rng):
         yield found(f"{name}, both", truth, Auto(simulator=model).evaluate(data, target))
 
 
-def price_truth(weather):
-    return Battery(weather).value(Battery().threshold(40, 60), 200_000)
+def price_truth(tide):
+    return Battery(tide).value(Battery().threshold(40, 60), 200_000)
 
 
 def exogenous(rng):
-    for name, weather in (("plain prices", False), ("hidden weather", True)):
-        world = Battery(weather)
-        data, target = world.log(world.timer(0.5, noise=0.5), 400, rng), world.threshold(40, 60)
+    for name, tide in (("plain prices", 0), ("a hidden tide", 20)):
+        world = Battery(tide)
+        data, target = world.log(world.timer(0.5, noise=0.5), 2000, rng), world.threshold(40, 60)
         for label, evaluator in (("modelled", Auto()), ("replayed", Auto(exogenous=[1, 2, 3]))):
             yield found(
-                f"{name}, {label}", known(price_truth, weather), evaluator.evaluate(data, target)
+                f"{name}, {label}", known(price_truth, tide), evaluator.evaluate(data, target)
             )
 
 

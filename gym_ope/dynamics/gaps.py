@@ -16,7 +16,7 @@ from gym_ope.nuisance.log import Log
 from gym_ope.nuisance.problem import Problem
 from gym_ope.policies import Context, Decision, Policy, decide
 
-_ROUNDS = 2
+_ROUNDS = 4
 _LONGEST_GAP = 24  # steps; longer ones share its chance of going on
 _FEWEST_MEASURED = 30
 _LEAST_CHANCE = 0.1  # of being measured, by which a change is divided
@@ -57,7 +57,7 @@ class Gaps:
         self.values, places = measured[self.filtered], places[self.filtered]
         self.is_whole = (before[:, places] % 1 == 0).all(axis=0)
         self.forecasts = after[:, places]
-        for _ in range(_ROUNDS if len(places) else 0):
+        if len(places):
             self._filter(log, rows, before, after, places)
         self.data = replace(
             data,
@@ -101,25 +101,30 @@ class Gaps:
         return np.where(self.is_whole, np.rint(values), values)
 
     def _filter(self, log: Log, rows: Array, before: Array, after: Array, places: Array) -> None:
-        """Regress each change where it was measured, then run that over the gaps, in place."""
+        """Regress each change where it was measured, run that over the gaps in place, and repeat.
+
+        An error in one step's change adds up over a gap, so each round is damped by its length.
+        """
         data, missing = log.data, self.next_missing[:, self.filtered]
-        design, changes = (
-            self._design(before[rows], data.actions[rows]),
-            (after - before)[rows][:, places],
-        )
-        gram, weights = design.T @ design, np.empty((design.shape[1], len(places)))
-        for column, lacks in enumerate(missing[rows].T):
-            own = gram - design[lacks].T @ design[lacks]
-            weights[:, column] = _ridge(own, (changes[:, column] * ~lacks) @ design)
-        limits = before[:, places].min(axis=0), before[:, places].max(axis=0)
-        for step in range(data.lengths.max()):
-            now = log.rows_at(step)
-            cells = np.ix_(now, places)
-            if step:
-                before[cells] = after[np.ix_(now - 1, places)]
-            moved = before[cells] + self._design(before[now], data.actions[now]) @ weights
-            self.forecasts[now] = moved = moved.clip(*limits)
-            after[cells] = np.where(missing[now], moved, after[cells])
+        ages = read_entries(data.observations, self.counts[self.filtered])[rows]
+        pace = 1 / (1 + np.average(ages, axis=0, weights=~missing[rows]))
+        limits, weights = (before[:, places].min(axis=0), before[:, places].max(axis=0)), 0.0
+        for _ in range(_ROUNDS):
+            design = self._design(before[rows], data.actions[rows])
+            gram, changes = design.T @ design, (after[rows] - before[rows])[:, places]
+            fitted = [
+                _ridge(gram - design[lacks].T @ design[lacks], (change * ~lacks) @ design)
+                for change, lacks in zip(changes.T, missing[rows].T, strict=True)
+            ]
+            weights = weights + pace * (np.transpose(fitted) - weights)
+            for step in range(data.lengths.max()):
+                now = log.rows_at(step)
+                cells = np.ix_(now, places)
+                if step:
+                    before[cells] = after[np.ix_(now - 1, places)]
+                moved = before[cells] + self._design(before[now], data.actions[now]) @ weights
+                self.forecasts[now] = moved = moved.clip(*limits)
+                after[cells] = np.where(missing[now], moved, after[cells])
 
     def _fit_missingness(self, rows: Array, before: Array) -> None:
         data, self._patterns = self.data, self.next_missing[rows]
@@ -166,6 +171,20 @@ class GapColumns:
     def measured(self, rows: Array) -> Array:
         """Whether each of the `values` was recorded after these logged rows."""
         return np.asarray(~self._gaps.next_missing[rows][:, self._gaps.filtered])
+
+    def stand_ins(self, rows: Array) -> Array:
+        """For each of the `values`, the places of these rows if they measured it next, and
+        otherwise of one that did after as long a gap."""
+        data, places = self._gaps.data, np.tile(np.arange(len(rows))[:, None], len(self.values))
+        ages = read_entries(data.observations, self._gaps.counts[self._gaps.filtered])[rows]
+        shuffled = np.random.default_rng(0).permutation(len(rows))
+        for own, age, known in zip(places.T, ages.T, self.measured(rows).T, strict=True):
+            order = np.lexsort((shuffled, age, age > data.steps[rows]))
+            donors = np.flatnonzero(known[order])
+            if len(donors):
+                nearest = np.searchsorted(donors, np.arange(len(rows))).clip(max=len(donors) - 1)
+                own[order] = order[donors[nearest]]
+        return places
 
     def unbiased(self, rows: Array, after: Array) -> Array:
         """Next states whose mean is the true one: `forecast + measured * surprise / chance`."""

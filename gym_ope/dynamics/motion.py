@@ -68,6 +68,7 @@ class Changes:
         targets = self._actual = self.scaled(inputs.states, self.after)
         if self.gaps:
             targets = self.scaled(inputs.states, self.gaps.unbiased(self.rows, self.after))
+            self._stand_ins = self.gaps.stand_ins(self.rows)
         self.examples = transitions.examples(self.rows, inputs, targets)
         self._walls = _walls(inputs.states, self.after)
         self._state_limits = _padded(np.vstack([inputs.states, self.after]), 3.0)
@@ -87,10 +88,8 @@ class Changes:
         """The examples' scaled changes less these. Where one was not measured, another's."""
         misses = self._actual - guesses
         if self.gaps:
-            for column, known in zip(
-                self.gaps.values, self.gaps.measured(self.rows).T, strict=True
-            ):
-                misses[~known, column] = np.resize(misses[known, column], (~known).sum())
+            columns = self.gaps.values
+            misses[:, columns] = np.take_along_axis(misses[:, columns], self._stand_ins, axis=0)
         return np.asarray(misses)
 
     @property

@@ -45,6 +45,7 @@ _SIMULATED_ROWS = 12_000
 _ROWS_A_FEATURE, _MOST_FEATURES = 40, 64
 _DRAWS = 200_000  # in all, for the model's expectations
 _PRINTS = 4096
+_LARGEST_INTERACTION = 0.5  # of a residual's deviation
 _PENALTIES = np.geomspace(1e-2, 1e5, 15)
 
 
@@ -233,7 +234,7 @@ def _unchecked_share(problem: Problem, rows: Array) -> Array:
     ratios = np.exp(np.minimum(problem.any_ratios.logs[rows], 20)) + 1e-12
     prints = np.bincount(np.arange(len(rows)) % _PRINTS, ratios)
     share = np.linalg.norm(ratios) / ratios.sum() if ratios.max() > 1e-9 else 1.0
-    return np.asarray(min(share, SHARED_ERROR) * prints / np.linalg.norm(prints))
+    return np.asarray(min(share, _LARGEST_INTERACTION) * prints / np.linalg.norm(prints))
 
 
 def misses_of(model: Dynamics, measure: Callable[[Query, Outcome, bool], Array]) -> Array:

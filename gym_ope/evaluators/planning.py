@@ -159,7 +159,7 @@ class _Planner:
         reason, needed, points = "The log already has this width.", 0.0, [(count, reached)]
         for _ in range(_ROUNDS if current > width else 0):
             needed = _needed(points, current, width)
-            if abs(np.log(points[-1][1] / width)) < 0.05 or min(needed, most) == points[-1][0]:
+            if abs(np.log(points[-1][1] / width)) < 0.08 or min(needed, most) == points[-1][0]:
                 break
             count = ceil(np.clip(needed, count / 8, min(8 * count, most)))
             points.append((count, self._width_after(policy, count)))
@@ -180,6 +180,10 @@ class _Planner:
                     "The log does not yet show where a policy goes, so the episodes and the loss "
                     "rest on the model's guess. Log a part of them, and plan again."
                 )
+        # Where the model has only a guess, real episodes will bring news that simulated ones lack.
+        needed *= 1 + min(
+            max(each.diagnostics.get("mass_outside_data", 0) for each in self.now.values()), 1
+        )
         return LoggingPlan(
             policy=policy,
             policies=self._run.policies,
@@ -238,7 +242,7 @@ class _Planner:
     def _width_after(self, policy: Policy, count: int) -> float:
         """The geometric mean over a few simulated logs."""
         steps = (count + len(self._data)) * self._data.lengths.mean()
-        repeats, widths = int(np.clip(_REPEATED_STEPS // steps, 1, 4)), []
+        repeats, widths = int(np.clip(_REPEATED_STEPS // steps, 1, 3)), []
         with closing(self._run.problem(self.now, self.now.ranking[0])) as leader:
             model, posed = referee_of(leader).dynamics, referee_of(leader).model.posed
             for repeat in range(repeats):

@@ -25,6 +25,11 @@ from gym_ope.nuisance.log import Log
 from gym_ope.nuisance.problem import Problem
 from gym_ope.nuisance.ratios import lacking_mass
 
+_ITEMS_UNCHECKED = Concern(
+    "caution",
+    "Among so many actions, few logged rows show the target's own choice, so the log can hardly "
+    "check how an action suits a state. Describe them with `Auto(action_features=...)`.",
+)
 _ACTS_DIFFERENTLY = Concern(
     "caution",
     "The target acts differently on the model's images than on logged ones. "
@@ -109,6 +114,10 @@ def rollout_evidence(
         likely = float(np.sqrt(np.mean(gaps**2)))
         sampled = sampled.adding(doubts={"ensemble": gaps * ENSEMBLE_ERROR / np.sqrt(len(gaps))})
     evidence = ladder.with_bias(sampled, correction.bias, correction.influence, spread, likely)
+    is_open = np.linalg.norm(correction.unchecked) > 2 * evidence.standard_error
+    evidence = evidence.adding(
+        *[_ITEMS_UNCHECKED] * bool(is_open and log.knowledge.action_features is None)
+    )
     noise, exactness = evidence.standard_error, max(1 - error / NOTICEABLE_MASS, 0)
     by_error = (spread / noise) ** 2 if spread and noise else inf
     relevance = np.minimum(np.abs(correction.ratios) / (typical_weight(correction.ratios) or 1), 1)

@@ -35,7 +35,7 @@ def gappy(seed):
 
 
 def carried(table, name):
-    measured = sorted(table[name].dropna())
+    measured = sorted(table[name][table["step"] == 0].dropna())
     usual = (
         measured[(len(measured) - 1) // 2] if name == "lab" else max(measured, key=measured.count)
     )

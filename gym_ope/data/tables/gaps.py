@@ -30,7 +30,8 @@ class Timeline:
         line, places = values[self._cells], np.arange(len(self._cells))
         known = ~np.isnan(line)
         latest = np.maximum.accumulate(np.where(known, places, self._starts - 1))
-        usual = _usual(line[known], are_labels)
+        opening = known & (places == self._starts)
+        usual = _usual(line[opening if opening.any() else known], are_labels)
         values[self._cells] = np.where(latest < self._starts, usual, line[latest])
         missing_for[self._cells] = places - latest
         unstated = gaps[self._twins]
