@@ -45,19 +45,22 @@ class Splits(NamedTuple):
     def evidence(self, problem: Problem, *, normalised: bool) -> Evidence:
         """Each episode's control variate is the mean over the splits that held it out."""
         mean = self.total.times(1 / np.maximum(self.times_held, 1), problem.data.episodes)
-        return _on_episodes(problem, mean, self.times_held > 0, normalised)
+        return _on_units(problem, mean, self.times_held > 0, normalised)
 
 
 def repeated_splits(
     problem: Problem, fitter: Fitter, share: float, count: int, *, normalised: bool
 ) -> Splits:
-    """`count` splits that each train on this `share` of the episodes."""
-    log, rng, n_episodes = problem.log, problem.log.rng("splits"), len(problem.data)
-    size = max(round(share * n_episodes), 1)
-    if size >= n_episodes:
-        raise LogError(f"{n_episodes} episodes are too few to split. Leave train_share out.")
+    """`count` splits that each train on this `share` of the episodes, or of the clusters."""
+    log, rng, n_units = problem.log, problem.log.rng("splits"), problem.log.units.max() + 1
+    size = max(round(share * n_units), 1)
+    if size >= n_units:
+        raise LogError(f"{n_units} episodes are too few to split. Leave train_share out.")
     groups = (
-        [rng.permutation(n_episodes) >= size for _ in range(count)[first : first + _SPLITS_A_TASK]]
+        [
+            (rng.permutation(n_units) >= size)[log.units]
+            for _ in range(count)[first : first + _SPLITS_A_TASK]
+        ]
         for first in range(0, count, _SPLITS_A_TASK)
     )
     workers = Parallel(
@@ -75,7 +78,7 @@ def _score(
 ) -> Splits:
     def one(held: Array) -> Splits:
         control = fit(Split(~held[:, None], np.zeros(len(held), np.int64)))
-        evidence = _on_episodes(problem, control, held, normalised)
+        evidence = _on_units(problem, control, held, normalised)
         kept = control.times(held, log.data.episodes)
         return Splits((evidence.value,), (evidence.standard_error,), kept, 1 * held)
 
@@ -84,7 +87,7 @@ def _score(
         return reduce(Splits.plus, map(one, held_out))
 
 
-def _on_episodes(problem: Problem, control: Control, chosen: Array, normalised: bool) -> Evidence:
+def _on_units(problem: Problem, control: Control, chosen: Array, normalised: bool) -> Evidence:
     rows = chosen[problem.data.episodes]
     part = Control(control.q[rows], control.v[rows], control.cut[chosen])
     return weighted_evidence(problem.restricted(chosen), part, normalised=normalised)

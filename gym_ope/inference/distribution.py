@@ -138,9 +138,16 @@ def around_simulated(
     """Simulated `returns`, moved to the estimate's value. The band spans them at both ends of its
     80% interval, with their deviations times both of the `spreads`, and counts `size` episodes.
 
-    Returns that take few values keep them, and are tilted where others are shifted.
+    Where the `logged` returns take few values, these are rounded to them at random. Such returns
+    are tilted, where others are shifted.
     """
-    is_lumpy = len(np.unique(np.r_[returns, logged])) <= _FEW_RETURNS
+    levels = np.unique(logged)
+    if 1 < len(levels) <= min(_FEW_RETURNS, len(logged) / _FEW_RETURNS):
+        is_inside = np.abs(returns - returns.clip(*levels[[0, -1]])) <= np.diff(levels).min() / 2
+        places = np.interp(returns, levels, np.arange(len(levels)))
+        rounded = levels[(places + np.random.default_rng(0).random(len(places))).astype(int)]
+        returns = np.where(is_inside, rounded, returns)
+    is_lumpy = len(np.unique(returns)) <= _FEW_RETURNS
     deviations, samples = returns - returns.mean(), []
     ends = np.nan_to_num(estimate.confidence_interval(0.8), posinf=_VAST, neginf=-_VAST)
     for mean, spread in [(estimate.value, 1.0), *product(ends, spreads)]:

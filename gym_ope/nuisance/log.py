@@ -146,7 +146,7 @@ class Log(Fits):
 
     def folds(self, count: int = FOLDS, repeat: int = 0) -> Split:
         """Cross-fitting: each episode is scored by a model trained on the other folds."""
-        return random_folds(self._units, count, self.rng("folds" + "+" * repeat))
+        return random_folds(self.units, count, self.rng("folds" + "+" * repeat))
 
     @cached_property
     def clusters(self) -> Array | None:
@@ -154,7 +154,7 @@ class Log(Fits):
         return cluster_codes(self.data)
 
     @cached_property
-    def _units(self) -> Array:
+    def units(self) -> Array:
         """What a fold holds whole. A cluster that models adjust for must be in every fold."""
         if self.clusters is None or not self.clusters.any() or is_cluster_observed(self.data):
             return np.arange(len(self.data))

@@ -300,6 +300,20 @@ def test_tails_come_from_the_model_where_weights_give_none():
     assert low < np.sort(truth)[:4000].mean() < high
 
 
+def test_simulated_returns_keep_to_a_yes_or_no_outcome():
+    table = visits(1500, 0, steps=8)[0]
+    table["well"] = (table["level"] < -2).where(table["done"])
+    data = read(table.drop(columns="reward"), outcome="well")
+    found = gym_ope.return_distribution(data, as_rule(data, lambda seen: 0.97 + 0 * seen))
+    truth = (
+        visits(50_000, 1, steps=8, rule=lambda seen: 0.97)[0].query("done")["level"] >= -2
+    ).mean()
+    assert "simulated" in repr(found)
+    assert set(found.quantile(np.linspace(0.01, 1, 100))) == {0, 1}
+    low, high = found.cdf_interval(0.5)
+    assert low < truth < high < low + 0.4
+
+
 def test_a_blends_propensities_are_those_of_its_draws():
     blend = Blend({"a": always(0), "b": always(1)}, np.array([0.7, 0.3]), switch=0.25)
     actions, offsets = np.array([1, 1, 0, 0]), np.array([0, 4])
