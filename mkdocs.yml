@@ -51,6 +51,8 @@ nav:
       - results.md
       - intervals.md
       - comparing.md
+      - questions.md
+      - records.md
       - checkpoints.md
       - reports.md
       - command-line.md

@@ -1,9 +1,11 @@
 """Coverage on simulated patient tables with gaps, dropout and sites.
 
 python benchmarks/records.py --logs 100
+python benchmarks/records.py --large
 """
 
 import argparse
+import resource
 import time
 from functools import cache
 
@@ -35,7 +37,7 @@ def by_marker(rows):
     return np.digitize(rows["marker"], [-0.3, 0.4])
 
 
-def simulate(n, rng, rule=None, missing=0.0, dropout=False, sites=False):
+def simulate(n, rng, rule=None, missing=0.0, dropout=False, sites=False, visits=VISITS):
     """A table, and the share who survive. Doctors and rules see each value as last measured."""
     count = SITES if rule is None and n < 100_000 else n
     site = rng.integers(count, size=n)
@@ -44,7 +46,7 @@ def simulate(n, rng, rule=None, missing=0.0, dropout=False, sites=False):
     true = np.column_stack([rng.normal(size=n) + mix, rng.normal(size=n)])
     seen, tables = np.zeros_like(true), []
     alive, followed = np.ones((2, n), bool)
-    for visit in range(VISITS):
+    for visit in range(visits):
         is_missing = rng.random(true.shape) < missing
         seen = np.where(is_missing, seen, true)
         rows = pd.DataFrame(seen, columns=MEASURED)
@@ -53,7 +55,7 @@ def simulate(n, rng, rule=None, missing=0.0, dropout=False, sites=False):
         rows[MEASURED] = np.where(is_missing, np.nan, true)
         severity = 0.85 * true[:, 0] - 0.3 * dose * np.tanh(true[:, 1]) + rng.normal(0, 0.5, n)
         dies = rng.random(n) < expit(-3 + 1.1 * severity + 0.03 * (age - 65) + care)
-        ends = dies | (visit == VISITS - 1)
+        ends = dies | (visit == visits - 1)
         leaves = rng.random(n) < dropout * expit(-3.2 + 1.1 * seen[:, 0] + 0.2 * dose)
         rows = rows.assign(patient=np.arange(n), visit=visit, site=site, age=age, dose=dose)
         tables.append(rows.assign(survived=np.where(ends, ~dies, np.nan))[alive & followed])
@@ -69,12 +71,12 @@ def truths(flaw):
     return {"usual care": usual, "rule": rule, "gain": rule - usual}
 
 
-def read(table, flaw):
+def read(table, flaw, more=()):
     return gym_ope.Dataset.from_dataframe(
         table,
         episode="patient",
         step="visit",
-        observations=[*MEASURED, "age"],
+        observations=[*MEASURED, "age", *more],
         action="dose",
         outcome="survived",
         cluster="site" if FLAWS[flaw].get("sites") else None,
@@ -96,6 +98,22 @@ def trial(flaw, patients, seed):
         | dict(zip(("low", "high"), each.interval, strict=True))
         for name, each in answers.items()
     ]
+
+
+def large(rng):
+    """Time and memory for 20,000 patients, 30 visits and 45 columns, with every flaw."""
+    flaw = "all together"
+    table, _ = simulate(20_000, rng, visits=30, **FLAWS[flaw])
+    labs = [f"lab_{k}" for k in range(42)]
+    for lab in labs:
+        noisy = 0.3 * table["severity"].fillna(0) + rng.normal(size=len(table))
+        table[lab] = noisy.mask(rng.random(len(table)) < 0.3)
+    started = time.process_time()
+    data = read(table, flaw, labs)
+    print(gym_ope.compare(data, {"rule": data.policy_from_rows(by_marker)}))
+    seconds, peak = time.process_time() - started, resource.getrusage(0).ru_maxrss / 1e6
+    truth = simulate(300_000, rng, by_marker, visits=30, **FLAWS[flaw])[1]
+    print(f"{len(table):,} rows: {seconds:.0f} CPU s, {peak:.2f} GB. The rule's truth: {truth:.3f}")
 
 
 def summary(trials):
@@ -120,7 +138,10 @@ def main():
     parser.add_argument("--patients", type=int, default=1000)
     parser.add_argument("--tables", nargs="*", default=list(FLAWS))
     parser.add_argument("--jobs", type=int, default=-1)
+    parser.add_argument("--large", action="store_true", help=large.__doc__)
     options = parser.parse_args()
+    if options.large:
+        return large(np.random.default_rng(options.first))
     seeds = range(options.first, options.first + options.logs)
     for flaw in options.tables:
         logs = Parallel(options.jobs)(delayed(trial)(flaw, options.patients, k) for k in seeds)

@@ -72,7 +72,8 @@ def test_evaluate_splits_scores_another_column_and_gives_tails_and_bounds():
 
 def test_compare_modifies_usual_care_and_explains(tmp_path):
     found = facts(
-        f"compare {TABLE} @usual own_rules:spare --modify --metrics cost --by old --explain --report out.html"
+        f"compare {TABLE} @usual own_rules:spare --modify --metrics cost --by old --explain "
+        "--report out.html"
     )
     costs = {row["name"]: row["value"] for row in found["metrics"]["cost"]}
     assert (
