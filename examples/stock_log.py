@@ -34,7 +34,7 @@ def trade(shops, days, slips, rng):
 
 
 rng = np.random.default_rng(0)
-trade(500, days=2.2, slips=0.3, rng=rng).to_csv("orders.csv", index=False)
+trade(1000, days=1.9, slips=0.5, rng=rng).to_csv("orders.csv", index=False)
 
 data = gym_ope.Dataset.from_table(
     "orders.csv",
@@ -47,7 +47,7 @@ data = gym_ope.Dataset.from_table(
 )
 rules = {
     "lean": data.policy_from_rows(lambda rows: order_up_to(rows, 1.3)),
-    "as written": data.policy_from_rows(lambda rows: order_up_to(rows, 2.2)),
+    "as written": data.policy_from_rows(lambda rows: order_up_to(rows, 1.9)),
 }
 comparison = gym_ope.compare(data, rules, metrics=["waste", "unmet"])
 print(comparison)  # Which rule, and at what cost?

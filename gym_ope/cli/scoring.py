@@ -93,11 +93,9 @@ class Scoring:
         if self.exogenous:
             given["exogenous"] = [int(x) if x.isdecimal() else x for x in split(self.exogenous)]
         if self.action_features:
-            import pandas as pd
+            from gym_ope.data.tables.files import read_labelled
 
-            given["action_features"] = pd.read_csv(
-                self.action_features, sep=None, engine="python", index_col=0, encoding="utf-8-sig"
-            )
+            given["action_features"] = read_labelled(self.action_features)
         if self.learner:
             learner = load_object(self.learner)
             given["learner"] = learner() if isinstance(learner, type) else learner

@@ -142,7 +142,9 @@ def with_networks(simple: LearnedDynamics) -> NeuralDynamics:
     if (helped == logged.columns).all() and logged.inputs.shape[1] <= _FEW_INPUTS:
         return NeuralDynamics(simple, [small])
     sparser = design._replace(name="sparser networks", lasso=_SPARSER * design.lasso)
-    return NeuralDynamics(simple, [small, Networks(TrainingSet(changes, helped), sparser)])
+    fewer = TrainingSet(changes, helped)
+    fewer.inputs = logged.inputs  # They are the same, and large.
+    return NeuralDynamics(simple, [small, Networks(fewer, sparser)])
 
 
 def leaves_own_error(motion: Motion) -> bool:

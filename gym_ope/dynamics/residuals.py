@@ -9,7 +9,7 @@ the reward and one for each V_j, and its residual at any step is a weighted sum 
 model has none, however rough V is.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from gym_ope.batches import (
     Batch,
     by_value,
     chunks,
+    concatenate,
     leaves,
     read_entries,
     some_rows,
@@ -104,7 +105,7 @@ class Features:
     @cached_property
     def logged_pairs(self) -> Array:
         data = self._log.data
-        pairs = np.empty((len(self.rows), self.pairs(data, self.rows[:1]).shape[1]))
+        pairs = np.empty((len(self.rows), self.pairs(data, self.rows[:1]).shape[1]), np.float32)
         for part in chunks(len(pairs), 8 * pairs.shape[1]):
             pairs[part] = self.pairs(data, self.rows[part])
         return pairs
@@ -177,9 +178,9 @@ class Corrector:
         values = self._regression.coefficients((simulated, explored))
         errors = np.empty((len(rows), 1 + values.shape[1]))
         for expert, own in by_value(self._experts):
-            misses = self._models[expert].shared(_state_misses)
-            misses = misses if len(own) == len(rows) else misses[own]
-            errors[own] = np.column_stack([misses[:, 0], misses[:, 1:] @ values])
+            paid, onward = self._models[expert].shared(_state_misses)
+            for part in chunks(len(own), len(values)):
+                errors[own[part]] = np.column_stack([paid[own[part]], onward[own[part]] @ values])
         if reward_misses is not None:
             errors[:, 0] = reward_misses
 
@@ -237,13 +238,13 @@ def _unchecked_share(problem: Problem, rows: Array) -> Array:
     return np.asarray(min(share, _LARGEST_INTERACTION) * prints / np.linalg.norm(prints))
 
 
-def misses_of(model: Dynamics, measure: Callable[[Query, Outcome, bool], Array]) -> Array:
-    """`measure(query, outcome, is_logged)` at each checked row, less the model's held-out mean."""
+def misses_of(model: Dynamics, measure: Callable[[Query, Outcome, bool], Array]) -> Iterator[Array]:
+    """`measure(query, outcome, is_logged)` less the model's held-out mean, for each chunk of the
+    checked rows."""
     log = model.transitions.log
     data, checked, rng = log.data, log.shared(Features).rows, log.rng("expectations")
     budget = _DRAWS // (5 if model.is_slow else 1)
     draws = int(np.clip(budget // len(checked), 2, 32)) if is_random(model) else 1
-    parts = []
     for part in chunks(len(checked), max(model.coordinates.size, 512)):
         query = model.held_out(rows := checked[part])
         samples = [model.sample(query, rng) for _ in range(draws)]
@@ -256,8 +257,7 @@ def misses_of(model: Dynamics, measure: Callable[[Query, Outcome, bool], Array])
                 observations=with_entries(logged.observations, gaps.values, known)
             )
         expected = sum(measure(query, outcome, False) for outcome in samples) / draws
-        parts.append(measure(query, logged, True) - expected)
-    return np.concatenate(parts)
+        yield measure(query, logged, True) - expected
 
 
 def is_random(model: Dynamics) -> bool:
@@ -268,7 +268,7 @@ def is_random(model: Dynamics) -> bool:
     return not all(map(np.array_equal, once, again))
 
 
-def _state_misses(model: Dynamics) -> Array:
+def _state_misses(model: Dynamics) -> tuple[Array, Array]:
     """Of the reward, and of the next state's features."""
     states = model.transitions.log.shared(Features).states
 
@@ -276,7 +276,9 @@ def _state_misses(model: Dynamics) -> Array:
         onward = states(outcome.observations) * ~outcome.terminated[:, None]
         return np.column_stack([outcome.rewards, onward])
 
-    return misses_of(model, measure)
+    parts = [(x[:, 0].copy(), x[:, 1:].astype(np.float32)) for x in misses_of(model, measure)]
+    paid, onward = concatenate(parts)
+    return paid, onward
 
 
 def _experts_at(log: Log, simulated: Dataset, experts: Array) -> Array:

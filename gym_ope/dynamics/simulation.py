@@ -186,7 +186,9 @@ def _trajectories(
             rows = hints.exogenous.following[rows]
         if not goes_on.all():
             context, running, rows = context.take(goes_on), running[goes_on], take(rows, goes_on)
-    return _as_dataset(problem.data, concatenate(records))
+    columns = concatenate(records)
+    records.clear()
+    return _as_dataset(problem.data, columns)
 
 
 def _as_dataset(like: Dataset, columns: Batch) -> Dataset:

@@ -75,7 +75,7 @@ class Outcomes:
                     return np.asarray(values[query.rows])
                 return fit(query, outcome.observations, outcome.terminated)
 
-            self._fits[model] = fit, misses_of(model, measure)
+            self._fits[model] = fit, np.concatenate(list(misses_of(model, measure)))
         return self._fits[model]
 
 

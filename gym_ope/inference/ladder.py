@@ -48,7 +48,10 @@ _CONTRADICTED = (
 
 
 class Balance:
-    """Ridge regression on (N, K) `features`, the first a constant, with these row `weights`."""
+    """Ridge regression on (N, K) `features`, the first a constant, with these row `weights`.
+
+    The features may be in single precision, so they are widened a block at a time.
+    """
 
     def __init__(self, features: Array, weights: Array) -> None:
         self._features, self._weights = features, weights[:, None]
@@ -64,7 +67,8 @@ class Balance:
         return np.asarray(self._weights[:, 0] * np.concatenate(squares))
 
     def fitted(self, targets: Array) -> Array:
-        return self._solved(self._features.T @ (self._weights * targets))
+        weighted = self._weights * targets
+        return self._solved(np.sum([self._features[x].T @ weighted[x] for x in self._blocks], 0))
 
     def ratios(self, totals: Array) -> Array:
         """The w nearest the row weights for which `features.T @ w` is `totals`."""
@@ -75,7 +79,8 @@ class Balance:
         return np.asarray(rooted.T @ rooted)
 
     def _solved(self, moments: Array) -> Array:
-        return np.asarray(self._features @ cho_solve(self._factor, moments))
+        slopes = cho_solve(self._factor, moments)
+        return np.concatenate([self._features[rows] @ slopes for rows in self._blocks])
 
 
 class Residuals(NamedTuple):

@@ -36,7 +36,7 @@ def state_inputs(problem: Problem) -> Callable[[Array], Array]:
     log = problem.log
     encode = log.encoder.encode
     if not problem.policy.uses_memory:
-        return lambda points: encode(take(log.points, points))
+        return lambda points: encode(log.at_points(points))
     context = problem.context
     started = context.steps > 0
     extras = [context.steps, *leaves(context.memory), *leaves(context.previous_actions)]
@@ -45,7 +45,7 @@ def state_inputs(problem: Problem) -> Callable[[Array], Array]:
     )
     encode_extras = narrow_encoder(numeric, None, log.rng("memory")).encode
     return lambda points: np.hstack(
-        [encode(take(log.points, points)), encode_extras(take(numeric, points))]
+        [encode(log.at_points(points)), encode_extras(take(numeric, points))]
     )
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from gym_ope.batches import Array
+from gym_ope.batches import Array, chunks
 from gym_ope.learners.encoder import WIDEST
 from gym_ope.learners.scikit import seeded_clone
 from gym_ope.nuisance.features import RadialBasis
@@ -187,12 +187,17 @@ class RidgeLearner(Learner):
     @cached_property
     def _spectra(self) -> list[tuple[Array, Array]]:
         """The eigenvalues (F, K) and eigenvectors of each model's Gram matrix, for each pool."""
-        states, actions = (part.T.astype(float) for part in self._inputs)
-        features = (states[:, :, None] * actions[:, None]).reshape(len(states), -1)
+        width = len(self._inputs[0]) * len(self._inputs[1])
 
         def spectrum(weights: Array) -> tuple[Array, Array]:
-            parts = (features[column > 0] for column in weights.T)
-            sizes, axes = np.linalg.eigh(np.array([part.T @ part for part in parts]))
+            grams = np.zeros((weights.shape[1], width, width))
+            for rows in chunks(len(weights), width):
+                states, actions = (part[:, rows].T.astype(float) for part in self._inputs)
+                features = (states[:, :, None] * actions[:, None]).reshape(-1, width)
+                for gram, column in zip(grams, weights[rows].T, strict=True):
+                    used = features[column > 0]
+                    gram += used.T @ used
+            sizes, axes = np.linalg.eigh(grams)
             return np.maximum(sizes, 0), axes
 
         usual, closing = self.sample.weights

@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from gym_ope.batches import Array, Batch, concatenate, take
+from gym_ope.batches import Array, Batch, concatenate, leaves, take
 from gym_ope.data import Dataset
 from gym_ope.errors import LogError
 from gym_ope.inference.constants import ENOUGH_EPISODES, TOO_FEW_EPISODES
@@ -236,6 +236,15 @@ class Log(Fits):
         """The observation at every point."""
         data = self.data
         return concatenate([data.observations, take(data.next_observations, self.open_ends)])
+
+    def at_points(self, points: Array) -> Batch:
+        """Some of the `points`, without a copy of them all."""
+        data, is_end = self.data, points >= self.data.n_steps
+        seen = take(data.observations, np.minimum(points, data.n_steps - 1))
+        ends = take(data.next_observations, self.open_ends[points[is_end] - data.n_steps])
+        for whole, part in zip(leaves(seen), leaves(ends), strict=True):
+            whole[is_end] = part
+        return seen
 
     @cached_property
     def successors(self) -> Array:

@@ -3,13 +3,14 @@
 import json
 import shlex
 import sys
+from pathlib import Path
 
-import pandas as pd
 import pytest
 from typer.testing import CliRunner
 
 import gym_ope
 from gym_ope.cli import app
+from gym_ope.data.tables.files import read_labelled
 from tests.questions.test_questions import chain_log
 from tests.questions.worlds import visits
 
@@ -103,6 +104,7 @@ def test_what_the_user_knows_reaches_auto():
     )
     plain = facts(command)["value"]
     assert facts(f"{command} --simulator own_rules:same")["value"] == pytest.approx(plain, abs=0.2)
-    pd.DataFrame({"action": [1, 0], "strength": [0.5, 0]}).to_csv("doses.csv", sep=";", index=False)
+    Path("doses.csv").write_text("Doses\naction;strength;form\n1;0,5;pill\n\n0;0;none\n")
+    assert read_labelled(Path("doses.csv")).loc[1].tolist() == [0.5, "pill"]
     assert facts(f"{command} --action-features doses.csv")["value"] == pytest.approx(plain, abs=0.2)
     assert "belong to Auto" in run(f"{command} --exogenous old --evaluator DR").output

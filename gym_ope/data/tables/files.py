@@ -4,10 +4,12 @@ import csv
 import struct
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -15,6 +17,8 @@ import pyarrow.parquet as pq
 from gym_ope.data import header
 from gym_ope.data.dataset import Dataset, PathName
 from gym_ope.data.tables import options as limits
+from gym_ope.data.tables.cells import Table
+from gym_ope.data.tables.numbers import NumberReader
 from gym_ope.data.tables.options import TableOptions, keywords, require_size
 from gym_ope.data.tables.reading import read_frame
 from gym_ope.data.tables.text import read_csv, read_sheet
@@ -29,10 +33,31 @@ _DAMAGED = (
 def read_file(
     name: PathName, separator: str | None, encoding: str, options: Mapping[str, Any]
 ) -> Dataset:
-    path = Path(name)
-    try:
+    with _naming(path := Path(name)):
         frame, decimal = _load(path, separator, encoding, TableOptions(**keywords(options)))
         return read_frame(frame, options, decimal)
+
+
+def read_labelled(path: Path) -> pd.DataFrame:
+    """A table indexed by its first column. A column is numbers if most of its cells are."""
+    with _naming(path):
+        frame, decimal = _load(path, None, "utf-8-sig", TableOptions())
+        columns, read = Table(frame).columns, list[Any]()
+        numbers = NumberReader(columns, None, decimal)
+        for cells in columns:
+            if not cells.missing.all():
+                cells.require_present()
+                values = numbers.attempt(cells)
+                is_text = np.isnan(values).mean() > (0.5 if read else 0)
+                codes, texts = cells.distinct
+                read.append(texts.to_numpy(object)[codes] if is_text else numbers.read(cells))
+        return pd.DataFrame(dict(enumerate(read))).set_index(0)
+
+
+@contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    try:
+        yield
     except LogError as error:
         raise LogError(f"{path}: {error}") from None
 
