@@ -56,7 +56,8 @@ def compare(
             path is its own name, and other policies are named by position: "policy 0", ...
         evaluator: `Auto()` by default.
         n_jobs: Worker processes, as in joblib. The results do not depend on it.
-        reward, average: As in `evaluate`.
+        reward: Another outcome to score, as in `evaluate`.
+        average: Ask for the long-run reward per step, as in `evaluate`.
         metrics: Further outcomes, given as `reward` is, in a list or a dict by name. They share
             the reward's model and rollouts, and each has a `Comparison` in the result's `metrics`.
 
