@@ -57,7 +57,7 @@ def inspect(log: LogPath, table: Table, gamma: Gamma = 1.0) -> Result:
 
 
 def _describe(data: "gym_ope.Dataset", gamma: float, **known: str) -> Result:
-    from gym_ope.evaluators.answering import behaviour_estimate
+    from gym_ope.evaluators.base import behaviour_estimate
     from gym_ope.inference.comparison import aligned
     from gym_ope.nuisance import support
     from gym_ope.nuisance.log import Log

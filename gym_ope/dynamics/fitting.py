@@ -1,6 +1,6 @@
 """From what a user names as the model to a fitted `Dynamics`."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
@@ -21,6 +21,7 @@ from gym_ope.dynamics.transitions import Transitions
 from gym_ope.learners.scikit import is_regressor, scikit
 from gym_ope.nuisance.log import Log
 from gym_ope.nuisance.states import count_actions
+from gym_ope.parallel import Cache
 
 _FAMILIES = {"linear": LINEAR, "local_linear": LOCAL_LINEAR}
 _STITCHING: dict[str, Callable[[Transitions], Dynamics]] = {"nearest": Nearest, "tabular": Tabular}
@@ -33,8 +34,7 @@ class Models:
     def __init__(self, log: Log) -> None:
         self.transitions = Transitions(log)
         self.rules = Rules(self.transitions)
-        self._fitted: dict[Hashable, Any] = {}
-        self._borrowed = log.borrowed
+        self._by_name = Cache(self._named)
         self.hints: Hints | None = None
         self.simulator: FunctionDynamics | None = None
         knowledge = log.knowledge
@@ -57,7 +57,7 @@ class Models:
     def ranked(self) -> list[Ranked]:
         """The families that "auto" tries where states do not recur, the best first."""
         if (regressor := self.transitions.log.knowledge.regressor) is not None:
-            model = self._own(regressor)
+            model = _fit_own(regressor, self.transitions.log)
             return [Ranked(model, replayed := replay(model), replayed.error)]
         return rank(self.changes, self.rules)
 
@@ -81,13 +81,9 @@ class Models:
         return {"method": method, "held_out_errors": errors}
 
     def fit(self, model: Any) -> Dynamics:
-        # A model may be unhashable. It is kept, so that no other can take its id.
-        is_named = isinstance(model, str)
-        key, kept = (model, self._fitted) if is_named else (id(model), self._borrowed)
-        if (self, key) not in kept:
-            kept[self, key] = model, (self._named if is_named else self._own)(model)
-        fitted: Dynamics = kept[self, key][1]
-        return fitted
+        if isinstance(model, str):
+            return self._by_name(model)
+        return self.transitions.log.borrow(_fit_own, model)
 
     def _named(self, name: str) -> Dynamics:
         log = self.transitions.log
@@ -109,12 +105,14 @@ class Models:
             return _STITCHING[name](self.transitions)
         return LearnedDynamics(Motion(self.changes, _FAMILIES[name]), self.rules)
 
-    def _own(self, model: Any) -> Dynamics:
-        if not is_regressor(model):
-            return FunctionDynamics(self.transitions, model, self.rules.given)
-        learner = partial(scikit, regressor=model, seed=self.transitions.log.seed)
-        family = Family(type(model).__name__, learner, is_slow=True)
-        return LearnedDynamics(Motion(self.changes, family), self.rules)
+
+def _fit_own(model: Any, log: Log) -> Dynamics:
+    models = models_of(log)
+    if not is_regressor(model):
+        return FunctionDynamics(models.transitions, model, models.rules.given)
+    learner = partial(scikit, regressor=model, seed=log.seed)
+    family = Family(type(model).__name__, learner, is_slow=True)
+    return LearnedDynamics(Motion(models.changes, family), models.rules)
 
 
 def models_of(log: Log) -> Models:

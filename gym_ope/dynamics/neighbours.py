@@ -1,7 +1,6 @@
 """Searches among logged rows."""
 
 from collections.abc import Callable
-from functools import cache
 
 import numpy as np
 from scipy.spatial import KDTree
@@ -10,6 +9,7 @@ from gym_ope.batches import Array, Batch, by_value, some_rows, take
 from gym_ope.dynamics.transitions import MOST_ROWS, Transitions
 from gym_ope.learners.cross_fitting import Examples, Inputs
 from gym_ope.nuisance.states import fingerprints, number_rows
+from gym_ope.parallel import Cache
 
 TREE_DIMENSIONS = 10  # beyond this a k-d tree is slower than comparing every pair
 
@@ -33,7 +33,7 @@ class Neighbours:
     def __init__(
         self, examples: Examples, metric: Array | None = None, *, distinct: bool = False
     ) -> None:
-        self._examples, self._metric, self._index = examples, metric, cache(self._build)
+        self._examples, self._metric, self._index = examples, metric, Cache(self._build)
         self.known = self.points(examples.inputs)
         self._codes = number_rows(self.known).codes if distinct else np.arange(len(self.known))
 

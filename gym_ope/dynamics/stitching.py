@@ -1,7 +1,7 @@
 """Models that answer with logged transitions, just as they happened."""
 
 from abc import abstractmethod
-from functools import cache, cached_property
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from gym_ope.dynamics.neighbours import LoggedStates, Neighbours
 from gym_ope.dynamics.transitions import Transitions
 from gym_ope.errors import LogError
 from gym_ope.nuisance.states import count_actions, fingerprints, number_actions, number_rows
+from gym_ope.parallel import Cache
 
 _MOST_STITCHED = 100_000  # rows; a table's full fit takes them all
 
@@ -100,7 +101,7 @@ class Nearest(Stitching):
 
     def __init__(self, transitions: Transitions) -> None:
         super().__init__(transitions)
-        self._index = cache(self._build)
+        self._index = Cache(self._build)
 
     def _choose(self, query: Query, member: int, pool: int) -> tuple[Buckets, Array]:
         buckets, neighbours = self._index(member, pool)
@@ -133,7 +134,7 @@ class Tabular(Stitching):
                 'Use model="auto".'
             )
         self._stride, self._states = count + 1, LoggedStates(transitions)
-        self._index = cache(self._build)
+        self._index = Cache(self._build)
 
     def visits(self, query: Query) -> Array:
         """How often each state and action is among the rows that its member draws on."""

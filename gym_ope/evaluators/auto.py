@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from numbers import Real
-from typing import Any
+from typing import Any, ClassVar
 
 from gym_ope.batches import is_finite_space
 from gym_ope.data import Dataset
@@ -13,6 +13,7 @@ from gym_ope.dynamics.transitions import state_encoder
 from gym_ope.evaluators.base import Evaluator
 from gym_ope.evaluators.checking import referee_of
 from gym_ope.evaluators.checks import concluded
+from gym_ope.evaluators.streaming import give_whole_table
 from gym_ope.inference import Check, Estimate
 from gym_ope.inference.constants import SURPRISING
 from gym_ope.learners.designs import Training
@@ -21,6 +22,7 @@ from gym_ope.nuisance.columns import entries_named, observation_columns
 from gym_ope.nuisance.knowledge import Knowledge, described_actions
 from gym_ope.nuisance.log import Log
 from gym_ope.nuisance.problem import Problem
+from gym_ope.nuisance.stream import Stream
 
 _MOST_EFFORT = 1000
 
@@ -62,6 +64,7 @@ class Auto(Evaluator[Estimate]):
     exogenous: Any = None
     action_features: Any = field(default=None, repr=False, compare=False)
     learner: Any = None
+    cuts_endless_logs: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         if not isinstance(self.effort, Real) or not 0 < self.effort <= _MOST_EFFORT:
@@ -81,22 +84,29 @@ class Auto(Evaluator[Estimate]):
         _ = self._learners
 
     def prepared(self, log: Log) -> Log:
-        training = Training(self.effort, str(self.device))
+        training = self._training
         given = self.simulator, self.exogenous, self.action_features, self.learner
         if all(each is None for each in given):
             return log if training == log.training else log.shared(Log.informed, training)
-        if log.knowledge.source is self:
-            return log
-        if (key := (log, id(self))) not in log.borrowed:
-            log.borrowed[key] = log.informed(training, self._knowledge(log))
-        informed: Log = log.borrowed[key]
-        return informed
+        return log if log.knowledge.source is self else log.borrow(Auto._informed, self)
 
     def estimate(self, problem: Problem) -> Estimate:
         if (log := self.prepared(problem.log)) is not problem.log:
             problem = Problem(log, problem.policy)
         evidence = referee_of(problem).evidence
         return concluded(problem, replace(evidence, checks=evidence.checks + log.knowledge.checks))
+
+    def on_stream(self, stream: Stream, sample: Problem) -> Estimate:
+        if type(self) is Auto:
+            give_whole_table(stream, sample)
+        return super().on_stream(stream, sample)
+
+    @property
+    def _training(self) -> Training:
+        return Training(self.effort, str(self.device))
+
+    def _informed(self, log: Log) -> Log:
+        return log.informed(self._training, self._knowledge(log))
 
     @property
     def _learners(self) -> dict[str, Any]:

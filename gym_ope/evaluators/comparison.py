@@ -9,14 +9,19 @@ from os import PathLike, fspath
 from typing import Any, NamedTuple
 
 import numpy as np
-from joblib import Parallel, delayed, effective_n_jobs
 
 from gym_ope.data import Dataset
 from gym_ope.data.dataset import PathName
 from gym_ope.errors import PolicyError
-from gym_ope.evaluators.answering import answer, as_asked, behaviour_estimate, problem_on, starts_of
 from gym_ope.evaluators.auto import Auto
-from gym_ope.evaluators.base import Evaluator
+from gym_ope.evaluators.base import (
+    Evaluator,
+    answer,
+    as_asked,
+    behaviour_estimate,
+    problem_on,
+    starts_of,
+)
 from gym_ope.evaluators.checking import referee_of
 from gym_ope.evaluators.decisions import Simulated, simulated
 from gym_ope.evaluators.metrics import Outcomes, rescored_logs
@@ -27,10 +32,12 @@ from gym_ope.inference.explanation import Explanation
 from gym_ope.nuisance.log import Log
 from gym_ope.nuisance.problem import Problem
 from gym_ope.nuisance.stream import Stream, open_log
+from gym_ope.parallel import count_workers, spread, thrifty_threads, workers
 from gym_ope.policies import Policy
 from gym_ope.policies.randomness import seeded_globals
 from gym_ope.progress import track
-from gym_ope.threads import thrifty_threads
+
+_Estimates = dict[tuple[Hashable, str | None], Estimate]
 
 
 def compare(
@@ -55,7 +62,8 @@ def compare(
         policies: A dict from names to anything that `as_policy` takes, or a list. In a list, a
             path is its own name, and other policies are named by position: "policy 0", ...
         evaluator: `Auto()` by default.
-        n_jobs: Worker processes, as in joblib. The results do not depend on it.
+        n_jobs: Worker processes, as in joblib, for the folds, networks and policies. The results
+            do not depend on it.
         reward: Another outcome to score, as in `evaluate`.
         average: Ask for the long-run reward per step, as in `evaluate`.
         metrics: Further outcomes, given as `reward` is, in a list or a dict by name. They share
@@ -69,36 +77,27 @@ def compare(
     >>> comparison.best, comparison.difference("careful").interval[0] > 0
     ('careful', True)
     """
-    evaluator = chosen_evaluator(evaluator)
-    log = open_log(data, gamma, seed, n_jobs, reward, whole=bool(average or metrics))
-    # A stream shares out its pieces, and a log in memory its policies.
-    sample, n_jobs = (log.sample, 1) if isinstance(log, Stream) else (log, n_jobs)
-    targets, given = {}, sample.given
-    for name, policy in named(policies).items():
-        with blaming(name):
-            targets[name] = Problem(sample, policy).policy
-    if isinstance(log, Log):
-        log = sample = as_asked(evaluator, log, targets.values(), average)
-    rescored, listed = rescored_logs(sample.given, metrics), list(targets.items())
-    run = Run(given, targets, gamma, seed, evaluator, None if sample is log else data, sample, {})
+    evaluator, targets = chosen_evaluator(evaluator), {}
+    with workers(n_jobs):
+        log = open_log(data, gamma, seed, reward, whole=bool(average or metrics))
+        given = (sample := log.sample if isinstance(log, Stream) else log).given
+        for name, policy in named(policies).items():
+            with blaming(name):
+                targets[name] = Problem(sample, policy).policy
+        if isinstance(log, Log):
+            log = sample = as_asked(evaluator, log, targets.values(), average)
+        outcomes, streamed = Outcomes(rescored_logs(sample.given, metrics)), sample is not log
+        run = Run(given, targets, gamma, seed, evaluator, data if streamed else None, sample, {})
+        estimates = _score_all(log, outcomes, run)
 
-    if (n_workers := min(effective_n_jobs(n_jobs), len(targets))) == 1:
-        estimates = _score(log, evaluator, rescored, track(listed, "Policies"), run.kept)
-    else:
-        score = partial(delayed(_score), sample.afresh(), evaluator, rescored)
-        tasks = [score(listed[first::n_workers]) for first in range(n_workers)]
-        shares = Parallel(n_workers, return_as="generator", max_nbytes=None)(tasks)
-        estimates = {}
-        for _, share in zip(track(tasks, "Workers"), shares, strict=True):
-            estimates |= share
+        def comparison(metric: str | None, own: Log | Stream, run: Run) -> Comparison:
+            starts = starts_of(own)
+            found = {name: replace(estimates[name, metric], starts=starts) for name in targets}
+            return Comparison(found, behaviour_estimate(own), run)
 
-    def comparison(metric: str | None, own: Log | Stream, run: Run) -> Comparison:
-        found = {name: replace(estimates[name, metric], starts=starts_of(own)) for name in targets}
-        return Comparison(found, behaviour_estimate(own), run)
-
-    result = comparison(None, log, run)
-    for metric, own in Outcomes(rescored).logs(sample).items():
-        result.metrics[metric] = comparison(metric, own, run._replace(log=own, kept={}))
+        result = comparison(None, log, run)
+        for metric, own in outcomes.logs(sample).items():
+            result.metrics[metric] = comparison(metric, own, run._replace(log=own, kept={}))
     return result
 
 
@@ -158,15 +157,28 @@ def chosen_evaluator(evaluator: Evaluator[Any] | None) -> Evaluator[Any]:
     return Auto() if evaluator is None else evaluator
 
 
+def _score_all(log: Log | Stream, outcomes: Outcomes, run: Run) -> _Estimates:
+    """The first policy fits what the others share. They then go to the workers with those fits."""
+    score, listed = partial(_score, log, run.evaluator, outcomes), list(run.policies.items())
+    # A stream's workers share out its pieces instead.
+    if isinstance(log, Stream) or (count := min(count_workers(), len(listed) - 1)) < 2:
+        return score(track(listed, "Policies"), run.kept)
+    estimates = score(listed[:1], run.kept)
+    shares = [listed[1 + first :: count] for first in range(count)]
+    for _, found in zip(track(shares, "Workers"), spread(score, shares), strict=True):
+        estimates |= found
+    return estimates
+
+
 def _score(
     log: Log | Stream,
     evaluator: Evaluator[Any],
-    rescored: Mapping[str, Dataset],
+    outcomes: Outcomes,
     targets: Iterable[tuple[Hashable, Policy]],
     kept: dict[Any, Simulated] | None = None,
-) -> dict[tuple[Hashable, str | None], Estimate]:
+) -> _Estimates:
     """Each policy's estimate of the reward, under None, and of each metric."""
-    estimates, outcomes = dict[tuple[Hashable, str | None], Estimate](), Outcomes(rescored)
+    estimates: _Estimates = {}
     for name, policy in targets:
         with blaming(name), closing(problem_on(evaluator, log, policy)) as problem:
             estimates[name, None] = answer(evaluator, log, problem)

@@ -8,9 +8,8 @@ import numpy as np
 
 from gym_ope.batches import Array
 from gym_ope.data import Dataset
-from gym_ope.evaluators.answering import answer
 from gym_ope.evaluators.auto import Auto
-from gym_ope.evaluators.base import Evaluator, solve
+from gym_ope.evaluators.base import Evaluator, answer, solve
 from gym_ope.evaluators.checking import referee_of
 from gym_ope.evaluators.decisions import Simulated, simulated
 from gym_ope.evaluators.weighted import weighted_estimate
@@ -21,8 +20,8 @@ from gym_ope.inference.distribution import ReturnDistribution, around_simulated
 from gym_ope.nuisance.problem import Problem
 from gym_ope.nuisance.ratios import Ratios, weights_from
 from gym_ope.nuisance.stream import scored_log
+from gym_ope.parallel import thrifty_threads
 from gym_ope.policies.randomness import seeded_globals
-from gym_ope.threads import thrifty_threads
 
 
 def return_distribution(

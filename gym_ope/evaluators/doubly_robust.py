@@ -8,7 +8,8 @@ import numpy as np
 
 from gym_ope.batches import Array, Batch
 from gym_ope.evaluators.checks import concluded
-from gym_ope.evaluators.weighted import WeightedEvaluator, scorer
+from gym_ope.evaluators.importance import WeightedEvaluator
+from gym_ope.evaluators.weighted import scorer
 from gym_ope.inference import Estimate
 from gym_ope.inference.kernel import Control
 from gym_ope.learners.cross_fitting import FOLDS

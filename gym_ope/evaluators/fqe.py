@@ -7,9 +7,11 @@ from gym_ope.evaluators.base import Evaluator
 from gym_ope.evaluators.checking import referee_of
 from gym_ope.evaluators.checks import concluded
 from gym_ope.evaluators.fitted_values import fitted_q_evidence
+from gym_ope.evaluators.streaming import give_whole_table
 from gym_ope.inference import Estimate
 from gym_ope.nuisance.fitting import check_regressor, fit_chosen_values
 from gym_ope.nuisance.problem import Problem
+from gym_ope.nuisance.stream import Stream
 from gym_ope.nuisance.tabulation import is_tabular
 from gym_ope.nuisance.values import Fitted
 
@@ -32,6 +34,11 @@ class FQE(Evaluator[Estimate]):
     """
 
     regressor: Any = None
+
+    def on_stream(self, stream: Stream, sample: Problem) -> Estimate:
+        if self == FQE():
+            give_whole_table(stream, sample)
+        return super().on_stream(stream, sample)
 
     def estimate(self, problem: Problem) -> Estimate:
         referee = referee_of(problem)

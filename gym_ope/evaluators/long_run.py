@@ -81,7 +81,7 @@ def in_blocks(log: Log, average: bool) -> Log:
         final_observations_known=True,
     )
 
-    blocks = Log(cut, log.gamma, n_jobs=log.n_jobs)
+    blocks = Log(cut, log.gamma)
     blocks.seed, blocks.borrowed, blocks.is_endless = log.seed, log.borrowed, True
     scale = (1.0 if average else log.discounts.sum()) / blocks.discounts.sum()
     logged = float(log.episode_returns.mean()) if data.finished.all() and not average else None

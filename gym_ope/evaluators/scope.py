@@ -9,8 +9,9 @@ import numpy as np
 
 from gym_ope.batches import Array, Batch, leaves, stack, take
 from gym_ope.evaluators.checks import concluded
+from gym_ope.evaluators.importance import WeightedEvaluator
 from gym_ope.evaluators.splits import repeated_splits
-from gym_ope.evaluators.weighted import WeightedEvaluator, scorer
+from gym_ope.evaluators.weighted import scorer
 from gym_ope.inference import Estimate
 from gym_ope.inference.kernel import Control
 from gym_ope.learners.cross_fitting import FOLDS, Split
@@ -134,6 +135,10 @@ class SCOPE(WeightedEvaluator[SCOPEEstimate]):
 
     def _cross_fitted(self, problem: Problem, shaper: Shaper) -> Control:
         return _shaped(problem, shaper, problem.log.folds(self.n_folds), self._base(problem))
+
+    @property
+    def _is_a_sum(self) -> bool:
+        return super()._is_a_sum and self.train_share is None
 
     @property
     def _on_state_values(self) -> bool:

@@ -2,11 +2,10 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import closing
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
-from joblib import Parallel, delayed
 
 from gym_ope.batches import Array
 from gym_ope.errors import LogError
@@ -16,6 +15,7 @@ from gym_ope.inference.kernel import Control
 from gym_ope.learners.cross_fitting import Split
 from gym_ope.nuisance.log import Log
 from gym_ope.nuisance.problem import Problem
+from gym_ope.parallel import spread
 from gym_ope.policies.randomness import seeded_globals
 
 Fitter = Callable[[Problem], Callable[[Split], Control]]
@@ -63,18 +63,12 @@ def repeated_splits(
         ]
         for first in range(0, count, _SPLITS_A_TASK)
     )
-    workers = Parallel(
-        log.n_jobs if count > _SPLITS_A_TASK else 1, return_as="generator", max_nbytes=None
-    )
-    tasks = (
-        delayed(_score)(log.afresh(), problem.policy, fitter, held, normalised) for held in groups
-    )
-    results: Iterable[Splits] = workers(tasks)
-    return reduce(Splits.plus, results)
+    score = partial(_score, log.afresh(), problem.policy, fitter, normalised)
+    return reduce(Splits.plus, (spread if count > _SPLITS_A_TASK else map)(score, groups))
 
 
 def _score(
-    log: Log, policy: Any, fitter: Fitter, held_out: Iterable[Array], normalised: bool
+    whole: Log, policy: Any, fitter: Fitter, normalised: bool, held_out: Iterable[Array]
 ) -> Splits:
     def one(held: Array) -> Splits:
         control = fit(Split(~held[:, None], np.zeros(len(held), np.int64)))
@@ -82,6 +76,7 @@ def _score(
         kept = control.times(held, log.data.episodes)
         return Splits((evidence.value,), (evidence.standard_error,), kept, 1 * held)
 
+    log = whole.afresh()
     with seeded_globals(log.seed), closing(log), closing(Problem(log, policy)) as problem:
         fit = fitter(problem)
         return reduce(Splits.plus, map(one, held_out))

@@ -1,29 +1,23 @@
-"""Run an evaluator on a stored log, one piece at a time.
+"""Sums over a stored log, one piece at a time.
 
 The evaluator first answers for a sample. The sums in its answer are then taken over every episode.
 """
 
+from collections.abc import Callable
 from contextlib import closing
 from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial, reduce
-from typing import Any
 
 import numpy as np
 
 from gym_ope.batches import Array
-from gym_ope.evaluators.auto import Auto
-from gym_ope.evaluators.base import Evaluator, finished
 from gym_ope.evaluators.checking import referee_of
-from gym_ope.evaluators.checks import Result
-from gym_ope.evaluators.doubly_robust import DR, MRDR
-from gym_ope.evaluators.fqe import FQE
-from gym_ope.evaluators.importance import IS, PDIS
-from gym_ope.evaluators.scope import SCOPE
 from gym_ope.evaluators.table import summarise_table, table_evidence, table_scores
-from gym_ope.evaluators.weighted import WeightedEvaluator, chance_of_any, untried_by_step
+from gym_ope.evaluators.weighted import chance_of_any, untried_by_step
 from gym_ope.inference import Bound, Evidence
 from gym_ope.inference.evidence import UNTRIED
+from gym_ope.inference.kernel import Control
 from gym_ope.inference.weighted import Scorer
 from gym_ope.inference.weights import Totals, Weights
 from gym_ope.nuisance.digest import Digest, digest_of, digest_values
@@ -35,68 +29,77 @@ from gym_ope.nuisance.tabulation import is_tabular
 from gym_ope.nuisance.values import Occupancy
 from gym_ope.policies import Policy
 from gym_ope.policies.randomness import seeded_globals
-from gym_ope.threads import thrifty_threads
 
 
-def solve_stream(evaluator: Evaluator[Result], stream: Stream, sample: Problem) -> Result:
-    """The diagnostic `episodes_used` says what was read."""
-    with seeded_globals(sample.log.seed), thrifty_threads():
-        if (
-            (type(evaluator) is Auto or evaluator == FQE())
-            and is_tabular(sample)
-            and stream.adds_up
-        ):
-            _give_whole_log(stream, sample)
-        estimate = finished(evaluator, sample, evaluator.estimate(sample))
-        if isinstance(evaluator, WeightedEvaluator) and _is_a_sum(evaluator):
-            evidence = _weighted(stream, sample, evaluator, estimate.as_evidence())
-            whole = finished(evaluator, sample, evidence)
-            estimate = replace(estimate, **vars(whole))
-    used = (
-        len(sample.data)
-        if estimate.influence is None
-        else max(len(estimate.influence), len(sample.data))
-    )
-    if used < stream.whole.n_episodes:
-        method = estimate.diagnostics.get("method", evaluator.name)
-        note = f"{method}; on a random {used:,} of the log's {stream.whole.n_episodes:,} episodes"
-        estimate = estimate.noting(method=note)
-    return estimate.noting(episodes_used=used)
+@dataclass(frozen=True)
+class Weigher:
+    """What a worker does with a piece in each pass. A control variate is fitted within it."""
+
+    whole: Whole
+    policy: Policy | None = None
+    control: Callable[[Problem], Control | None] = lambda _: None
+    whole_episode: bool = False
+
+    def totals(self, log: Log) -> Totals:
+        return self._weights(log).totals(len(self.whole.log_censoring))
+
+    def scores(self, totals: Totals, log: Log) -> tuple[Array, Array, Array, Array]:
+        """Normalised and plain scores, step sums, and this piece's share of the chance of an
+        untried action: along the logged states, and then at each of the target's steps."""
+        problem = None if self.policy is None else Problem(log, self.policy)
+        scorer, control, untried = self.scorer(log, totals, problem), None, np.zeros(1)
+        if problem is not None:
+            logged = problem.untried_mass * len(log.data) / totals.n_episodes
+            untried = np.r_[logged, untried_by_step(problem, scorer.weights)]
+            with seeded_globals(log.seed), closing(problem):
+                control = self.control(problem)
+        normalised, step_sums = scorer.normalised_terms(control)
+        return normalised, scorer.scores(control), step_sums, untried
+
+    def means(self, totals: Totals, step_sums: Array, log: Log) -> Array:
+        return self.scorer(log, totals).mean_terms(step_sums)
+
+    def scorer(self, log: Log, totals: Totals, problem: Problem | None = None) -> Scorer:
+        weights = self._weights(log, problem).within(totals, log.data.steps)
+        return Scorer(weights, log.data.rewards, log.gamma, log.returns)
+
+    def _weights(self, log: Log, problem: Problem | None = None) -> Weights:
+        # Episodes that were cut off are made up for across the whole log, and not in each piece.
+        logs, uncensored = self.whole.log_censoring[log.data.steps], copy(log)
+        uncensored.unfinished = np.zeros(0, np.int64)
+        if self.policy is not None:
+            logs += (problem or Problem(log, self.policy)).ratios.logs
+        return weights_from(uncensored, logs, whole_episode=self.whole_episode)
 
 
-def _give_whole_log(stream: Stream, sample: Problem) -> None:
+def give_whole_table(stream: Stream, sample: Problem) -> None:
     """The table and the top rung become the whole log's. Tests of the past stay the sample's."""
+    if not (is_tabular(sample) and stream.adds_up):
+        return
     referee = referee_of(sample)
     referee.table = _tabular(stream, sample)
     if referee.weighted is not None and not sample.policy.samples_only:
-        referee.weighted = _weighted(stream, sample, DR(weighted=True), referee.weighted)
-
-
-def _is_a_sum(evaluator: WeightedEvaluator[Any]) -> bool:
-    """Whether its value sums over all episodes. A subclass may estimate in a way of its own."""
-    if type(evaluator) is SCOPE:
-        return evaluator.train_share is None
-    return type(evaluator) in (IS, PDIS, DR, MRDR)
+        weigher = Weigher(stream.whole, sample.policy, lambda own: own.held_out_values().control)
+        referee.weighted = weigh_all(stream, sample, weigher, referee.weighted, normalised=True)
 
 
 def mean_return(stream: Stream) -> Evidence:
     """The self-normalised estimate with every ratio equal to 1."""
-    return _in_passes(stream, _Weigher(stream.whole, PDIS()), normalised=True)[0]
+    return _in_passes(stream, Weigher(stream.whole), normalised=True)[0]
 
 
-def _weighted(
-    stream: Stream, sample: Problem, evaluator: WeightedEvaluator[Any], evidence: Evidence
+def weigh_all(
+    stream: Stream, sample: Problem, weigher: Weigher, evidence: Evidence, normalised: bool
 ) -> Evidence:
     """The sample's `evidence` with the whole log's sums, if its weights are exact."""
     if not (stream.whole.has_propensities and stream.adds_up and sample.ratios.exact):
         return evidence
-    weigher = _Weigher(stream.whole, evaluator, sample.policy)
-    summary, untried = _in_passes(stream, weigher, normalised=evaluator.weighted)
+    summary, untried = _in_passes(stream, weigher, normalised=normalised)
     diagnostics = {**evidence.diagnostics, **summary.diagnostics}
     return summary.adding(bounds={UNTRIED: Bound(0, 0, untried)}, diagnostics=diagnostics)
 
 
-def _in_passes(stream: Stream, weigher: "_Weigher", *, normalised: bool) -> tuple[Evidence, float]:
+def _in_passes(stream: Stream, weigher: Weigher, *, normalised: bool) -> tuple[Evidence, float]:
     """The evidence, and the chance of an untried action.
 
     The passes find each step's total weight, the episodes' scores, and their influences.
@@ -114,46 +117,6 @@ def _in_passes(stream: Stream, weigher: "_Weigher", *, normalised: bool) -> tupl
     scorer = weigher.scorer(stream.sample, totals)
     evidence = scorer.summary(value, influence, None if normalised else plain)
     return evidence, max(float(untried[0]), chance_of_any(untried[1:]))
-
-
-@dataclass(frozen=True)
-class _Weigher:
-    """What a worker does with a piece in each pass. A control variate is fitted within it."""
-
-    whole: Whole
-    evaluator: WeightedEvaluator[Any]
-    policy: Policy | None = None
-
-    def totals(self, log: Log) -> Totals:
-        return self._weights(log).totals(len(self.whole.log_censoring))
-
-    def scores(self, totals: Totals, log: Log) -> tuple[Array, Array, Array, Array]:
-        """Normalised and plain scores, step sums, and this piece's share of the chance of an
-        untried action: along the logged states, and then at each of the target's steps."""
-        problem = None if self.policy is None else Problem(log, self.policy)
-        scorer, control, untried = self.scorer(log, totals, problem), None, np.zeros(1)
-        if problem is not None:
-            logged = problem.untried_mass * len(log.data) / totals.n_episodes
-            untried = np.r_[logged, untried_by_step(problem, scorer.weights)]
-            with seeded_globals(log.seed), closing(problem):
-                control = self.evaluator.control(problem)
-        normalised, step_sums = scorer.normalised_terms(control)
-        return normalised, scorer.scores(control), step_sums, untried
-
-    def means(self, totals: Totals, step_sums: Array, log: Log) -> Array:
-        return self.scorer(log, totals).mean_terms(step_sums)
-
-    def scorer(self, log: Log, totals: Totals, problem: Problem | None = None) -> Scorer:
-        weights = self._weights(log, problem).within(totals, log.data.steps)
-        return Scorer(weights, log.data.rewards, log.gamma, log.returns)
-
-    def _weights(self, log: Log, problem: Problem | None = None) -> Weights:
-        # Episodes that were cut off are made up for across the whole log, and not in each piece.
-        logs, uncensored = self.whole.log_censoring[log.data.steps], copy(log)
-        uncensored.unfinished = np.zeros(0, np.int64)
-        if self.policy is not None:
-            logs += (problem or Problem(log, self.policy)).ratios.logs
-        return weights_from(uncensored, logs, whole_episode=self.evaluator.whole_episode)
 
 
 def _tabular(stream: Stream, sample: Problem) -> Evidence:

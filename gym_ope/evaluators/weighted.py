@@ -1,15 +1,12 @@
-"""Evaluators that are a choice of importance weights and a control variate."""
+"""The evidence in importance weights and a control variate."""
 
-from dataclasses import dataclass
 from functools import partial
 from math import inf
-from typing import ClassVar
 
 import numpy as np
 
 from gym_ope.batches import Array
-from gym_ope.evaluators.base import Evaluator
-from gym_ope.evaluators.checks import Result, concluded
+from gym_ope.evaluators.checks import concluded
 from gym_ope.inference import Bound, Estimate, Evidence
 from gym_ope.inference.evidence import UNTRIED
 from gym_ope.inference.kernel import Control
@@ -17,26 +14,6 @@ from gym_ope.inference.weighted import Scorer
 from gym_ope.inference.weights import Weights
 from gym_ope.nuisance.problem import Problem
 from gym_ope.nuisance.ratios import Ratios, weights_from
-
-
-@dataclass(frozen=True, kw_only=True)
-class WeightedEvaluator(Evaluator[Result]):
-    """A stream repeats these choices on each piece, with the whole log's weights."""
-
-    weighted: bool = False
-    whole_episode: ClassVar[bool] = False
-
-    @property
-    def name(self) -> str:
-        return f"weighted {super().name}" if self.weighted else super().name
-
-    def control(self, problem: Problem) -> Control | None:
-        return None
-
-    def _evidence_with(self, problem: Problem, control: Control | None) -> Evidence:
-        return weighted_evidence(
-            problem, control, normalised=self.weighted, whole_episode=self.whole_episode
-        )
 
 
 def scorer(problem: Problem, weights: Weights | None = None) -> Scorer:

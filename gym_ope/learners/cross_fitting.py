@@ -8,6 +8,7 @@ import numpy as np
 from gym_ope.batches import Array, take
 
 FOLDS = 5
+_TWO_FOLDS = 50_000  # rows, from which half of them fit about as well as more would
 
 
 class Split(NamedTuple):
@@ -15,6 +16,10 @@ class Split(NamedTuple):
 
     training: Array
     scorer: Array
+
+
+def count_folds(n_rows: int, usual: int = FOLDS) -> int:
+    return usual if n_rows < _TWO_FOLDS else 2
 
 
 def random_folds(units: Array, count: int, rng: np.random.Generator) -> Split:

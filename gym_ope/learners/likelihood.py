@@ -51,7 +51,7 @@ class Columns:
         count = inputs.shape[1] - bool(n_items)
         networks.input_sizes[:count, 0] = x[:, :count].std(dim=0, correction=0).clamp(0.05, 1)
 
-        def loss() -> Tensor:
+        def loss(networks: Ensemble) -> Tensor:
             rows = networks.batches(pools)
             outputs, wanted = networks.forward(_taken(x, rows)), _taken(y, rows)
             means, spreads, logits = outputs.split([width, width, flags.shape[1]], dim=2)
@@ -70,7 +70,7 @@ class Columns:
                 total += ((chances * known[..., width:] - wanted[..., width:]) * logits).sum()
             return total / design.batch
 
-        networks.fit(loss, f"Training {design.name}")
+        networks.fit_apart(loss, f"Training {design.name}")
 
     def __call__(self, inputs: Array, members: Array) -> tuple[Array, Array, Array]:
         """The numbers' means and deviations, and the flags' chances."""

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache
+from copy import deepcopy
+from functools import cache, partial
+from typing import Self
 
 import numpy as np
 import torch
@@ -12,8 +14,8 @@ from torch.nn.functional import conv2d, layer_norm, silu
 from gym_ope.batches import Array
 from gym_ope.learners.designs import Design
 from gym_ope.learners.optimiser import Soap
+from gym_ope.parallel import count_workers, spread, torch_threads
 from gym_ope.progress import track
-from gym_ope.threads import torch_threads
 
 _WARM_UP = 0.05  # the share of the updates over which the rate rises; it then falls to 0
 _SMALLEST_MAP, _IMAGE_FEATURES = 5, 64
@@ -43,6 +45,7 @@ class Ensemble:
         items: tuple[int, int] = (0, 1),
     ) -> None:
         self.count, self.design, self.device = count, design, checked_device(device)
+        self._members = np.arange(count)  # of the whole ensemble
         self.rng = rng = np.random.default_rng(seed)
         (n_inputs, n_outputs), width = sizes, design.width
 
@@ -79,7 +82,7 @@ class Ensemble:
     def batches(self, pools: Sequence[Array]) -> Tensor:
         """(count, batch) random rows, each network's from its own pool."""
         rows = [pool[self.rng.integers(len(pool), size=self.design.batch)] for pool in pools]
-        return torch.from_numpy(np.array(rows)).to(self.device)
+        return torch.from_numpy(np.array(rows)[self._members]).to(self.device)
 
     def look(self, images: Tensor) -> Tensor:
         """(networks, rows, channels, height, width) to (networks, rows, features)."""
@@ -133,6 +136,26 @@ class Ensemble:
                 optimiser.step(gradients, rate, design.decay)
         for weights, kept in zip(self._weights, best, strict=True):
             weights.data = kept.data
+
+    def fit_apart(self, loss: Callable[[Self], Tensor], description: str) -> None:
+        """`fit` with `loss(networks)`. Each worker takes some, which train as they would here."""
+        count = min(count_workers(), self.count) if self.device.type == "cpu" else 1
+        if count == 1:
+            return self.fit(partial(loss, self), description)
+        train = partial(self._fit_some, loss, description)
+        parts = spread(train, np.array_split(self._members, count))
+        for weights, *shares in zip(self._weights, *parts, strict=True):
+            weights.data = torch.cat(shares)
+
+    def _fit_some(
+        self, loss: Callable[[Self], Tensor], description: str, members: Array
+    ) -> list[Tensor]:
+        some = deepcopy(self)
+        some.count, some._members = len(members), members
+        for weights in some._weights:
+            weights.data = weights.data[members]
+        some.fit(partial(loss, some), description)
+        return [weights.data for weights in some._weights]
 
     @torch.no_grad()
     def __call__(self, inputs: Array, members: Array) -> Array:

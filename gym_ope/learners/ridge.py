@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 from scipy.linalg.lapack import dposv
@@ -12,6 +12,7 @@ from gym_ope.compiled import compiled
 from gym_ope.learners.cross_fitting import FOLDS, Examples, Inputs, Predictor
 
 _STRENGTHS = (1e3, 1e0, 1e-2, 1e-4, 1e-6, 1e-9, 1e-12)  # times the number of rows
+_CAUTION = 1.4  # a factor on the degrees of freedom, without which GCV overfits few rows
 
 
 class Basis(NamedTuple):
@@ -99,3 +100,30 @@ def _apply(features: Array, weights: Array, members: Array, cells: Array) -> Arr
                 total += features[row, column] * own[target, column]
             results[row, target] = total
     return results
+
+
+class GCVRidge:
+    """Ridge with an intercept, and the one of `penalties` that generalised cross-validation picks.
+
+    It needs only X'X and X'y, in the inputs' precision, so it is far quicker than `RidgeCV`.
+    """
+
+    def __init__(self, penalties: Array) -> None:
+        self._penalties = penalties[:, None]
+
+    def fit(self, inputs: Array, targets: Array) -> Self:
+        count, centre, mean = len(inputs), inputs.mean(axis=0), targets.mean(axis=0)
+        centred, errors = inputs - centre, (targets - mean).reshape(count, -1)
+        sizes, axes = np.linalg.eigh((centred.T @ centred).astype(float))
+        rotated = axes.T @ (centred.T @ errors.astype(inputs.dtype))
+        is_real = sizes > 10 * np.finfo(inputs.dtype).eps * sizes.max()
+        inverse = is_real / (np.abs(sizes) + self._penalties)
+        left = np.sum(errors**2) - (inverse * (2 - sizes * inverse)) @ (rotated**2).sum(axis=1)
+        freedom = np.maximum(count - 1 - _CAUTION * inverse @ sizes, 1e-9)
+        best = inverse[np.argmin(np.maximum(left, 1e-9 * np.sum(errors**2)) / freedom**2)]
+        self._slopes = (axes @ (best[:, None] * rotated)).reshape(-1, *targets.shape[1:])
+        self._intercept = mean - centre @ self._slopes
+        return self
+
+    def predict(self, inputs: Array) -> Array:
+        return np.asarray(inputs @ self._slopes.astype(inputs.dtype) + self._intercept)

@@ -2,13 +2,13 @@
 
 import warnings
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import numpy as np
 
 from gym_ope.batches import Array, by_value
 from gym_ope.learners.cross_fitting import Examples, Inputs, Predictor
+from gym_ope.parallel import Cache
 
 
 def is_regressor(model: Any) -> bool:
@@ -38,7 +38,7 @@ def scikit(examples: Examples, regressor: Any, seed: int) -> Predictor:
         model = MultiOutputRegressor(model)
     joined = examples.inputs.joined()
 
-    @cache
+    @Cache
     def fitted(member: int, cell: int) -> Any:
         rows = examples.rows_of(member)
         own = rows[examples.inputs.cells[rows] == cell]
@@ -71,7 +71,7 @@ def logistic(examples: Examples, features: Callable[[Inputs], Array], penalty: f
     design, flags = features(examples.inputs), examples.targets[:, 0]
     weights = np.ones(len(flags)) if examples.weights is None else examples.weights
 
-    @cache
+    @Cache
     def coefficients(member: int) -> Array:
         rows = examples.rows_of(member)
         if np.ptp(flags[rows]) == 0:

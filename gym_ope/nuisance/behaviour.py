@@ -8,28 +8,34 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 from gymnasium import spaces
+from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax, logsumexp
 
-from gym_ope.batches import Array, chunks, concatenate, some_rows, take
+from gym_ope.batches import Array, by_value, chunks, concatenate, some_rows, take
+from gym_ope.learners.cross_fitting import count_folds
 from gym_ope.learners.designs import sparse_design
 from gym_ope.learners.encoder import MOST_LEVELS
+from gym_ope.learners.ridge import GCVRidge
 from gym_ope.learners.scikit import seeded_clone
 from gym_ope.nuisance.features import RadialBasis
 from gym_ope.nuisance.states import count_actions, number_actions, number_rows
+from gym_ope.parallel import spread
 from gym_ope.policies import ClippedGaussian, Context
 
 if TYPE_CHECKING:
     from gym_ope.nuisance.log import Log
 
 _MOST_ROWS = 50_000
-_MOST_FOR_TREES = 100_000  # rows times actions
+_MOST_FOR_TREES = 100_000  # rows times actions; two actions need only one tree a round
 _FOLDS = 3
+_ISOTONIC_ROWS = 1000  # of every action, below which a monotone curve overfits
 _FEW_INPUTS = 8  # beyond which the lasso grows
 _REPEATED_ROWS, _MOST_REPEATS = 6000, 6
 _PLAUSIBLE_GAP = 0.02  # in log-likelihood a step
 
 
 Predict: TypeAlias = Callable[[Context], Array]
+Model: TypeAlias = Callable[[Array], Array]
 
 
 class Fit(NamedTuple):
@@ -87,20 +93,28 @@ def _logged(log: Log) -> Context:
 
 
 def _cross_fit(
-    log: Log, fit: Callable[[Array], Callable[[Array], Array]], inputs: Callable[[Array], Array]
+    log: Log, fit: Callable[[tuple[Array, Array]], Model], inputs: Array, targets: Array
 ) -> Fit:
-    """`fit(training rows)` for each fold is a function of the `inputs` at other rows.
+    """`fit` takes some of the `inputs` with their `targets`, and its model predicts the others.
 
     A small log is split several times and the results averaged, so that no seed matters.
     """
-    repeats, total = int(np.clip(_REPEATED_ROWS // log.data.n_steps, 1, _MOST_REPEATS)), 0.0
+    n_rows, total = len(inputs), 0.0
+    repeats = int(np.clip(_REPEATED_ROWS // n_rows, 1, _MOST_REPEATS))
+
+    def examples(held: Array) -> tuple[Array, Array]:
+        rows = np.flatnonzero(~held | held.all())
+        rows = rows[some_rows(len(rows), _MOST_ROWS, log.rng("behaviour"))]
+        return take(inputs, rows), targets[rows]
+
     for repeat in range(repeats):
-        fold, parts, models = log.folds(_FOLDS, repeat).scorer[log.data.episodes], [], []
-        for held in range(fold.max() + 1):
-            training = np.flatnonzero(fold != held) if fold.any() else np.arange(len(fold))
-            models.append(fit(training[some_rows(len(training), _MOST_ROWS, log.rng("behaviour"))]))
-            rows = np.flatnonzero(fold == held)
-            parts += [models[-1](inputs(rows[part])) for part in chunks(len(rows), 256)]
+        fold = log.folds(count_folds(n_rows, _FOLDS), repeat).scorer[log.data.episodes]
+        models = list(spread(fit, (examples(fold == held) for held in range(fold.max() + 1))))
+        parts = [
+            models[held](take(inputs, rows[part]))
+            for held, rows in by_value(fold)
+            for part in chunks(len(rows), 64)
+        ]
         predictions = np.empty_like(stacked := np.concatenate(parts))
         predictions[np.argsort(fold, kind="stable")] = stacked
         total = total + predictions
@@ -154,14 +168,7 @@ def _classifiers(
     n_classes = int(labels.max()) + 1
 
     def classified(model: Any) -> Fit:
-        def fit(training: Array) -> Callable[[Array], Array]:
-            shares = (np.bincount(labels[training], minlength=n_classes) + 0.5) / len(training)
-            if np.ptp(labels[training]) == 0:
-                return lambda queries: np.log(np.tile(shares, (len(queries), 1)))
-            fitted = seeded_clone(model, 0).fit(inputs[training], labels[training])
-            return partial(_logits, fitted, shares * min(3 / np.sqrt(len(training)), 0.01))
-
-        return _cross_fit(log, fit, inputs.__getitem__)
+        return _cross_fit(log, partial(_classifier, model, n_classes), inputs, labels)
 
     yield "logistic regression", classified(LogisticRegression(max_iter=500, tol=1e-3))
     if (own := log.knowledge.classifier) is not None:
@@ -170,22 +177,38 @@ def _classifiers(
         yield "counts by state", _counts(log, labels, earlier, by_step=False)
         if not log.is_endless:
             yield "counts by state and step", _counts(log, labels, earlier, by_step=True)
-    elif len(labels) * n_classes > _MOST_FOR_TREES:
+    elif n_classes > 2 and len(labels) * n_classes > _MOST_FOR_TREES:
         yield "small networks", _networks(log, inputs, labels)
     else:
+        rate = float(np.clip(len(labels) / 300_000, 0.15, 0.3))  # Many rows allow longer steps.
         trees = HistGradientBoostingClassifier(
-            max_iter=40, learning_rate=0.15, max_leaf_nodes=12, l2_regularization=5.0
+            max_iter=round(6 / rate),
+            learning_rate=rate,
+            max_leaf_nodes=12,
+            l2_regularization=5.0,
+            early_stopping=False,
         )
-        yield "boosted trees", classified(trees.set_params(early_stopping=False))
+        yield "boosted trees", classified(trees)
 
 
-def _logits(classifier: Any, floor: Array, queries: Array) -> Array:
-    chances = np.tile(floor, (len(queries), 1))
-    if hasattr(classifier, "predict_proba"):
-        chances[:, classifier.classes_] += classifier.predict_proba(queries)
-    else:
-        chances[np.arange(len(queries)), classifier.predict(queries)] += 1
-    return np.asarray(np.log(chances))
+def _classifier(model: Any, n_classes: int, examples: tuple[Array, Array]) -> Model:
+    """It gives logits, with a floor under the chances of the actions that it has not seen."""
+    labels = examples[1]
+    shares = (np.bincount(labels, minlength=n_classes) + 0.5) / len(labels)
+    if np.ptp(labels) == 0:
+        return lambda queries: np.log(np.tile(shares, (len(queries), 1)))
+    fitted = seeded_clone(model, 0).fit(*examples)
+    floor = shares * min(3 / np.sqrt(len(labels)), 0.01)
+
+    def logits(queries: Array) -> Array:
+        chances = np.tile(floor, (len(queries), 1))
+        if hasattr(fitted, "predict_proba"):
+            chances[:, fitted.classes_] += fitted.predict_proba(queries)
+        else:
+            chances[np.arange(len(queries)), fitted.predict(queries)] += 1
+        return np.asarray(np.log(chances))
+
+    return logits
 
 
 def _networks(log: Log, inputs: Array, labels: Array) -> Fit:
@@ -246,16 +269,31 @@ def _counts(log: Log, labels: Array, earlier: list[Array], *, by_step: bool) -> 
     return Fit(np.log(counts + prior), predict)
 
 
-def _calibration(logits: Array, labels: Array, allowed: Array) -> Callable[[Array], Array]:
-    """Draws logits towards the overall shares, or away, by the likeliest amount."""
+def _calibration(logits: Array, labels: Array, allowed: Array) -> Model:
+    """Draws logits towards the overall shares, or away, by the likeliest amount.
+
+    In a large log the misfit that is left would pass for a lack of overlap, so that gets curves.
+    """
+    if allowed.all() and np.bincount(labels).min() >= _ISOTONIC_ROWS:
+        return _isotonic(logits, labels)
     shares = np.log(np.bincount(labels) / len(labels))
     rows = slice(None, None, max(len(labels) * len(shares) // (4 * _MOST_ROWS), 1))
-    sample = labels[rows], np.broadcast_to(allowed, logits.shape)[rows]
-    sharpness = max(
-        np.linspace(0, 2, 41),
-        key=lambda x: _chosen(shares + x * (logits[rows] - shares), *sample).sum(),
-    )
+    sample = labels[rows], np.asfortranarray(np.broadcast_to(allowed, logits.shape)[rows])
+    gaps = np.asfortranarray(logits[rows] - shares)
+    sharpness = minimize_scalar(
+        lambda x: -_chosen(shares + x * gaps, *sample).sum(), bounds=(0, 2), options={"xatol": 0.02}
+    ).x
     return lambda raw: np.asarray(shares + sharpness * (raw - shares))
+
+
+def _isotonic(logits: Array, labels: Array) -> Model:
+    """With these chances, each action's inverse weights average 1 wherever it is ever taken."""
+    from sklearn.isotonic import IsotonicRegression
+
+    rows = slice(None, None, max(len(labels) // (2 * _MOST_ROWS), 1))
+    curve = partial(IsotonicRegression, y_min=1 / len(labels[rows]), out_of_bounds="clip")
+    curves = [curve().fit(own, labels[rows] == k) for k, own in enumerate(logits[rows].T)]
+    return lambda raw: np.log([own.predict(x) for own, x in zip(curves, raw.T, strict=True)]).T
 
 
 def _chosen(logits: Array, labels: Array, allowed: Array) -> Array:
@@ -265,24 +303,15 @@ def _chosen(logits: Array, labels: Array, allowed: Array) -> Array:
 
 def mean_actions(log: Log) -> Fit:
     """(N, A): the behaviour's mean Box action, by cross-fitted ridge regression."""
-    from sklearn.linear_model import RidgeCV
+    data, rng, inputs = log.data, log.rng("densities"), _reader(log)(_logged(log))
+    sample = inputs[some_rows(data.n_steps, 5000, rng)]
+    basis = RadialBasis(sample, min(data.n_steps // 30, 100), rng)
 
-    data, rng, read = log.data, log.rng("densities"), _reader(log)
-    actions = data.actions.reshape(data.n_steps, -1).astype(float)
+    def fit(examples: tuple[Array, Array]) -> Model:
+        ridge = GCVRidge(np.geomspace(1e-6, 1e3, 10)).fit(basis(examples[0]), examples[1])
+        return lambda queries: ridge.predict(basis(queries))
 
-    def inputs(rows: Array) -> Array:
-        return read(_logged(log).take(rows))
-
-    basis = RadialBasis(
-        inputs(some_rows(data.n_steps, 5000, rng)), min(data.n_steps // 30, 100), rng
-    )
-
-    def fit(training: Array) -> Callable[[Array], Array]:
-        training = training if len(training) > 1 else np.r_[training, training]
-        ridge = RidgeCV(np.geomspace(1e-6, 1e3, 10)).fit(basis(inputs(training)), actions[training])
-        return lambda queries: np.reshape(ridge.predict(basis(queries)), (len(queries), -1))
-
-    return _cross_fit(log, fit, inputs)
+    return _cross_fit(log, fit, inputs, data.actions.reshape(data.n_steps, -1).astype(float))
 
 
 def _densities(log: Log) -> Iterator[tuple[str, Array]]:

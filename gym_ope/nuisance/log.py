@@ -60,7 +60,7 @@ class Fits:
 
 
 class Log(Fits):
-    """A `Dataset`, a discount, a seed, and how many workers may resample it.
+    """A `Dataset`, a discount and a seed, with all that is fitted to them for any target.
 
     A point is a place where a policy decides: the N logged rows, and then the final observation
     of each episode that did not terminate. `data` is the `given` log with draws for what it lacks.
@@ -79,9 +79,7 @@ class Log(Fits):
     never_logged = cached_property(support.never_logged)
     disagreement = cached_property(support.disagreement)
 
-    def __init__(
-        self, data: Dataset, gamma: float = 1.0, seed: int | None = 0, n_jobs: int | None = 1
-    ) -> None:
+    def __init__(self, data: Dataset, gamma: float = 1.0, seed: int | None = 0) -> None:
         if not isinstance(data, Dataset):
             raise LogError(
                 f"Expected a Dataset, but got {type(data).__name__}. Use `gym_ope.load`, "
@@ -98,22 +96,21 @@ class Log(Fits):
         self.data: Dataset = completed(data)
         self.gamma: float = float(gamma)
         self.seed: int = int(np.random.SeedSequence(seed).generate_state(1)[0])
-        self.n_jobs: int | None = n_jobs
         self.training: Training = Training()
         self.knowledge: Knowledge = Knowledge()
-        # What was made from the user's objects, which may have changed by the next call.
-        self.borrowed: dict[Hashable, Any] = {}
+        self.borrowed: list[tuple[Any, Any, Any]] = []
         # Set on the views of a log that `dynamics` and `evaluators` make.
         self.gaps: Any = None
         self.span: Any = None
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "borrowed": {}}
-
-    def __copy__(self) -> Self:
-        log = object.__new__(type(self))
-        vars(log).update(vars(self))
-        return log
+    def borrow(self, make: Callable[[Any, Self], Result], source: Any) -> Result:
+        """`make(source, self)`, kept for one call: a user's object may change before the next."""
+        found = [x for own, other, x in self.borrowed if other is source and own == (self, make)]
+        if not found:
+            found.append(make(source, self))
+            self.borrowed.append(((self, make), source, found[0]))
+        result: Result = found[0]
+        return result
 
     def afresh(self, data: Dataset | None = None) -> Self:
         """The same log with nothing fitted, which is light enough to send to a worker.
@@ -122,7 +119,7 @@ class Log(Fits):
         """
         log = copy(self)
         log.close()
-        log.data, log.returns, log.n_jobs = self.data if data is None else data, self.returns, 1
+        log.data, log.returns = self.data if data is None else data, self.returns
         return log
 
     def informed(self, training: Training, knowledge: Knowledge | None = None) -> Self:
@@ -294,14 +291,13 @@ class Log(Fits):
         return self.data.offsets[np.argsort(-lengths, kind="stable")], running
 
 
-def kept_log(data: Dataset, gamma: float, seed: int | None, n_jobs: int | None = 1) -> Log:
+def kept_log(data: Dataset, gamma: float, seed: int | None) -> Log:
     """The `Log` that a `Dataset` was last used as, with its fits, if the settings are the same."""
     if not isinstance(data, Dataset) or seed is None:
-        return Log(data, gamma, seed, n_jobs)
+        return Log(data, gamma, seed)
     if data.fits.get("settings") != (gamma, seed):
         data.fits.update(log=Log(replace(data), gamma, seed), settings=(gamma, seed))
     log: Log = data.fits["log"]
-    log.n_jobs = n_jobs
     log.borrowed.clear()
     return log
 

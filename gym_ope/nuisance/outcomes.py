@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
+from itertools import compress
+from math import comb
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -10,27 +13,34 @@ from scipy.optimize import nnls
 
 from gym_ope.batches import Array, chunks, some_rows, take
 from gym_ope.inference.kernel import Control
-from gym_ope.learners.cross_fitting import FOLDS
+from gym_ope.learners.cross_fitting import FOLDS, count_folds
+from gym_ope.learners.ridge import GCVRidge
 from gym_ope.learners.scikit import seeded_clone
 from gym_ope.nuisance.features import DRAWS, RadialBasis
+from gym_ope.parallel import spread
 
 if TYPE_CHECKING:
     from gym_ope.nuisance.log import Log
     from gym_ope.nuisance.problem import Problem
 
 _MOST_ROWS = 100_000
-_MOST_FEATURES = 300
+_MOST_FEATURES, _MOST_PRODUCTS, _ROWS_A_PRODUCT = 300, 600, 20
 _REPEATED_ROWS, _MOST_REPEATS = 20_000, 4  # Small logs are split again, so that no seed matters.
 _LEAST_SHARE = 0.02
 
-Design = Callable[[Array, Array], Array]
+
+class _Family(NamedTuple):
+    """`regressor()` is fitted on `design(states, actions)`, to what the family `base` leaves."""
+
+    design: Callable[[Array, Array], Array]
+    regressor: Callable[[], Any]
+    base: str | None = None
 
 
-class _Fit(NamedTuple):
-    """A regression on `design(states, actions)`, and the episodes that it has not seen."""
+class _Fold(NamedTuple):
+    """Each family's fit, and the episodes that they have not seen."""
 
-    design: Design
-    regressor: Any
+    fits: dict[str, Any]
     held_out: Array
 
 
@@ -38,106 +48,128 @@ class OutcomeModel:
     """Non-negative least squares on held-out rewards weighs ridges and boosted trees."""
 
     def __init__(self, log: Log) -> None:
-        self._log, self._mean = log, float(log.data.rewards.mean())
-        self._fits: list[tuple[float, _Fit]] = []
-        self.name, data = "a constant", log.data
+        self._log, self._mean, data = log, float(log.data.rewards.mean()), log.data
+        self.name, self._folds, self._logged = "a constant", list[_Fold](), np.zeros(len(data))
         if len(data) < 2 * FOLDS:
             return
-        families = self._families()
-        first = {name: self._cross_fit(*family, 0) for name, family in families.items()}
-        guesses = [
-            self._predict([(1.0, fit) for fit in fits], data.actions[:, None])
-            for fits in first.values()
-        ]
-        shares = nnls(np.hstack(guesses), data.rewards - self._mean)[0]
+        self._states = log.encoder.encode(data.observations).astype(np.float32)
+        self._families = families = _families(log)
+        folds, guesses = self._cross_fit(0), np.zeros((len(data), len(families)))
+        for fold in folds:
+            guesses[fold.held_out] = self._parts(fold, fold.held_out, data.actions[fold.held_out])
+        # A family's prediction is its own part plus its base's.
+        sums = np.array([[k in (name, x.base) for name, x in families.items()] for k in families])
+        shares = nnls(guesses @ sums, data.rewards - self._mean)[0]
         shares *= (shares > _LEAST_SHARE) / max(shares.sum(), 1.0)
+        if not (is_used := sums @ shares > 0).any():
+            return
         repeats = int(np.clip(_REPEATED_ROWS // len(data), 1, _MOST_REPEATS))
-        used = {name: share for name, share in zip(families, shares, strict=True) if share}
-        for name, share in used.items():
-            more = (fit for k in range(1, repeats) for fit in self._cross_fit(*families[name], k))
-            self._fits += [(share / repeats, fit) for fit in (*first[name], *more)]
-        self.name = " and ".join(used) or self.name
+        self._shares = (sums @ shares)[is_used] / repeats
+        self._families = dict(compress(families.items(), is_used))
+        self.name = " and ".join(self._families)
+        self._folds = [fold for k in range(1, repeats) for fold in self._cross_fit(k)]
+        self._logged = guesses[:, is_used] @ self._shares
+        self._logged += self._predict(np.arange(len(data)), data.actions)
+        self._folds += folds
 
     def control(self, problem: Problem) -> Control:
-        data = problem.data
-        rng = problem.log.rng("outcomes")
+        data, rng = problem.data, problem.log.rng("outcomes")
         actions, chances = problem.target.support(rng, DRAWS)
         if chances.shape[1] > DRAWS:  # Systematic sampling: unbiased, and exact for a sure action.
             marks = np.floor(DRAWS * chances.cumsum(axis=1) + rng.random((len(data), 1)))
             chances = np.diff(marks, axis=1, prepend=0) / DRAWS
-        q = self._predict(self._fits, data.actions[:, None])[:, 0]
-        v = (chances * self._predict(self._fits, actions, chances > 0)).sum(axis=1)
-        return Control(self._mean + q, self._mean + v, np.zeros(len(data)))
+        rows, columns = np.nonzero(chances)
+        values = chances[rows, columns] * self.action_values(rows, actions[rows, columns])
+        v = np.bincount(rows, values, len(data))
+        return Control(self._mean + self._logged, v, np.zeros(len(data)))
 
     def action_values(self, rows: Array, actions: Array) -> Array:
-        everyone, wanted = self._log.data.actions.copy(), np.zeros((len(self._log.data), 1), bool)
-        everyone[rows], wanted[rows] = actions, True
-        return np.asarray(
-            self._mean + self._predict(self._fits, everyone[:, None], wanted)[rows, 0]
-        )
+        values = self._logged[rows]
+        differs = (actions != self._log.data.actions[rows]).reshape(len(rows), -1).any(axis=1)
+        values[differs] = self._predict(rows[differs], actions[differs])
+        return np.asarray(self._mean + values)
 
-    def _families(self) -> dict[str, tuple[Design, Any]]:
-        from sklearn.ensemble import HistGradientBoostingRegressor
-        from sklearn.linear_model import RidgeCV
+    def _cross_fit(self, repeat: int) -> list[_Fold]:
+        log, data, known = self._log, self._log.data, self._log.given.rewards_known
+        split = log.folds(count_folds(len(data)), repeat)
 
-        log, count = self._log, len(self._log.data)
-        basis = RadialBasis(log.encoder.sample, min(count // 20, 64), log.rng("outcomes"))
-        ridge = RidgeCV(np.geomspace(1e-2, 1e5, 15))
-        trees = HistGradientBoostingRegressor(
-            max_iter=int(np.clip(count // 100, 40, 300)),
-            max_leaf_nodes=int(np.clip(count // 200, 6, 31)),
-            random_state=0,
-        )
-
-        def joined(states: Array, actions: Array) -> Array:
-            return np.hstack([states, actions[:, 1:]])
-
-        def crossed(states: Array, actions: Array) -> Array:
-            products = (states[:, :, None] * actions[:, None]).reshape(len(states), -1)
-            return np.hstack([products, actions[:, 1:]])
-
-        if (own := log.knowledge.regressor) is not None:
-            return {type(own).__name__: (joined, seeded_clone(own, log.seed))}
-        families: dict[str, tuple[Design, Any]] = {
-            "ridge": (joined, ridge),
-            "ridge for each action": (crossed, ridge),
-            "radial ridge": (lambda states, actions: joined(basis(states), actions), ridge),
-            "boosted trees": (joined, trees),
-        }
-        if log.encoder.sample.shape[1] * log.action_basis.width > _MOST_FEATURES:
-            del families["ridge for each action"]
-        return families
-
-    def _cross_fit(self, design: Design, regressor: Any, repeat: int) -> list[_Fit]:
-        from sklearn.base import clone
-
-        log, data, fits = self._log, self._log.data, []
-        for training in log.folds(FOLDS, repeat).training.T:
-            known = log.given.rewards_known
+        def examples(training: Array) -> tuple[Array, Array, Array]:
             rows = np.flatnonzero(training if known is None else training & known)
             rows = rows if len(rows) > 1 else np.flatnonzero(training)
             rows = rows[some_rows(len(rows), _MOST_ROWS, log.rng("outcomes"))]
-            inputs = design(
-                log.encoder.encode(take(data.observations, rows)),
-                log.action_basis(data.actions[rows]),
-            )
-            fitted = clone(regressor).fit(inputs, data.rewards[rows] - self._mean)
-            fits.append(_Fit(design, fitted, np.flatnonzero(~training)))
-        return fits
+            actions = log.action_basis(data.actions[rows])
+            return take(self._states, rows), actions, data.rewards[rows] - self._mean
 
-    def _predict(
-        self, fits: list[tuple[float, _Fit]], actions: Array, wanted: Array | None = None
-    ) -> Array:
-        """(N, K) rewards less their mean, for K actions a row."""
-        log, values = self._log, np.zeros(actions.shape[:2])
-        wanted = np.ones(values.shape, bool) if wanted is None else wanted
-        for share, (design, regressor, held_out) in fits:
-            for part in chunks(len(held_out), actions.shape[1] * regressor.n_features_in_):
-                rows = held_out[part]
-                places, columns = np.nonzero(wanted[rows])
-                if not len(places):
-                    continue
-                states = log.encoder.encode(take(log.data.observations, rows))[places]
-                inputs = design(states, log.action_basis(actions[rows[places], columns]))
-                values[rows[places], columns] += share * regressor.predict(inputs)
+        fits = spread(partial(_fit, self._families), map(examples, split.training.T))
+        return list(map(_Fold, fits, map(np.flatnonzero, ~split.training.T)))
+
+    def _predict(self, rows: Array, actions: Array) -> Array:
+        """Held-out rewards less their mean."""
+        values = np.zeros(len(rows))
+        for fold in self._folds:
+            own = np.isin(rows, fold.held_out)
+            values[own] += self._parts(fold, rows[own], actions[own]) @ self._shares
         return values
+
+    def _parts(self, fold: _Fold, rows: Array, actions: Array) -> Array:
+        parts = np.empty((len(rows), len(self._families)))
+        for part in chunks(len(rows), _MOST_FEATURES):
+            inputs = take(self._states, rows[part]), self._log.action_basis(actions[part])
+            for place, (name, family) in enumerate(self._families.items()):
+                parts[part, place] = fold.fits[name].predict(family.design(*inputs))
+        return parts
+
+
+def _fit(families: dict[str, _Family], examples: tuple[Array, Array, Array]) -> dict[str, Any]:
+    states, actions, rewards = examples
+    fits, left = {}, dict[str | None, Array]({None: rewards})
+    for name, (design, regressor, base) in families.items():
+        fits[name] = regressor().fit(inputs := design(states, actions), left[base])
+        if any(name == other.base for other in families.values()):
+            left[name] = rewards - fits[name].predict(inputs)
+    return fits
+
+
+def _families(log: Log) -> dict[str, _Family]:
+    from sklearn.ensemble import HistGradientBoostingRegressor
+
+    if (own := log.knowledge.regressor) is not None:
+        return {type(own).__name__: _Family(_joined, partial(seeded_clone, own, log.seed))}
+    count, n_states, n_actions = len(log.data), log.encoder.sample.shape[1], log.action_basis.width
+    basis = RadialBasis(log.encoder.sample, min(count // 20, 64), log.rng("outcomes"))
+    ridge = partial(GCVRidge, np.geomspace(1e-2, 1e5, 15))
+    families = {
+        "ridge": _Family(_joined, ridge),
+        "radial ridge": _Family(lambda states, actions: _joined(basis(states), actions), ridge),
+    }
+    if n_states * n_actions <= _MOST_FEATURES:
+        families["ridge for each action"] = _Family(_crossed, ridge)
+    base = None
+    if comb(n_states + n_actions, 2) <= min(_MOST_PRODUCTS, count / _ROWS_A_PRODUCT):
+        families[base := "quadratic ridge"] = _Family(_quadratic, ridge)
+    trees = partial(
+        HistGradientBoostingRegressor,
+        learning_rate=float(np.clip(count / 300_000, 0.1, 0.3)),
+        max_iter=int(np.clip(count // 100, 40, 300)),
+        max_leaf_nodes=int(np.clip(count // 200, 6, 16)),
+        n_iter_no_change=4,
+        tol=1e-4 * log.data.rewards.var(),
+        random_state=0,
+    )
+    return families | {"boosted trees": _Family(_joined, trees, base)}
+
+
+def _joined(states: Array, actions: Array) -> Array:
+    return np.hstack([states, actions[:, 1:]], dtype=np.float32)
+
+
+def _crossed(states: Array, actions: Array) -> Array:
+    return _joined((states[:, :, None] * actions[:, None]).reshape(len(states), -1), actions)
+
+
+def _quadratic(states: Array, actions: Array) -> Array:
+    from sklearn.preprocessing import PolynomialFeatures
+
+    # Clipped, so that the square of an outlier cannot outweigh the rest.
+    columns = np.asfortranarray(_joined(states.clip(-5, 5), actions))
+    return np.asarray(PolynomialFeatures(include_bias=False, order="F").fit_transform(columns))

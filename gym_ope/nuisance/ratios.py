@@ -145,9 +145,12 @@ def _against_behaviour(problem: Problem, target: Ratios) -> Ratios:
         guess if logged is None else np.where(np.isnan(logged), guess, logged)
         for guess in (fitted.log_propensities, fitted.rival)
     )
+    logs, rival = target.logs - best, target.logs - other
+    # The rival fits worse, so it may move the weight about, but not say that some is missing.
+    totals = [np.exp(np.minimum(each, 20)).sum() + 1e-300 for each in (logs, rival)]
     return Ratios(
-        target.logs - best,
-        (target.logs - other, *(rival - best for rival in target.rivals)),
+        logs,
+        (rival + np.log(totals[0] / totals[1]), *(each - best for each in target.rivals)),
         target.concerns,
         {**target.diagnostics, "behaviour_model": fitted.name},
     )

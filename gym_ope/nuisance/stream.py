@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from joblib import Parallel, delayed
 
 from gym_ope.batches import Array
 from gym_ope.data import Dataset, load
@@ -21,6 +20,7 @@ from gym_ope.inference.weights import count_lengths, log_censoring
 from gym_ope.nuisance.columns import with_reward
 from gym_ope.nuisance.log import Log, kept_log
 from gym_ope.nuisance.support import never_logged
+from gym_ope.parallel import spread
 from gym_ope.progress import track
 
 Result = TypeVar("Result")
@@ -48,7 +48,7 @@ class Stream:
     """Reads every piece once, to learn `whole` and to draw `sample`.
 
     Each piece gives the sample the same random share of its episodes, so that the sample is
-    about as large as a piece, or has `sample_steps` steps. No result depends on `n_jobs`.
+    about as large as a piece, or has `sample_steps` steps.
     """
 
     def __init__(
@@ -56,10 +56,9 @@ class Stream:
         pieces: list[Piece],
         gamma: float = 1.0,
         seed: int | None = 0,
-        n_jobs: int | None = None,
         sample_steps: int | None = None,
     ) -> None:
-        self._pieces, self._n_jobs = pieces, n_jobs
+        self._pieces = pieces
         seed = int(np.random.default_rng().integers(2**32)) if seed is None else seed
         n_steps = sum(piece.n_steps for piece in pieces)
         share = sample_steps / n_steps if sample_steps else 1 / len(pieces)
@@ -84,8 +83,7 @@ class Stream:
         return zip(map(slice, self._bounds, self._bounds[1:]), results, strict=True)
 
     def _run(self, function: Callable[[Piece], Result], description: str) -> Iterator[Result]:
-        workers = Parallel(self._n_jobs, return_as="generator", max_nbytes=None, batch_size=1)
-        results = workers(delayed(function)(piece) for piece in self._pieces)
+        results = spread(function, self._pieces)
         for _, result in zip(track(self._pieces, description), results, strict=True):
             yield result
 
@@ -94,26 +92,29 @@ def open_log(
     data: Dataset | PathName,
     gamma: float,
     seed: int | None,
-    n_jobs: int | None,
     reward: Any = None,
     whole: bool = False,
 ) -> Log | Stream:
     """A path is streamed if it makes several pieces, unless the log is needed `whole`."""
     if not isinstance(data, str | PathLike):
-        return scored_log(data, gamma, seed, reward, n_jobs)
+        return scored_log(data, gamma, seed, reward)
     if not Path(data).exists():
         raise LogError(f"Expected a Dataset or a log's path, but {data} does not exist. Check it.")
     pieces = plan_pieces(data)
     if len(pieces) > 1 and reward is None and not whole:
-        return Stream(pieces, gamma, seed, n_jobs)
-    return open_log(load(data), gamma, seed, n_jobs, reward)
+        return Stream(pieces, gamma, seed)
+    return scored_log(load(data), gamma, seed, reward)
 
 
-def scored_log(
-    data: Dataset, gamma: float, seed: int | None, reward: Any, n_jobs: int | None = 1
-) -> Log:
-    log = kept_log(data, gamma, seed, n_jobs)
-    return log if reward is None else log.rescored(with_reward(log.given, reward))
+def scored_log(data: Dataset, gamma: float, seed: int | None, reward: Any) -> Log:
+    log = kept_log(data, gamma, seed)
+    if isinstance(reward, str):  # A function may answer otherwise next time.
+        return log.shared(_rescored, reward)
+    return log if reward is None else _rescored(log, reward)
+
+
+def _rescored(log: Log, reward: Any) -> Log:
+    return log.rescored(with_reward(log.given, reward))
 
 
 class _Survey(NamedTuple):

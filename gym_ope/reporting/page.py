@@ -12,6 +12,7 @@ from gym_ope.inference.estimate import rounded
 from gym_ope.inference.explanation import as_text
 from gym_ope.inference.joint import Difference
 from gym_ope.nuisance.behaviour_policy import BehaviourPolicy
+from gym_ope.parallel import thrifty_threads
 from gym_ope.policies.randomness import seeded_globals
 from gym_ope.reporting.figures import (
     LEADERS,
@@ -23,7 +24,6 @@ from gym_ope.reporting.figures import (
 )
 from gym_ope.reporting.markup import render
 from gym_ope.reporting.provenance import run_facts, versions
-from gym_ope.threads import thrifty_threads
 
 _MOST_ACTIONS = 12
 

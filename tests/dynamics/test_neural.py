@@ -130,7 +130,12 @@ def test_rare_items_are_not_taken_for_the_average_one():
     )
     estimate, truth = gym_ope.evaluate(log, target), 4 * qualities[best].mean()
     assert estimate.diagnostics["model_value"] == pytest.approx(truth, rel=0.3)
-    assert estimate.interval[0] < truth < estimate.interval[1] < estimate.interval[0] + truth / 2
+    # Ten rows show this target's own choice, so how an item suits a state is left open.
+    assert qualities.mean() + truth / 2 < estimate.interval[0] < truth < estimate.interval[1]
+    chances = np.isin(np.arange(2000), best) / 50
+    mixed = gym_ope.as_policy(lambda s: np.tile(chances, (len(s), 1)), many, batched=True)
+    low, high = gym_ope.evaluate(log, mixed).interval
+    assert low < truth < high < low + truth / 2
 
 
 def test_the_few_columns_that_matter_survive_among_hundreds():

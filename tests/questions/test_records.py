@@ -29,7 +29,7 @@ from gym_ope.evaluators import (
     GreedyMoE,
     ModelRollout,
 )
-from gym_ope.evaluators.answering import behaviour_estimate
+from gym_ope.evaluators.base import behaviour_estimate
 from gym_ope.inference.conclusion import NO_CONFOUNDING
 from gym_ope.inference.confounding import e_value
 from gym_ope.inference.evidence import deviations

@@ -37,8 +37,8 @@ def stored(data, path, n_parts=6):
     return path
 
 
-def stream_of(path, n_pieces=4, *, whole_sample=True, n_jobs=None):
+def stream_of(path, n_pieces=4, *, whole_sample=True):
     n_steps = sum(piece.n_steps for piece in plan_pieces(path))
     pieces = plan_pieces(path, -(-n_steps // n_pieces))
     assert len(pieces) > 1
-    return Stream(pieces, GAMMA, 0, n_jobs, n_steps if whole_sample else None)
+    return Stream(pieces, GAMMA, 0, n_steps if whole_sample else None)

@@ -14,7 +14,7 @@ import gym_ope
 from gym_ope.data import LogWriter, parquet
 from gym_ope.data.pieces import plan_pieces
 from gym_ope.evaluators import DR, FQE, IS, MAGIC, MRDR, PDIS, SCOPE, Auto
-from gym_ope.evaluators.answering import solve_log
+from gym_ope.evaluators.base import evaluate_on
 from gym_ope.evaluators.comparison import behaviour_estimate
 from gym_ope.nuisance import stream as streams
 from gym_ope.nuisance.log import Log
@@ -71,7 +71,7 @@ def test_pieces_give_the_answers_of_the_loaded_log(kind, tmp_path):
     data = LOGS[kind]()
     stream = stream_of(stored(data, tmp_path))
     for evaluator in EXACT:
-        streamed = solve_log(evaluator, stream, TARGET)
+        streamed = evaluate_on(evaluator, stream, TARGET)
         assert "random" not in streamed.diagnostics.get("method", "")
         assert_same(streamed, evaluator.evaluate(data, TARGET, gamma=GAMMA))
     assert_same(behaviour_estimate(stream), behaviour_estimate(Log(data, GAMMA)))
@@ -87,7 +87,7 @@ def test_any_small_log_streams_exactly(seed, longest, greedy, tmp_path_factory):
     stream = stream_of(stored(data, tmp_path_factory.mktemp("log")), 3)
     for evaluator in (IS(), PDIS(weighted=True), FQE()):
         assert_same(
-            solve_log(evaluator, stream, target), evaluator.evaluate(data, target, gamma=GAMMA)
+            evaluate_on(evaluator, stream, target), evaluator.evaluate(data, target, gamma=GAMMA)
         )
 
 
@@ -103,7 +103,7 @@ def test_tables_stream_tuples_and_masks(env_id, tmp_path):
 
     data = gym_ope.collect(env_id, uniform, 1500 if count == 2 else 300, seed=0, horizon=8)
     target = uniform if data.masks is None else allowed
-    streamed = solve_log(FQE(), stream_of(stored(data, tmp_path)), target)
+    streamed = evaluate_on(FQE(), stream_of(stored(data, tmp_path)), target)
     assert "random" not in streamed.diagnostics["method"]
     assert_same(streamed, FQE().evaluate(data, target, gamma=GAMMA))
 
@@ -113,7 +113,7 @@ def test_a_sample_changes_no_value_that_is_a_sum(tmp_path):
     stream = stream_of(stored(data, tmp_path, 8), whole_sample=False)
     assert len(stream.sample.data) == pytest.approx(500, abs=4)
     for evaluator in (PDIS(), Auto()):
-        streamed = solve_log(evaluator, stream, TARGET)
+        streamed = evaluate_on(evaluator, stream, TARGET)
         loaded = evaluator.evaluate(data, TARGET, gamma=GAMMA)
         # The tests of the past, which may move Auto's value, see only the sample.
         sums = [each.diagnostics.get("model_value", each.value) for each in (streamed, loaded)]
@@ -121,7 +121,7 @@ def test_a_sample_changes_no_value_that_is_a_sum(tmp_path):
         assert streamed.standard_error == pytest.approx(loaded.standard_error, rel=0.01)
     truth = float(gym_ope.true_value("DenseGrid-v0", TARGET, gamma=GAMMA))
     for evaluator in (DR(), MRDR(), SCOPE(weighted=True)):
-        streamed = solve_log(evaluator, stream, TARGET)
+        streamed = evaluate_on(evaluator, stream, TARGET)
         loaded = evaluator.evaluate(data, TARGET, gamma=GAMMA)
         assert streamed.diagnostics["episodes_used"] == 2000
         assert streamed.standard_error == pytest.approx(loaded.standard_error, rel=0.3)
@@ -135,7 +135,7 @@ def test_what_cannot_stream_says_that_it_used_a_sample(tmp_path):
     cases = [(MAGIC(), data), (SCOPE(train_share=0.3), data), (PDIS(), unknown), (own, data)]
     for index, (evaluator, log) in enumerate(cases):
         stream = stream_of(stored(log, tmp_path / str(index)), 3, whole_sample=False)
-        estimate = solve_log(evaluator, stream, TARGET)
+        estimate = evaluate_on(evaluator, stream, TARGET)
         assert f"a random {len(stream.sample.data)} of the log's 600 episodes" in repr(estimate)
 
 
@@ -178,7 +178,7 @@ def test_memory_follows_a_piece_and_not_the_log(evaluator, tmp_path):
         for _ in range(count):
             LogWriter(tmp_path / str(count)).append(part)
         tracemalloc.start()
-        solve_log(evaluator, stream_of(tmp_path / str(count), count, whole_sample=False), uniform)
+        evaluate_on(evaluator, stream_of(tmp_path / str(count), count, whole_sample=False), uniform)
         highest = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return highest

@@ -1,7 +1,5 @@
 """Where a state and an action lie among the logged ones, by a metric."""
 
-from functools import cache
-
 import numpy as np
 
 from gym_ope.batches import Array, by_value, some_rows, take
@@ -13,6 +11,7 @@ from gym_ope.dynamics.stitching import Nearest
 from gym_ope.dynamics.transitions import Transitions
 from gym_ope.learners.cross_fitting import Inputs
 from gym_ope.nuisance.states import number_rows
+from gym_ope.parallel import Cache
 
 _FEWEST = 8
 
@@ -32,7 +31,7 @@ class NeighbourIndex:
         self._action_scale = metric.spread / np.sqrt(2 * transitions.coordinates.width)
         self._inputs = self._embed(self.logged)
         self.firsts, self.sites = number_rows(self._inputs.joined())
-        self._trees = cache(self._build)
+        self._trees = Cache(self._build)
 
     def nearest(self, query: Query) -> tuple[Array, Array]:
         """The distance to the nearest row that the query's member has seen, and its place."""

@@ -1,0 +1,96 @@
+"""Where work runs: in joblib's workers if the user asks, and on threads only for large networks.
+
+Idle threads spin, and slow down the many small steps.
+"""
+
+import sys
+import warnings
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from functools import lru_cache
+from typing import Any, Generic, TypeVar
+
+from joblib import Parallel, delayed, effective_n_jobs
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+_n_jobs: ContextVar[int | None] = ContextVar("n_jobs", default=1)
+# What undoes the limits, and torch's own number of threads once that is known.
+_scope: ContextVar[tuple[ExitStack, list[int]] | None] = ContextVar("threads", default=None)
+
+
+@contextmanager
+def workers(n_jobs: int | None) -> Iterator[None]:
+    """Within this, `spread` has so many workers, counted as joblib does."""
+    token = _n_jobs.set(n_jobs)
+    try:
+        yield
+    finally:
+        _n_jobs.reset(token)
+
+
+class Cache(Generic[Result]):
+    """`functools.cache` for a method or a closure. Unlike that, it can be sent to a worker."""
+
+    def __init__(self, function: Callable[..., Result]) -> None:
+        self._function, self._results = function, dict[Hashable, Result]()
+
+    def __call__(self, *arguments: Hashable) -> Result:
+        if arguments not in self._results:
+            self._results[arguments] = self._function(*arguments)
+        return self._results[arguments]
+
+
+def count_workers() -> int:
+    return int(effective_n_jobs(_n_jobs.get()))
+
+
+def spread(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """`map`, over the `workers`. Each holds BLAS to one thread, so no result depends on them."""
+    if count_workers() == 1:
+        return map(function, items)
+    # joblib takes a worker's import of torch for a leak, and replaces that worker between tasks.
+    warnings.filterwarnings("ignore", "A worker stopped while some jobs", module="joblib")
+    pool = Parallel(_n_jobs.get(), return_as="generator", max_nbytes=None, batch_size=1)
+    results: Iterator[Result] = pool(delayed(_alone)(function, item) for item in items)
+    return results
+
+
+def _alone(function: Callable[[Item], Result], item: Item) -> Result:
+    with workers(1), thrifty_threads():
+        return function(item)
+
+
+@contextmanager
+def thrifty_threads() -> Iterator[None]:
+    """BLAS has one thread within this, and torch what `torch_threads` asks for."""
+    if _scope.get() is not None:
+        yield
+        return
+    with ExitStack() as stack:
+        stack.enter_context(_controller(len(sys.modules)).limit(limits=1, user_api="blas"))
+        stack.callback(_scope.reset, _scope.set((stack, [])))
+        yield
+
+
+def torch_threads(*, all_cores: bool) -> None:
+    import torch
+
+    if (scope := _scope.get()) is None:
+        return
+    stack, own = scope
+    if not own:
+        own.append(torch.get_num_threads())
+        stack.callback(torch.set_num_threads, own[0])
+    if (wanted := own[0] if all_cores else 1) != torch.get_num_threads():
+        torch.set_num_threads(wanted)
+
+
+@lru_cache(maxsize=1)
+def _controller(n_modules: int) -> Any:
+    """Finding the libraries is slow, so it is done again only after an import."""
+    import scipy.linalg  # noqa: F401  (It has a BLAS of its own.)
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController()
