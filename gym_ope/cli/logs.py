@@ -57,11 +57,11 @@ def inspect(log: LogPath, table: Table, gamma: Gamma = 1.0) -> Result:
 
 
 def _describe(data: "gym_ope.Dataset", gamma: float, **known: str) -> Result:
+    from gym_ope.data.header import fingerprint
     from gym_ope.evaluators.answering import behaviour_estimate
     from gym_ope.inference.comparison import aligned
     from gym_ope.nuisance import support
     from gym_ope.nuisance.log import Log
-    from gym_ope.reporting.provenance import fingerprint
 
     log, logged = Log(data, gamma), data.log_propensities
     logged = np.zeros(0) if logged is None else logged[~np.isnan(logged)]

@@ -6,8 +6,7 @@ import numpy as np
 from gymnasium import spaces
 
 from gym_ope.batches import Array, Space
-from gym_ope.data.rows import Rows
-from gym_ope.data.validation import flags, floats
+from gym_ope.data.validation import Rows, flags, floats
 from gym_ope.errors import LogError
 
 ROUNDING = 1e-5  # networks compute probabilities in float32

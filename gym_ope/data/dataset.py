@@ -1,19 +1,22 @@
-"""`Dataset`: the log, with every way to make one and to write one out."""
+"""`Dataset`: the log, with every way to read one and to write one out.
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+The readers of tables and of Minari load pandas or Minari, so each is imported when it is used.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, fields, replace
 from os import PathLike
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from gym_ope.batches import Array, Batch, Space
-from gym_ope.data import behaviour, validation
-from gym_ope.data.combine import joined_fields
+from gym_ope.batches import Array
+from gym_ope.data import storage
 from gym_ope.data.episodes import Episodes
-from gym_ope.data.rows import group_rows
 from gym_ope.errors import printable
 
 if TYPE_CHECKING:
     import pandas as pd
+
 
 PathName: TypeAlias = str | PathLike[str]
 
@@ -30,84 +33,6 @@ class Dataset(Episodes):
     Build one with `from_arrays`, `from_dataframe`, `from_table` or `from_minari`, which check
     their input. `len` counts episodes, and indexing picks them.
     """
-
-    @classmethod
-    def from_arrays(
-        cls,
-        *,
-        episode: Any,
-        observations: Batch,
-        actions: Any,
-        rewards: Any,
-        next_observations: Batch,
-        terminated: Any,
-        truncated: Any,
-        propensities: Any = None,
-        observation_space: Space,
-        action_space: Space,
-        horizon: int | None = None,
-        log_propensities: Any = None,
-        behaviour_probabilities: Any = None,
-        reference_log_propensities: Any = None,
-        masks: Any = None,
-        clusters: Any = None,
-        times: Any = None,
-        rewards_known: Any = None,
-        infos: Mapping[str, Any] | None = None,
-        env_id: str | None = None,
-        reward_range: tuple[float, float] | None = None,
-    ) -> "Dataset":
-        """Check and copy columns with one row for each step; raise `LogError` for a bad value.
-
-        Episodes may be interleaved, but each one's steps must be in order. `propensities` are
-        the behaviour policy's probabilities (densities for a Box) of the logged actions.
-
-        >>> from gymnasium.spaces import Discrete
-        >>> data = Dataset.from_arrays(
-        ...     episode=["a", "b", "a"], observations=[0, 0, 1], actions=[1, 0, 1],
-        ...     rewards=[1, 5, 2], next_observations=[1, 2, 2], terminated=[0, 1, 1],
-        ...     truncated=[0, 0, 0], observation_space=Discrete(3), action_space=Discrete(2))
-        >>> data.returns(gamma=0.5)
-        array([2., 5.])
-        """
-        rows = group_rows(episode)
-        reward_range = validation.reward_range(reward_range)
-        actions = validation.array_elements(rows, "actions", actions, action_space)
-        terminated, truncated = validation.endings(rows, terminated, truncated)
-        logged = behaviour.log_propensities(rows, propensities, log_propensities, action_space)
-        table, logged = behaviour.distributions(
-            rows, behaviour_probabilities, actions, action_space, logged
-        )
-        if (reference := reference_log_propensities) is not None:
-            reference = validation.floats(rows, "reference_log_propensities", reference)
-        limit = validation.horizon(rows, horizon)
-        known = validation.rewards_known(rows, rewards_known, terminated, limit)
-        return cls(
-            offsets=rows.offsets,
-            episode_ids=rows.ids,
-            observations=validation.elements(rows, "observations", observations, observation_space),
-            actions=actions,
-            rewards=validation.rewards(rows, rewards, reward_range, known),
-            next_observations=validation.elements(
-                rows, "next_observations", next_observations, observation_space
-            ),
-            terminated=terminated,
-            truncated=truncated,
-            observation_space=observation_space,
-            action_space=action_space,
-            horizon=limit,
-            horizon_declared=horizon is not None,
-            log_propensities=logged,
-            behaviour_probabilities=table,
-            reference_log_propensities=behaviour.known(reference),
-            masks=behaviour.masks(rows, masks, action_space),
-            clusters=validation.clusters(rows, clusters),
-            times=behaviour.known(validation.times(rows, times)),
-            rewards_known=known,
-            infos=validation.infos(rows, infos or {}),
-            env_id=env_id,
-            reward_range=reward_range,
-        )
 
     @classmethod
     def from_dataframe(cls, frame: Any, **options: Any) -> "Dataset":
@@ -127,7 +52,7 @@ class Dataset(Episodes):
         """
         from gym_ope.data.tables.reading import read_frame
 
-        return read_frame(frame, options)
+        return cls._of(read_frame(frame, options))
 
     @classmethod
     def from_table(
@@ -141,7 +66,7 @@ class Dataset(Episodes):
         """Read a CSV, Parquet, xlsx or Stata file, with the keywords of `from_dataframe`."""
         from gym_ope.data.tables.files import read_file
 
-        return read_file(path, separator, encoding, options)
+        return cls._of(read_file(Path(path), separator, encoding, options))
 
     @classmethod
     def from_minari(
@@ -159,18 +84,15 @@ class Dataset(Episodes):
         from gym_ope.data.minari_io import read_minari
 
         named = {"propensities": propensity, "log_propensities": log_propensity}
-        return read_minari(dataset_or_id, horizon, named)
+        return cls._of(read_minari(dataset_or_id, horizon, named))
 
     @classmethod
-    def concatenate(cls, logs: Iterable["Dataset"]) -> "Dataset":
-        """The episodes of several logs of one env, whose behaviour policies may differ."""
-        return cls(**joined_fields(list(logs)))
+    def _of(cls, episodes: Episodes) -> "Dataset":
+        return cls(**{entry.name: getattr(episodes, entry.name) for entry in fields(episodes)})
 
     def save(self, path: PathName) -> None:
         """Write a new log in the directory `path`. To add to one, use `LogWriter.append`."""
-        from gym_ope.data.storage import LogWriter
-
-        LogWriter(path).create(self)
+        storage.LogWriter(path).create(self)
 
     def to_dataframe(self) -> "pd.DataFrame":
         """One row for each step, which `from_dataframe` reads back with no keywords."""
@@ -205,7 +127,7 @@ class Dataset(Episodes):
 
     def __repr__(self) -> str:
         lost, filled = ~self.finished, self.filled
-        facts = [
+        parts = [
             f"{len(self):,} episodes"
             + (f" ({lost.sum():,} unfinished, {percent(lost.mean())})" if lost.any() else ""),
             f"{self.n_steps:,} steps",
@@ -213,14 +135,35 @@ class Dataset(Episodes):
             "no propensities" if self.log_propensities is None else "with propensities",
         ]
         if self.clusters is not None:
-            facts.append(f"{self.n_clusters:,} clusters")
+            parts.append(f"{self.n_clusters:,} clusters")
         if filled:
             which = printable(*filled) if len(filled) == 1 else f"{len(filled)} columns"
-            facts.append(f"{percent(sum(filled.values()) / len(filled))} of {which} filled")
+            parts.append(f"{percent(sum(filled.values()) / len(filled))} of {which} filled")
         source = f"{printable(self.env_id)}: " if self.env_id else ""
-        return f"Dataset({source}{', '.join(facts)})"
+        return f"Dataset({source}{', '.join(parts)})"
 
     def _repr_html_(self) -> str:
         from gym_ope.reporting.markup import dataset_html
 
         return dataset_html(self)
+
+
+def load(path: PathName) -> Dataset:
+    """Read the log in the directory `path`, checking every part. No stored code is ever run."""
+    headers = storage.read_headers(path)
+    groups = [group for part in headers for group in storage.read_part(part)]
+    return join_groups(groups, horizon=storage.horizon_of(headers))
+
+
+def load_parts(path: PathName) -> Iterator[Dataset]:
+    """Read a log one part at a time, oldest first. Each has the whole log's horizon."""
+    headers = storage.read_headers(path)
+    horizon = storage.horizon_of(headers)
+    for part in headers:
+        yield join_groups(storage.read_part(part), horizon=horizon)
+
+
+def join_groups(groups: list[Episodes], **shared: Any) -> Dataset:
+    """Some row groups as one log, with these fields of the log that they came from."""
+    data = Dataset._of(groups[0]) if len(groups) == 1 else Dataset.concatenate(groups)
+    return replace(data, **shared)

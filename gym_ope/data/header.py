@@ -1,5 +1,7 @@
 """What a log says about itself besides its columns, as plain JSON values."""
 
+import hashlib
+import json
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -7,15 +9,14 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from gym_ope.batches import Array, Space
-from gym_ope.data.combine import OPTIONAL, REQUIRED, identity
-from gym_ope.data.dataset import Dataset
+from gym_ope.batches import Array, Space, leaves
+from gym_ope.data.episodes import OPTIONAL, REQUIRED, STEP_FIELDS, Episodes, identity
 from gym_ope.data.layout import Layout
 
 KEY = "gym_ope"
 
 
-def describe(data: Dataset) -> dict[str, Any]:
+def describe(data: Episodes) -> dict[str, Any]:
     return {
         **identity(data),
         "observation_space": space_to_json(data.observation_space),
@@ -39,10 +40,10 @@ def interpret(stored: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def build(header: Mapping[str, Any], **columns: Any) -> Dataset:
+def build(header: Mapping[str, Any], **columns: Any) -> Episodes:
     """Check `columns` against an interpreted header."""
     checked = ("observation_space", "action_space", "horizon", "env_id", "reward_range")
-    data = Dataset.from_arrays(**columns, **{key: header[key] for key in checked})
+    data = Episodes.from_arrays(**columns, **{key: header[key] for key in checked})
     return replace(
         data,
         horizon=horizon_of(data, header),
@@ -51,15 +52,36 @@ def build(header: Mapping[str, Any], **columns: Any) -> Dataset:
     )
 
 
-def revalidate(data: Dataset) -> None:
+def revalidate(data: Episodes) -> None:
     """Check `data` as reading will, since `dataclasses.replace` checks nothing."""
-    columns = {name: getattr(data, name) for name in (*REQUIRED, *OPTIONAL, "infos")}
+    columns = {name: getattr(data, name) for name in STEP_FIELDS}
     build(interpret(describe(data)), episode=data.episodes, **columns)
 
 
-def horizon_of(data: Dataset, header: Mapping[str, Any]) -> int:
+def horizon_of(data: Episodes, header: Mapping[str, Any]) -> int:
     """A slice keeps the horizon of its whole log, or cut episodes would look whole."""
     return data.horizon if data.horizon_declared else max(data.horizon, header["longest_episode"])
+
+
+def fingerprint(data: Episodes) -> str:
+    """A SHA-256 prefix of all that an evaluator reads. Saving and loading leave it the same."""
+    described = [
+        space_to_json(data.observation_space),
+        space_to_json(data.action_space),
+        int(data.horizon),
+        data.reward_range and [float(end) for end in data.reward_range],
+        data.final_observations_known,
+    ]
+    if data.layout and data.layout.counters:
+        described.append(data.layout.counters)
+    digest = hashlib.sha256(json.dumps(described).encode())
+    for name in ("offsets", *REQUIRED, *OPTIONAL):
+        for leaf in leaves(getattr(data, name)):
+            if leaf.dtype.kind == "U":  # a slice keeps the width of its log's longest text
+                leaf = np.array(leaf.tolist())
+            digest.update(f"{name} {leaf.dtype.str} {leaf.shape}".encode())
+            digest.update(np.ascontiguousarray(leaf).data)
+    return digest.hexdigest()[:16]
 
 
 def space_to_json(space: Space) -> dict[str, Any]:

@@ -14,11 +14,10 @@ import numpy as np
 
 from gym_ope.batches import Array, concatenate, leaf_spaces, leaves, take
 from gym_ope.data import header
-from gym_ope.data.dataset import Dataset
-from gym_ope.data.rows import Rows
-from gym_ope.data.truncation import shows_time_limit
-from gym_ope.data.validation import require_array_space
+from gym_ope.data.episodes import Episodes, shows_time_limit
+from gym_ope.data.validation import Rows, require_array_space
 from gym_ope.errors import LogError
+from gym_ope.extras import needs_extra
 
 # Minari has no field for these columns, so they travel as infos.
 _INFO_KEYS = {
@@ -33,35 +32,31 @@ _INFO_KEYS = {
 
 
 def _import_minari() -> Any:
-    try:
+    with needs_extra("minari", "A Minari dataset"):
         for module in ("PIL", "h5py"):
             import_module(module)
         return import_module("minari")
-    except ImportError as error:
-        raise ImportError(
-            f'Minari datasets need the minari extra ({error}). Run: pip install "gym-ope[minari]"'
-        ) from error
 
 
-def read_minari(source: Any, horizon: int | None, named: Mapping[str, str | None]) -> Dataset:
+def read_minari(source: Any, horizon: int | None, named: Mapping[str, str | None]) -> Episodes:
     """`named` gives the info keys of `propensities` and `log_propensities`, where the user did."""
     dataset = _open(source)
     episodes = [episode for episode in dataset.iterate_episodes() if _count_steps(episode)]
     if not episodes:
         raise LogError(f"The Minari dataset {dataset.id} is empty. Add an episode to it.")
-    facts = _facts(dataset)
+    described = _header(dataset)
     if horizon is not None:
-        facts["horizon"] = horizon
+        described["horizon"] = horizon
     ids = np.array([episode.id for episode in episodes])
-    if len(facts["episode_ids"]) == dataset.storage.total_episodes:
-        ids = np.array(facts["episode_ids"])[ids]
+    if len(described["episode_ids"]) == dataset.storage.total_episodes:
+        ids = np.array(described["episode_ids"])[ids]
     infos = _step_infos(episodes)
     behaviour = _pop_behaviour(infos, named)
-    for key, shape in facts["infos"].items():
+    for key, shape in described["infos"].items():
         if key in infos:
             infos[key] = infos[key].reshape(len(infos[key]), *shape)
     data = header.build(
-        facts,
+        described,
         episode=np.repeat(ids, [len(episode.rewards) for episode in episodes]),
         observations=concatenate([take(e.observations, slice(-1)) for e in episodes]),
         next_observations=concatenate([take(e.observations, slice(1, None)) for e in episodes]),
@@ -91,7 +86,7 @@ def _count_steps(episode: Any) -> int:
     return n_steps
 
 
-def _limit_in_agent_steps(data: Dataset, wrappers: Sequence[Any]) -> int:
+def _limit_in_agent_steps(data: Episodes, wrappers: Sequence[Any]) -> int:
     """The spec's time limit counts the steps beneath any frame skip."""
     longest = int(data.lengths.max())
     if not wrappers or longest == data.horizon:
@@ -127,7 +122,7 @@ def _open(source: Any) -> Any:
     return dataset
 
 
-def _facts(dataset: Any) -> dict[str, Any]:
+def _header(dataset: Any) -> dict[str, Any]:
     """The header that `write_minari` stored, or what any other dataset says of itself."""
     if stored := dataset.storage.metadata.get(header.KEY):
         return header.interpret(stored)
@@ -187,7 +182,7 @@ def _pop_behaviour(infos: dict[str, Array], named: Mapping[str, str | None]) -> 
     return {field: infos.pop(key) for field, key in {**keys, **chosen}.items()}
 
 
-def write_minari(data: Dataset, dataset_id: str, metadata: Mapping[str, Any]) -> Any:
+def write_minari(data: Episodes, dataset_id: str, metadata: Mapping[str, Any]) -> Any:
     minari = _import_minari()
     minari.dataset.minari_dataset.parse_dataset_id(dataset_id)  # Minari checks it only after mkdir
     _require_unbroken(data)
@@ -200,12 +195,12 @@ def write_minari(data: Dataset, dataset_id: str, metadata: Mapping[str, Any]) ->
             dataset_id, buffers, **{**spaces, "jpeg_encoding": False, **metadata}
         )
     shapes = {key: column.shape[1:] for key, column in data.infos.items()}
-    facts = {**header.describe(data), "episode_ids": data.episode_ids.tolist(), "infos": shapes}
-    dataset.storage.update_metadata({header.KEY: facts})
+    described = {**header.describe(data), "episode_ids": data.episode_ids.tolist(), "infos": shapes}
+    dataset.storage.update_metadata({header.KEY: described})
     return dataset
 
 
-def _require_unbroken(data: Dataset) -> None:
+def _require_unbroken(data: Episodes) -> None:
     linked = np.ones(data.n_steps, bool)
     for now, after in zip(leaves(data.observations), leaves(data.next_observations), strict=True):
         linked[:-1] &= (after[:-1] == now[1:]).all(axis=tuple(range(1, now.ndim)))
@@ -217,7 +212,7 @@ def _require_unbroken(data: Dataset) -> None:
     )
 
 
-def _all_infos(data: Dataset) -> dict[str, Array]:
+def _all_infos(data: Episodes) -> dict[str, Array]:
     if taken := set(data.infos) & {"propensity", *_INFO_KEYS.values()}:
         raise LogError(
             f"The infos {sorted(taken)} would be read back as other fields. Rename them."
@@ -226,7 +221,7 @@ def _all_infos(data: Dataset) -> dict[str, Array]:
     return {**data.infos, **{key: value for key, value in columns.items() if value is not None}}
 
 
-def _buffer(minari: Any, data: Dataset, infos: Mapping[str, Array], index: int) -> Any:
+def _buffer(minari: Any, data: Episodes, infos: Mapping[str, Array], index: int) -> Any:
     start, stop = data.offsets[index : index + 2]
     rows = slice(start, stop)
     final = take(data.next_observations, slice(stop - 1, stop))

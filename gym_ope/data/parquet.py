@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Iterable, Mapping
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,11 @@ from gymnasium import spaces
 
 from gym_ope.batches import Array, Batch, Space, is_finite_space, leaf_spaces, leaves, take
 from gym_ope.data import header
-from gym_ope.data.dataset import Dataset
+from gym_ope.data.episodes import Episodes
+from gym_ope.errors import LogError
 
 FORMAT = 2
+READ_ERRORS = (pa.ArrowException, OSError, ValueError, LookupError, TypeError)
 _NAMES = {
     "observations": "observation",
     "actions": "action",
@@ -43,19 +46,19 @@ _GROUP_BYTES = 32 * 2**20
 _GROUP_ROWS = 2**18
 
 
-class NewerFormatError(Exception):
+class NewerFormatError(LogError):
     """The file has a format version that this code does not know."""
 
 
-def encode(data: Dataset, stamp: str) -> Any:
+def encode(data: Episodes, stamp: str) -> Any:
     """The file's bytes. `stamp` is unique to the part, and so makes its `episode` values unique."""
-    facts = _describe(data)
+    described = _describe(data)
     columns = {
         "step": pa.array(data.steps),
-        **{name: _field_to_arrow(data, field) for field, name in _names(facts).items()},
+        **{name: _field_to_arrow(data, field) for field, name in _names(described).items()},
         **{f"info_{key}": _to_arrow(column) for key, column in data.infos.items()},
     }
-    table = pa.table(columns, metadata={header.KEY: json.dumps(facts)})
+    table = pa.table(columns, metadata={header.KEY: json.dumps(described)})
     group_rows = min(data.n_steps * _GROUP_BYTES // table.nbytes + 1, _GROUP_ROWS)
     # Row groups hold whole episodes, so that each can be read alone.
     firsts = np.unique(np.r_[data.episodes[::group_rows], len(data)]).tolist()
@@ -67,41 +70,53 @@ def encode(data: Dataset, stamp: str) -> Any:
     return sink.getvalue()
 
 
-def read_header(metadata: Any) -> dict[str, Any]:
-    """The interpreted header in a file's metadata, and the size of each of its row groups."""
-    stored = json.loads((metadata.metadata or {})[header.KEY.encode()])
+def read_header(part: Path) -> dict[str, Any]:
+    """A file's interpreted header, and the size of each of its row groups."""
+    return _interpret(part, pq.read_metadata(part))
+
+
+def read_groups(part: Path, groups: Iterable[int] | None) -> list[Episodes]:
+    with pq.ParquetFile(part) as file:
+        described = _interpret(part, file.metadata)
+        wanted = [name for name in file.schema_arrow.names if name != "episode"]
+        groups = range(file.num_row_groups) if groups is None else groups
+        return [
+            _to_log(file.read_row_group(i, wanted, use_threads=False), described) for i in groups
+        ]
+
+
+def _interpret(part: Path, footer: Any) -> dict[str, Any]:
+    stored = json.loads((footer.metadata or {})[header.KEY.encode()])
     if stored["format"] > FORMAT:
-        raise NewerFormatError(stored["format"])
-    groups = [metadata.row_group(index).num_rows for index in range(metadata.num_row_groups)]
+        raise NewerFormatError(
+            f"{part} has log format {stored['format']}, and this version of gym-ope reads up to "
+            f"{FORMAT}. Upgrade gym-ope to read it."
+        )
+    groups = [footer.row_group(index).num_rows for index in range(footer.num_row_groups)]
     return {**header.interpret(stored), "groups": groups}
 
 
-def decode(file: Any, groups: Iterable[int]) -> list[Dataset]:
-    """The episodes of each of these row groups of an open `ParquetFile`."""
-    facts = read_header(file.metadata)
-    wanted = [name for name in file.schema_arrow.names if name != "episode"]
-    return [_to_log(file.read_row_group(i, wanted, use_threads=False), facts) for i in groups]
-
-
-def _to_log(table: Any, facts: Mapping[str, Any]) -> Dataset:
+def _to_log(table: Any, described: Mapping[str, Any]) -> Episodes:
     starts = np.flatnonzero(table["step"].to_numpy() == 0)
     ids = table["episode_id"].take(starts).cast(pa.string())
-    ids = np.array(ids.to_pylist(), str) if facts["text_ids"] else ids.cast(pa.int64()).to_numpy()
-    space_of = dict.fromkeys(("observations", "next_observations"), facts["observation_space"])
-    space_of["actions"] = facts["action_space"]
+    ids = (
+        np.array(ids.to_pylist(), str) if described["text_ids"] else ids.cast(pa.int64()).to_numpy()
+    )
+    space_of = dict.fromkeys(("observations", "next_observations"), described["observation_space"])
+    space_of["actions"] = described["action_space"]
     columns = {
         field: _batch(_whole(table[name]), space_of.get(field))
-        for field, name in _names(facts).items()
+        for field, name in _names(described).items()
         if table[name].null_count == 0
     }
     if "clusters" in columns:
-        columns["clusters"] = columns["clusters"].ravel().astype(facts["cluster_type"])
+        columns["clusters"] = columns["clusters"].ravel().astype(described["cluster_type"])
     infos = {
         key: _from_arrow(_whole(table[f"info_{key}"])).reshape(len(table), *shape)
-        for key, shape in facts["infos"].items()
+        for key, shape in described["infos"].items()
     }
     episode = np.repeat(ids, np.diff(starts, append=len(table)))
-    return header.build(facts, episode=episode, infos=infos, **columns)
+    return header.build(described, episode=episode, infos=infos, **columns)
 
 
 def _whole(column: Any) -> Any:
@@ -122,7 +137,7 @@ def _packing(space: Space) -> dict[str, Any]:
     }
 
 
-def _describe(data: Dataset) -> Mapping[str, Any]:
+def _describe(data: Episodes) -> Mapping[str, Any]:
     kind = None if data.clusters is None else "str" if data.clusters.dtype.kind == "U" else "int64"
     return {
         **({"format": FORMAT, "cluster_type": kind} if _needs_format_2(data) else {"format": 1}),
@@ -132,7 +147,7 @@ def _describe(data: Dataset) -> Mapping[str, Any]:
     }
 
 
-def _needs_format_2(data: Dataset) -> bool:
+def _needs_format_2(data: Episodes) -> bool:
     """Whether a reader of format 1 would lose something, or take a repeat for a real step."""
     cut = np.flatnonzero(data.truncated & (not data.final_observations_known))
     repeats = np.ones(len(cut), bool)
@@ -143,11 +158,11 @@ def _needs_format_2(data: Dataset) -> bool:
     return bool(has_fields or (data.layout and data.layout.counters) or repeats.any())
 
 
-def _names(facts: Mapping[str, Any]) -> dict[str, str]:
-    return _NAMES if facts["format"] == 1 else _NAMES | _FORMAT_2_NAMES
+def _names(described: Mapping[str, Any]) -> dict[str, str]:
+    return _NAMES if described["format"] == 1 else _NAMES | _FORMAT_2_NAMES
 
 
-def _group(table: Any, data: Dataset, stamp: str, episodes: range) -> Any:
+def _group(table: Any, data: Episodes, stamp: str, episodes: range) -> Any:
     """The rows of some episodes, with the two columns that name them."""
     start, stop = data.offsets[episodes.start], data.offsets[episodes.stop]
     codes = (data.episodes[start:stop] - episodes.start).astype(np.int32)
@@ -162,7 +177,7 @@ def _group(table: Any, data: Dataset, stamp: str, episodes: range) -> Any:
     return group
 
 
-def _field_to_arrow(data: Dataset, field: str) -> Any:
+def _field_to_arrow(data: Episodes, field: str) -> Any:
     batch = getattr(data, field)
     if batch is None:
         return pa.nulls(data.n_steps, _ABSENT_TYPES[field])

@@ -8,8 +8,8 @@ import numpy as np
 
 from gym_ope.batches import Space, leaf_spaces
 from gym_ope.data import storage
-from gym_ope.data.combine import joined_range
-from gym_ope.data.dataset import Dataset, PathName
+from gym_ope.data.dataset import Dataset, PathName, join_groups
+from gym_ope.data.episodes import joined_range
 
 PIECE_STEPS = 2**20
 _PIECE_BYTES = 128 * 2**20
@@ -33,7 +33,7 @@ class Piece:
 
     def read(self) -> Dataset:
         logs = [log for place in self.groups.items() for log in storage.read_groups(*place)]
-        return storage.joined(logs, horizon=self.horizon, reward_range=self.reward_range)
+        return join_groups(logs, horizon=self.horizon, reward_range=self.reward_range)
 
 
 def plan_pieces(path: PathName, most_steps: int = PIECE_STEPS) -> list[Piece]:
@@ -42,18 +42,18 @@ def plan_pieces(path: PathName, most_steps: int = PIECE_STEPS) -> list[Piece]:
     first = next(iter(headers.values()))
     width = step_bytes(first["observation_space"], first["action_space"])
     most_steps = min(most_steps, _PIECE_BYTES // width + 1)
-    total = sum(sum(facts["groups"]) for facts in headers.values())
+    total = sum(sum(stored["groups"]) for stored in headers.values())
     count, done = math.ceil(total / most_steps), 0
     shares: list[dict[Path, list[int]]] = [{} for _ in range(count)]
     sizes = [0] * count
-    for part, facts in headers.items():
-        for group, size in enumerate(facts["groups"]):
+    for part, stored in headers.items():
+        for group, size in enumerate(stored["groups"]):
             place = (done + size // 2) * count // total
             shares[place].setdefault(part, []).append(group)
             sizes[place] += size
             done += size
     horizon = storage.horizon_of(headers)
-    reward_range = joined_range([facts["reward_range"] for facts in headers.values()])
+    reward_range = joined_range([stored["reward_range"] for stored in headers.values()])
     filled = [(share, size) for share, size in zip(shares, sizes, strict=True) if size]
     return [Piece(number, *each, horizon, reward_range) for number, each in enumerate(filled)]
 

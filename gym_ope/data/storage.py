@@ -1,4 +1,7 @@
-"""A stored log: a directory of Parquet parts, each written whole or not at all."""
+"""A stored log: a directory of Parquet parts, each written whole or not at all.
+
+`parquet` loads PyArrow, so it is imported only where a part is read or written.
+"""
 
 import hashlib
 import os
@@ -7,23 +10,20 @@ import secrets
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from gym_ope.data import header
-from gym_ope.data.combine import IDENTITY, difference, identity
-from gym_ope.data.dataset import Dataset, PathName
+from gym_ope.data.episodes import IDENTITY, Episodes, difference, identity
 from gym_ope.errors import LogError
 
 _PART_NAME = re.compile(r"part-\d+-[0-9a-f]+-(?P<checksum>[0-9a-f]{16})")
-_RESTORE = "Restore it from a copy, or move it out of the directory to use the other parts."
 
 
 class LogWriter:
     """Adds episodes to the log in the directory `path`. Several processes may do so at once."""
 
-    def __init__(self, path: PathName) -> None:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).absolute()
         self._last_time = 0
         # This writer's latest part stands for the log, which spares reading a header each time.
@@ -32,7 +32,7 @@ class LogWriter:
         if self.path.is_file():
             raise LogError(f"{self.path} is a file, and a log is a directory. Give another path.")
 
-    def append(self, data: Dataset) -> Path:
+    def append(self, data: Episodes) -> Path:
         """Write `data` as one new part, which is on disk when this returns, and give its path.
 
         After an `OSError`, such as a full disk, the log is as it was and the call may be repeated.
@@ -49,7 +49,7 @@ class LogWriter:
             self._info_shapes |= shapes
             return part
 
-    def create(self, data: Dataset) -> Path:
+    def create(self, data: Episodes) -> Path:
         """Like `append`, but only where there is no log yet."""
         with self._locked():
             if any(_part_files(self.path)):
@@ -70,13 +70,13 @@ class LogWriter:
         with FileLock(self.path / ".lock"):
             yield
 
-    def _write(self, data: Dataset) -> Path:
-        from gym_ope.data.parquet import encode
+    def _write(self, data: Episodes) -> Path:
+        from gym_ope.data import parquet
 
         header.revalidate(data)
         self._last_time = max(time.time_ns(), self._last_time + 1)
         stamp = f"{self._last_time:019d}-{secrets.token_hex(4)}"
-        content = encode(data, stamp)
+        content = parquet.encode(data, stamp)
         part = self.path / f"part-{stamp}-{_checksum(hashlib.sha256(content))}.parquet"
         _publish(content, part)
         self._latest = part, identity(data)
@@ -104,46 +104,26 @@ def _require_info_shapes(path: Path, shapes: dict[str, list[int]]) -> None:
                 )
 
 
-def load(path: PathName) -> Dataset:
-    """Read the log in the directory `path`, checking every part. No stored code is ever run."""
-    headers = read_headers(path)
-    logs = [log for part in headers for log in _verified_groups(part)]
-    return joined(logs, horizon=horizon_of(headers))
-
-
-def load_parts(path: PathName) -> Iterator[Dataset]:
-    """Read a log one part at a time, oldest first. Each has the whole log's horizon."""
-    headers = read_headers(path)
-    horizon = horizon_of(headers)
-    for part in headers:
-        yield joined(_verified_groups(part), horizon=horizon)
-
-
-def joined(logs: list[Dataset], **facts: Any) -> Dataset:
-    """Some row groups as one log, with these `facts` of the log that they came from."""
-    return replace(logs[0] if len(logs) == 1 else Dataset.concatenate(logs), **facts)
-
-
-def read_headers(path: PathName) -> dict[Path, dict[str, Any]]:
+def read_headers(path: str | os.PathLike[str]) -> dict[Path, dict[str, Any]]:
     """Each part's header, oldest first. They must all belong to one log."""
     first, *others = _find_parts(Path(path))
     headers = {first: _header(first)}
     shared = {key: headers[first][key] for key in IDENTITY}
     for part in others:
-        facts = _header(part)
-        if mismatch := difference({key: facts[key] for key in IDENTITY}, shared):
+        stored = _header(part)
+        if mismatch := difference({key: stored[key] for key in IDENTITY}, shared):
             verify(first)
             verify(part)
             raise LogError(
                 f"{part} does not match {first.name}: its {mismatch}. "
                 "Keep each log in a directory of its own."
             )
-        headers[part] = facts | shared  # one copy of the spaces, however many parts
+        headers[part] = stored | shared  # one copy of the spaces, however many parts
     return headers
 
 
 def horizon_of(headers: dict[Path, dict[str, Any]]) -> int:
-    return int(max(facts["horizon"] or facts["longest_episode"] for facts in headers.values()))
+    return int(max(stored["horizon"] or stored["longest_episode"] for stored in headers.values()))
 
 
 def verify(part: Path) -> None:
@@ -159,19 +139,17 @@ def verify(part: Path) -> None:
             raise ValueError("its checksum does not match")
 
 
-def read_groups(part: Path, groups: Iterable[int] | None = None) -> list[Dataset]:
-    """The episodes of each of these row groups of a part, or of all of them."""
-    from pyarrow.parquet import ParquetFile
-
-    from gym_ope.data.parquet import decode
-
-    with _naming(part), ParquetFile(part) as file:
-        return decode(file, range(file.num_row_groups) if groups is None else groups)
-
-
-def _verified_groups(part: Path) -> list[Dataset]:
+def read_part(part: Path) -> list[Episodes]:
     verify(part)
     return read_groups(part)
+
+
+def read_groups(part: Path, groups: Iterable[int] | None = None) -> list[Episodes]:
+    """The episodes of each of these row groups of a part, or of all of them."""
+    from gym_ope.data import parquet
+
+    with _naming(part):
+        return parquet.read_groups(part, groups)
 
 
 def _find_parts(path: Path) -> list[Path]:
@@ -197,33 +175,27 @@ def _part_files(directory: Path) -> Iterator[Path]:
 
 
 def _header(part: Path) -> dict[str, Any]:
-    from pyarrow.parquet import read_metadata
-
-    from gym_ope.data.parquet import read_header
+    from gym_ope.data import parquet
 
     with _naming(part):
-        return read_header(read_metadata(part))
+        return parquet.read_header(part)
 
 
 @contextmanager
 def _naming(part: Path) -> Iterator[None]:
     """Turn any failure to understand a file into an error that names it."""
-    from pyarrow import ArrowException
-
-    from gym_ope.data.parquet import FORMAT, NewerFormatError
+    from gym_ope.data import parquet
 
     try:
         yield
-    except NewerFormatError as error:
-        raise LogError(
-            f"{part} has log format {error}, and this version of gym-ope reads up to {FORMAT}. "
-            "Upgrade gym-ope to read it."
-        ) from None
-    except PermissionError:
+    except (parquet.NewerFormatError, PermissionError):
         raise
-    except (ArrowException, OSError, ValueError, LookupError, TypeError) as error:
+    except parquet.READ_ERRORS as error:
         if _PART_NAME.search(part.name):
-            raise LogError(f"{part} is damaged ({error}). {_RESTORE}") from error
+            raise LogError(
+                f"{part} is damaged ({error}). Restore it from a copy, or move it out of the "
+                "directory to use the other parts."
+            ) from error
         raise LogError(
             f"{part} is not part of a gym_ope log. Read a table with Dataset.from_table, "
             "and keep other Parquet files out of a log's directory."

@@ -11,11 +11,10 @@ import numpy as np
 
 from gym_ope.batches import Array, Batch
 from gym_ope.data import Dataset, LogWriter, load
-from gym_ope.data.combine import IDENTITY
 from gym_ope.data.dataset import PathName
+from gym_ope.data.episodes import IDENTITY, end_truncated
 from gym_ope.data.pieces import step_bytes
 from gym_ope.data.storage import require_match
-from gym_ope.data.truncation import end_truncated
 from gym_ope.errors import LogError
 from gym_ope.recording.behaviour import (
     UNKNOWN,

@@ -14,7 +14,7 @@ from joblib import Parallel, delayed, effective_n_jobs
 from joblib.parallel import ThreadingBackend, get_active_backend
 
 from gym_ope.data import Dataset
-from gym_ope.data.truncation import end_truncated, shows_time_limit
+from gym_ope.data.episodes import end_truncated, shows_time_limit
 from gym_ope.progress import track
 from gym_ope.recording.facts import check_count, is_vec_env
 from gym_ope.recording.native import Factory, limited

@@ -14,6 +14,7 @@ from gymnasium import spaces
 
 from gym_ope.batches import Array, Batch, Space, concatenate, take
 from gym_ope.data import Dataset
+from gym_ope.data.episodes import OPTIONAL, join_columns
 from gym_ope.errors import LogError
 from gym_ope.recording.facts import EnvMetadata
 
@@ -55,23 +56,9 @@ def concatenate_steps(blocks: Sequence[StepColumns]) -> StepColumns:
     if len(blocks) == 1:
         return blocks[0].without_idle()
     lengths = [len(block.episode) for block in blocks]
-    return StepColumns(
-        *(filled(parts, lengths) for parts in zip(*blocks, strict=True))
-    ).without_idle()
-
-
-def filled(parts: Sequence[Any], lengths: Sequence[int]) -> Any:
-    """One column from its parts. A missing part is NaN, or a mask that allows everything."""
-    present = [part for part in parts if part is not None]
-    if len(present) in (0, len(parts)):
-        return concatenate(present) if present else None
-    shape, filler = present[0].shape[1:], True if present[0].dtype == bool else np.nan
-    return np.concatenate(
-        [
-            np.full((length, *shape), filler) if part is None else part
-            for part, length in zip(parts, lengths, strict=True)
-        ]
-    )
+    columns = zip(StepColumns._fields, zip(*blocks, strict=True), strict=True)
+    joined = (join_columns(parts, lengths, OPTIONAL.get(name)) for name, parts in columns)
+    return StepColumns(*joined).without_idle()
 
 
 def chosen_keys(keys: Sequence[str]) -> tuple[str, ...]:
@@ -164,7 +151,7 @@ class StepBuffer:
             unpack_optional(probabilities, np.nan),
             _numbers(extras.reference_log_propensity),
             unpack_optional(extras.mask, True),
-            filled(extras.infos, [1] * n_rows) if any(extras.infos) else None,
+            concatenate(extras.infos) if any(extras.infos) else None,
         )
         self._starts, self._endings, self._extras = {0: (ids[-1], observations[-1])}, [], {}
         return steps

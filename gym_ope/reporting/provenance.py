@@ -1,7 +1,6 @@
 """What is needed to repeat a comparison."""
 
 import hashlib
-import json
 import platform
 import sys
 from importlib.metadata import version
@@ -9,11 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gym_ope.batches import leaves
 from gym_ope.data import Column, Dataset
-from gym_ope.data.combine import OPTIONAL, REQUIRED
 from gym_ope.data.dataset import percent
-from gym_ope.data.header import space_to_json
+from gym_ope.data.header import fingerprint
 from gym_ope.data.storage import read_headers
 from gym_ope.errors import printable
 from gym_ope.reporting.names import label
@@ -23,27 +20,6 @@ if TYPE_CHECKING:
 
 _ALWAYS = ("gym-ope", "gymnasium", "numpy", "scipy", "numba", "scikit-learn")
 _IF_LOADED = ("pandas", "torch", "stable_baselines3", "sb3_contrib")
-
-
-def fingerprint(data: Dataset) -> str:
-    """A SHA-256 prefix of all that an evaluator reads. Saving and loading leave it the same."""
-    facts = [
-        space_to_json(data.observation_space),
-        space_to_json(data.action_space),
-        int(data.horizon),
-        data.reward_range and [float(end) for end in data.reward_range],
-        data.final_observations_known,
-    ]
-    if data.layout and data.layout.counters:
-        facts.append(data.layout.counters)
-    digest = hashlib.sha256(json.dumps(facts).encode())
-    for name in ("offsets", *REQUIRED, *OPTIONAL):
-        for leaf in leaves(getattr(data, name)):
-            if leaf.dtype.kind == "U":  # a slice keeps the width of its log's longest text
-                leaf = np.array(leaf.tolist())
-            digest.update(f"{name} {leaf.dtype.str} {leaf.shape}".encode())
-            digest.update(np.ascontiguousarray(leaf).data)
-    return digest.hexdigest()[:16]
 
 
 def log_facts(data: Dataset) -> dict[str, Any]:

@@ -10,8 +10,9 @@ from gymnasium import spaces
 
 from gym_ope import Dataset, LogError, load
 from gym_ope.data import Column, LogWriter
+from gym_ope.data.header import fingerprint
 from gym_ope.data.pieces import plan_pieces
-from gym_ope.reporting.provenance import fingerprint, log_facts
+from gym_ope.reporting.provenance import log_facts
 from tests.data.clinic import frame, read, study
 from tests.data.logs import assert_same, random_log
 

@@ -10,8 +10,8 @@ import pytest
 from matplotlib import pyplot
 
 import gym_ope
+from gym_ope.data.header import fingerprint
 from gym_ope.evaluators import FQE, PDIS
-from gym_ope.reporting.provenance import fingerprint
 from tests.decisions.support import GAMMA, grid_log, safe
 from tests.reporting.support import COST, NAMES, WARD, odd_table
 

@@ -60,12 +60,16 @@ def _usual(known: Mapping[str, Any], table: Table) -> dict[str, Any]:
     }
 
 
-def _noted(chosen: Mapping[str, Any], table: Table, facts: Mapping[str, Any]) -> dict[str, Any]:
+def _noted(chosen: Mapping[str, Any], table: Table, described: Mapping[str, Any]) -> dict[str, Any]:
     """A note holds only for columns that are still there and still put to the same use."""
-    noted = {key: names for key, names in facts["columns"].items() if table.has(names)}
-    noted |= {key: facts[key] for key in ("horizon", "reward_range", "env_id")}
-    noted["infos"] = {key: names for key, names in facts["infos"].items() if table.has(names)}
-    columns = (*facts["layout"].observations, *facts["layout"].actions) if facts["layout"] else ()
+    noted = {key: names for key, names in described["columns"].items() if table.has(names)}
+    noted |= {key: described[key] for key in ("horizon", "reward_range", "env_id")}
+    noted["infos"] = {key: names for key, names in described["infos"].items() if table.has(names)}
+    columns = (
+        (*described["layout"].observations, *described["layout"].actions)
+        if described["layout"]
+        else ()
+    )
     noted["categories"] = {column.name: column.labels for column in columns if column.labels}
     noted["continuous"] = [column.name for column in columns if column.gaps_in]
     noted["sum_rewards"] = True
@@ -77,5 +81,5 @@ def _noted(chosen: Mapping[str, Any], table: Table, facts: Mapping[str, Any]) ->
         noted.pop("next_observations", None)
     if chosen.keys().isdisjoint((*_TYPE_KEYWORDS, "action_labels")):
         for key, space in (("observations", "observation_space"), ("action", "action_space")):
-            noted |= {space: facts[space]} if unchanged(key) else {}
+            noted |= {space: described[space]} if unchanged(key) else {}
     return noted

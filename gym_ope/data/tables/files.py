@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from gym_ope.data import header
-from gym_ope.data.dataset import Dataset, PathName
+from gym_ope.data.episodes import Episodes
 from gym_ope.data.tables import options as limits
 from gym_ope.data.tables.cells import Table
 from gym_ope.data.tables.numbers import NumberReader
@@ -31,9 +31,9 @@ _DAMAGED = (
 
 
 def read_file(
-    name: PathName, separator: str | None, encoding: str, options: Mapping[str, Any]
-) -> Dataset:
-    with _naming(path := Path(name)):
+    path: Path, separator: str | None, encoding: str, options: Mapping[str, Any]
+) -> Episodes:
+    with _naming(path):
         frame, decimal = _load(path, separator, encoding, TableOptions(**keywords(options)))
         return read_frame(frame, options, decimal)
 

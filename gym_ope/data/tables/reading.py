@@ -11,9 +11,8 @@ import pyarrow as pa
 
 from gym_ope.batches import Array, Batch, take
 from gym_ope.data import header
-from gym_ope.data.dataset import Dataset
+from gym_ope.data.episodes import Episodes
 from gym_ope.data.layout import Layout
-from gym_ope.data.rows import StepError
 from gym_ope.data.tables.cells import Cells, Table
 from gym_ope.data.tables.defaults import complete
 from gym_ope.data.tables.endings import Steps, find_steps
@@ -28,10 +27,11 @@ from gym_ope.data.tables.numbers import NumberReader, read_flags
 from gym_ope.data.tables.options import TableOptions, as_list
 from gym_ope.data.tables.order import Order, read_ids, sort_rows
 from gym_ope.data.tables.outcomes import read_outcomes, refuse_repeated_outcome, refuse_totals
+from gym_ope.data.validation import StepError
 from gym_ope.errors import LogError
 
 
-def read_frame(frame: Any, given: Mapping[str, Any], decimal: str | None = ".") -> Dataset:
+def read_frame(frame: Any, given: Mapping[str, Any], decimal: str | None = ".") -> Episodes:
     """`decimal` is the mark that the table's format usually has."""
     if not isinstance(frame, pd.DataFrame):
         if not hasattr(frame, "__arrow_c_stream__"):
@@ -47,7 +47,7 @@ def read_frame(frame: Any, given: Mapping[str, Any], decimal: str | None = ".") 
     return data if stored is None else _restored(data, stored)
 
 
-def _read(table: Table, options: TableOptions, decimal: str | None, is_export: bool) -> Dataset:
+def _read(table: Table, options: TableOptions, decimal: str | None, is_export: bool) -> Episodes:
     features = table.find("observations", options.observations)
     choices = table.find("action", options.action)
     options = with_action_labels(choices, options)
@@ -77,7 +77,7 @@ def _read(table: Table, options: TableOptions, decimal: str | None, is_export: b
     optional["infos"] |= take(counts, steps.now)
     optional |= _rewards(reward, outcomes, optional["rewards_known"], options, steps, numbers)
     try:
-        data = Dataset.from_arrays(
+        data = Episodes.from_arrays(
             episode=steps.ids,
             observations=take(observed.batch, steps.now),
             actions=actions.batch,
@@ -205,7 +205,7 @@ def _read_info(cells: Cells, numbers: NumberReader) -> Array:
     return texts.to_numpy(str)[codes] if is_text or cells.missing.all() else values
 
 
-def _restored(data: Dataset, stored: Mapping[str, Any]) -> Dataset:
+def _restored(data: Episodes, stored: Mapping[str, Any]) -> Episodes:
     """Add what `to_dataframe` noted and no keyword can say."""
     unnamed = Layout.unnamed(data.observation_space, data.action_space)
     layout = None if stored["layout"] is None and data.layout == unnamed else data.layout

@@ -9,14 +9,14 @@ import pandas as pd
 from gymnasium import spaces
 
 from gym_ope.batches import Array, Batch, count_rows, leaf_spaces, leaves, stack
-from gym_ope.data.dataset import Dataset
+from gym_ope.data.episodes import Episodes
 from gym_ope.data.layout import Column, Layout, pack, unpack
 from gym_ope.data.tables.labels import find_labels
 from gym_ope.data.tables.writing import layout_of
 from gym_ope.errors import PolicyError
 
 
-def policy_from_rows(data: Dataset, rule: Callable[..., Any]) -> Callable[..., Array]:
+def policy_from_rows(data: Episodes, rule: Callable[..., Any]) -> Callable[..., Array]:
     return (_TimedRule if _reads_step(rule) else _Rule)(data, rule, layout_of(data))
 
 
@@ -29,7 +29,7 @@ class Translator:
 
     batched = True
 
-    def __init__(self, data: Dataset, rule: Callable[..., Any], layout: Layout) -> None:
+    def __init__(self, data: Episodes, rule: Callable[..., Any], layout: Layout) -> None:
         self.rule, self.layout, self.uses_step = rule, layout, _reads_step(rule)
         self.observation_space, self.action_space = data.observation_space, data.action_space
         self.__name__ = getattr(rule, "__name__", "rule")

@@ -8,19 +8,19 @@ import pandas as pd
 
 from gym_ope.batches import Array
 from gym_ope.data import header
-from gym_ope.data.dataset import Dataset
+from gym_ope.data.episodes import Episodes
 from gym_ope.data.layout import Layout, flat_columns, unpack, width
 from gym_ope.data.tables.options import require_size
 
 _LARGEST_EXPONENT = 700  # exp() leaves float64 soon after
 
 
-def layout_of(data: Dataset) -> Layout:
+def layout_of(data: Episodes) -> Layout:
     require_size(0, 2 * width(data.observation_space) + width(data.action_space))
     return data.layout or Layout.unnamed(data.observation_space, data.action_space)
 
 
-def to_frame(data: Dataset) -> pd.DataFrame:
+def to_frame(data: Episodes) -> pd.DataFrame:
     """`attrs` notes the spaces and each column's role, as plain JSON values."""
     layout = layout_of(data)
     reserved = {column.name for column in (*layout.observations, *layout.actions)}
@@ -46,7 +46,7 @@ def to_frame(data: Dataset) -> pd.DataFrame:
     return frame
 
 
-def _groups(data: Dataset, layout: Layout) -> dict[str, Mapping[str, Array]]:
+def _groups(data: Episodes, layout: Layout) -> dict[str, Mapping[str, Array]]:
     """The columns for each keyword of `from_dataframe`."""
     later = unpack(data.next_observations, layout.observations, data.observation_space)
     logs = data.log_propensities
