@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 
 from gym_ope import Dataset, LogError
 from gym_ope.data import LogWriter
-from gym_ope.data.tables import options as limits
-from gym_ope.data.tables import text as text_reader
+from gym_ope.data.tables import columns, files
 from tests.data.clinic import CSV, OPTIONS, read, read_text
 from tests.data.logs import assert_same, random_log
 
@@ -110,7 +109,7 @@ def test_a_late_cell_settles_the_mark_of_a_long_column(tmp_path, late, expected)
 
 
 def test_a_file_past_the_header_search_reads_as_its_dataframe_does(tmp_path, monkeypatch):
-    monkeypatch.setattr(text_reader, "_HEADER_CHARACTERS", 1000)
+    monkeypatch.setattr(files, "_HEADER_BYTES", 1000)
     table = random_log([30] * 10, "box").to_dataframe()
     table.attrs = {}
     table.to_csv(tmp_path / "log.csv", index=False)
@@ -206,13 +205,13 @@ def test_stata_values_take_their_labels(tmp_path):
 
 
 def test_the_size_limit_counts_unpacked_bytes(tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_FILE_BYTES", 20_000)
+    monkeypatch.setattr(files, "MAX_FILE_BYTES", 20_000)
     text = CSV + "\n" * 30_000
     (tmp_path / "a.csv.gz").write_bytes(gzip.compress(text.encode()))
     zipped(tmp_path / "a.zip", {"a.csv": text})
     pd.DataFrame({"note": ["x" * 30_000]}).to_excel(tmp_path / "a.xlsx")
     for path in (tmp_path / name for name in ("a.csv.gz", "a.zip", "a.xlsx")):
-        assert path.stat().st_size < limits.MAX_FILE_BYTES
+        assert path.stat().st_size < files.MAX_FILE_BYTES
         with pytest.raises(LogError, match="larger than"):
             Dataset.from_table(path, **OPTIONS)
 
@@ -243,12 +242,23 @@ def test_part_of_a_stored_log_is_not_taken_for_a_table(tmp_path):
 
 def test_files_past_the_limits_are_refused(tmp_path, monkeypatch):
     with (tmp_path / "huge.csv").open("wb") as file:
-        file.truncate(limits.MAX_FILE_BYTES + 1)  # sparse, so it takes no room
+        file.truncate(files.MAX_FILE_BYTES + 1)  # sparse, so it takes no room
     with pytest.raises(LogError, match="larger than 4 GiB"):
         Dataset.from_table(tmp_path / "huge.csv")
     pd.DataFrame({"reward": range(5)}).to_parquet(tmp_path / "long.parquet")
-    monkeypatch.setattr(limits, "MAX_ROWS", 4)
+    monkeypatch.setattr(columns, "MAX_ROWS", 4)
     with pytest.raises(LogError, match="more than 4 rows"):
         Dataset.from_table(tmp_path / "long.parquet")
     with pytest.raises(LogError, match="more than 4 rows"):
         read_text(tmp_path, CSV)
+
+
+@given(st.lists(st.lists(st.sampled_from(["", "1", " ", "a b", "NA", "é"]), max_size=3)))
+def test_quotes_change_no_cell_and_no_row_number(rows):
+    """A file with no quotes is split by another library."""
+    body = "".join(",".join(row) + "\n" for row in rows)
+    plain, quoted = (
+        files._split_cells(f"title\n\n{header}\n{body}".encode(), ",", 2, 3).iloc[:, :3]
+        for header in ("x,y,z", '"x",y,z')
+    )
+    assert plain.to_numpy().tolist() == quoted.to_numpy().tolist()

@@ -1,4 +1,4 @@
-"""Turn observation and action columns into numbers, and give them their spaces."""
+"""Turn observation and action columns into numbers, fill their gaps, and give them spaces."""
 
 import itertools
 import math
@@ -12,13 +12,18 @@ from gymnasium import spaces
 
 from gym_ope.batches import Array, Batch, Space
 from gym_ope.data.layout import Column, counter_name, pack, width
-from gym_ope.data.tables.cells import Cells, name_key
-from gym_ope.data.tables.gaps import Timeline
-from gym_ope.data.tables.labels import encode, find_labels, infer_labels, plain_labels
-from gym_ope.data.tables.numbers import NumberReader
-from gym_ope.data.tables.options import MAX_ACTIONS, TableOptions, as_list
+from gym_ope.data.tables.columns import TableColumn, as_list, name_key
+from gym_ope.data.tables.options import TableOptions
+from gym_ope.data.tables.parsing import (
+    NumberReader,
+    encode,
+    find_labels,
+    infer_labels,
+    plain_labels,
+)
 from gym_ope.errors import LogError
 
+MAX_ACTIONS = 10_000
 FEW = 32  # a column with more values than this looks like a measurement
 _NUMBER_LIKE = r"[-+(<>$€£]? ?[\d.,' ]*\d[\d.,' ]*[-)%$€£]?|(?i:-?inf(?:inity)?)"
 
@@ -46,28 +51,63 @@ class Encoded:
     batch: Batch
 
 
+class Timeline:
+    """A column's cells in order of time: the sorted rows, then any stated next observations.
+
+    `last` marks each episode's last row. `following` is the cell that holds each row's next
+    observation, and -1 where there is none.
+    """
+
+    def __init__(self, last: Array, following: Array) -> None:
+        closed = np.flatnonzero(last & (following >= 0))
+        self._positions = np.insert(np.arange(len(last)), closed + 1, following[closed])
+        first = np.insert(np.roll(last, 1), closed + 1, False)
+        self._starts = np.maximum.accumulate(np.where(first, np.arange(len(first)), 0))
+        # A stated next observation and the following row describe one moment.
+        inner = np.flatnonzero(following * ~last >= len(last))
+        self._rows, self._twins = inner + 1, following[inner]
+
+    def carry(self, measured: Array, gaps: Array, are_labels: bool) -> tuple[Array, Array]:
+        """Each cell's latest value in its episode, and for how many steps it has been missing."""
+        values, missing_for = np.full(len(gaps), np.nan), np.zeros(len(gaps))
+        values[~gaps] = measured
+        unstated = gaps[self._rows]
+        values[self._rows[unstated]] = values[self._twins[unstated]]
+        line, places = values[self._positions], np.arange(len(self._positions))
+        known = ~np.isnan(line)
+        latest = np.maximum.accumulate(np.where(known, places, self._starts - 1))
+        opening = known & (places == self._starts)
+        usual = _usual(line[opening if opening.any() else known], are_labels)
+        values[self._positions] = np.where(latest < self._starts, usual, line[latest])
+        missing_for[self._positions] = places - latest
+        unstated = gaps[self._twins]
+        for column in (values, missing_for):
+            column[self._twins[unstated]] = column[self._rows[unstated]]
+        return values, missing_for
+
+
 def read_observations(
-    columns: list[Cells], timeline: Timeline, options: TableOptions, numbers: NumberReader
+    columns: list[TableColumn], timeline: Timeline, options: TableOptions, numbers: NumberReader
 ) -> tuple[Encoded, dict[str, Array]]:
     """Also gives the counts of missing steps for which a given space has no room."""
     space, features, counters = options.observation_space, [], []
-    taken = set(map(name_key, [*(cells.name for cells in columns), *as_list(options.action)]))
-    for cells in columns:
-        if (gaps := find_gaps(cells, options)).all():
-            raise LogError(f"Column {cells.name!r} is empty. Leave it out of `observations=`.")
-        feature = _read_feature(cells.without(gaps), options, numbers, space)
-        missing_for = np.zeros(len(cells))
+    taken = set(map(name_key, [*(column.name for column in columns), *as_list(options.action)]))
+    for column in columns:
+        if (gaps := find_gaps(column, options)).all():
+            raise LogError(f"Column {column.name!r} is empty. Leave it out of `observations=`.")
+        feature = _read_feature(column.without(gaps), options, numbers, space)
+        missing_for = np.zeros(len(column))
         if gaps.any():
             are_labels = bool(feature.finite or feature.column.labels)
             values, missing_for = timeline.carry(feature.values, gaps, are_labels)
             feature = replace(feature, values=values)
         features.append(feature)
-        if missing_for.any() or _is_listed(cells.name, options.gaps_in):
-            name = stem = counter_name(cells.name)
+        if missing_for.any() or _is_listed(column.name, options.gaps_in):
+            name = stem = counter_name(column.name)
             copies = itertools.count(2)
             while space is None and name_key(name) in taken:
                 name = f"{stem}{next(copies)}"
-            counters.append(Feature(Column(name, gaps_in=cells.name), missing_for, False))
+            counters.append(Feature(Column(name, gaps_in=column.name), missing_for, False))
     if space is not None:
         counts = {counter.column.name: counter.values for counter in counters}
         return _assemble(features, space, "observation_space"), counts
@@ -75,18 +115,18 @@ def read_observations(
     return _assemble(features, _observation_space(features), "observation_space"), {}
 
 
-def find_gaps(cells: Cells, options: TableOptions) -> Array:
+def find_gaps(column: TableColumn, options: TableOptions) -> Array:
     """The cells that hold no value. A word for that, such as 'NA', may be listed as a label."""
-    labels = _declared_labels(cells, options)
-    if labels is None and isinstance(cells.series.dtype, pd.CategoricalDtype):
-        labels = cells.series.dtype.categories.tolist()
-    if labels is None or not cells.missing.any():
-        return cells.missing
-    codes, texts = cells.distinct
-    return np.asarray(cells.missing & (find_labels(texts.tolist(), labels) < 0)[codes])
+    labels = _declared_labels(column, options)
+    if labels is None and isinstance(column.series.dtype, pd.CategoricalDtype):
+        labels = column.series.dtype.categories.tolist()
+    if labels is None or not column.missing.any():
+        return column.missing
+    codes, texts = column.distinct
+    return np.asarray(column.missing & (find_labels(texts.tolist(), labels) < 0)[codes])
 
 
-def with_action_labels(columns: list[Cells], options: TableOptions) -> TableOptions:
+def with_action_labels(columns: list[TableColumn], options: TableOptions) -> TableOptions:
     if options.action_labels is None:
         return options
     if len(columns) > 1:
@@ -95,9 +135,11 @@ def with_action_labels(columns: list[Cells], options: TableOptions) -> TableOpti
     return replace(options, categories=categories)
 
 
-def read_actions(columns: list[Cells], options: TableOptions, numbers: NumberReader) -> Encoded:
+def read_actions(
+    columns: list[TableColumn], options: TableOptions, numbers: NumberReader
+) -> Encoded:
     space = options.action_space
-    features = [_read_feature(cells, options, numbers, space) for cells in columns]
+    features = [_read_feature(column, options, numbers, space) for column in columns]
     return _assemble(features, space or _action_space(features, options), "action_space")
 
 
@@ -108,61 +150,64 @@ def _is_listed(name: str, names: Any) -> bool:
     return name_key(name) in keys or (number.isdigit() and name_key(stem) in keys)
 
 
-def _declared_labels(cells: Cells, options: TableOptions) -> Sequence[Any] | None:
-    return next((v for name, v in options.categories.items() if _is_listed(cells.name, name)), None)
+def _declared_labels(column: TableColumn, options: TableOptions) -> Sequence[Any] | None:
+    return next(
+        (v for name, v in options.categories.items() if _is_listed(column.name, name)), None
+    )
 
 
 def _read_feature(
-    cells: Cells, options: TableOptions, numbers: NumberReader, space: Space | None
+    column: TableColumn, options: TableOptions, numbers: NumberReader, space: Space | None
 ) -> Feature:
-    categorical = _is_listed(cells.name, options.categorical)
-    continuous = _is_listed(cells.name, options.continuous)
-    labels = _declared_labels(cells, options)
+    categorical = _is_listed(column.name, options.categorical)
+    continuous = _is_listed(column.name, options.continuous)
+    labels = _declared_labels(column, options)
     if labels is None and not continuous:
-        labels = _text_labels(cells, numbers, categorical)
+        labels = _text_labels(column, numbers, categorical)
     if labels is None:
-        values = numbers.read(cells)
+        values = numbers.read(column)
         whole = bool((values == values.round()).all() and np.abs(values).max() < 2**53)
         if whole or not categorical:
             finite = False if continuous or not whole else categorical or None
-            is_bool = cells.series.dtype.kind == "b" and space is None and not continuous
-            column = Column(cells.name, (False, True) if is_bool else None)
-            return Feature(column, values, finite)
+            is_bool = column.series.dtype.kind == "b" and space is None and not continuous
+            return Feature(Column(column.name, (False, True) if is_bool else None), values, finite)
         labels = np.unique(values).tolist()
-    labels = plain_labels(cells.name, labels)
+    labels = plain_labels(column.name, labels)
     finite = categorical or not isinstance(labels[0], bool) or None  # flags are 0 and 1 in a Box
-    return Feature(Column(cells.name, labels), encode(cells, labels, numbers), finite)
+    return Feature(Column(column.name, labels), encode(column, labels, numbers), finite)
 
 
-def _text_labels(cells: Cells, numbers: NumberReader, categorical: bool) -> Sequence[Any] | None:
+def _text_labels(
+    column: TableColumn, numbers: NumberReader, categorical: bool
+) -> Sequence[Any] | None:
     """The labels of a column of names, and None for a column of numbers."""
-    if cells.is_numeric:
+    if column.is_numeric:
         return None
-    if isinstance(dtype := cells.series.dtype, pd.CategoricalDtype):
+    if isinstance(dtype := column.series.dtype, pd.CategoricalDtype):
         is_named = not pd.api.types.is_numeric_dtype(dtype.categories)
         return dtype.categories.tolist() if is_named else None
-    is_number = ~np.isnan(numbers.attempt(cells))
-    if (is_number | cells.missing).all():
+    is_number = ~np.isnan(numbers.attempt(column))
+    if (is_number | column.missing).all():
         return None
     if not categorical:
-        _require_names(cells, is_number)
-    return infer_labels(cells)
+        _require_names(column, is_number)
+    return infer_labels(column)
 
 
-def _require_names(cells: Cells, is_number: Array) -> None:
+def _require_names(column: TableColumn, is_number: Array) -> None:
     """Numbers that could not be read must not pass for labels."""
-    codes, texts = cells.distinct
-    remedy = f"or give categorical=[{cells.name!r}] if the column holds labels."
+    codes, texts = column.distinct
+    remedy = f"or give categorical=[{column.name!r}] if the column holds labels."
     if is_number.any() or texts.str.fullmatch(_NUMBER_LIKE).any():
-        cells.require(is_number | cells.missing, "is not a number", f"Correct it, {remedy}")
-    cells.require(
+        column.require(is_number | column.missing, "is not a number", f"Correct it, {remedy}")
+    column.require(
         ~texts.str.fullmatch(r"(?s)\[.*\]|\{.*\}").to_numpy(bool)[codes],
         "holds several values, as text or in a shape that other rows do not share",
         f"Give each number its own column, {remedy}",
     )
     if len(texts) > FEW and texts.str.match(r"[-+]?[.,]?\d").all():
         problem = "looks like a measurement with a unit, or a date"
-        cells.require(is_number, problem, f"Write it as a plain number, {remedy}")
+        column.require(is_number, problem, f"Write it as a plain number, {remedy}")
 
 
 def _observation_space(features: list[Feature]) -> Space:
@@ -254,3 +299,11 @@ def _require_fit(columns: Sequence[Column], space: Space, keyword: str) -> None:
             f"The columns {names} have {sizes} labels, which do not fill {keyword}={space}. "
             "List all the labels, in the space's order, in `categories` or `action_labels`."
         )
+
+
+def _usual(values: Array, are_labels: bool) -> float:
+    """What stands in before an episode's first measurement. It is itself a measured value."""
+    if not are_labels:
+        return float(np.quantile(values, 0.5, method="lower"))
+    labels, counts = np.unique(values, return_counts=True)
+    return float(labels[counts.argmax()])

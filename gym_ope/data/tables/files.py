@@ -1,33 +1,47 @@
-"""CSV, Parquet, xlsx and Stata files, as DataFrames for `read_frame`."""
+"""CSV, Parquet, xlsx and Stata files as DataFrames, whatever stands above their header."""
 
 import csv
+import io
+import re
 import struct
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.csv
 import pyarrow.parquet as pq
 
 from gym_ope.data import header
 from gym_ope.data.episodes import Episodes
-from gym_ope.data.tables import options as limits
-from gym_ope.data.tables.cells import Table
-from gym_ope.data.tables.numbers import NumberReader
-from gym_ope.data.tables.options import TableOptions, keywords, require_size
+from gym_ope.data.tables.columns import (
+    MAX_ROWS,
+    TEXT,
+    Table,
+    TableColumn,
+    as_list,
+    name_key,
+    require_size,
+)
+from gym_ope.data.tables.options import TableOptions, keywords
+from gym_ope.data.tables.parsing import NumberReader
 from gym_ope.data.tables.reading import read_frame
-from gym_ope.data.tables.text import read_csv, read_sheet
 from gym_ope.errors import LogError
 
+MAX_FILE_BYTES = 4 * 2**30
 _DAMAGED = (
     *(ValueError, KeyError, OSError, EOFError, SyntaxError, csv.Error, struct.error),
     *(zipfile.BadZipFile, zlib.error, pa.ArrowException),
 )
+_SEPARATORS = ",;\t|"
+_HEADER_LINES = 100
+_HEADER_BYTES = 2**20
 
 
 def read_file(
@@ -44,13 +58,13 @@ def read_labelled(path: Path) -> pd.DataFrame:
         frame, decimal = _load(path, None, "utf-8-sig", TableOptions())
         columns, read = Table(frame).columns, list[Any]()
         numbers = NumberReader(columns, None, decimal)
-        for cells in columns:
-            if not cells.missing.all():
-                cells.require_present()
-                values = numbers.attempt(cells)
+        for column in columns:
+            if not column.missing.all():
+                column.require_present()
+                values = numbers.attempt(column)
                 is_text = np.isnan(values).mean() > (0.5 if read else 0)
-                codes, texts = cells.distinct
-                read.append(texts.to_numpy(object)[codes] if is_text else numbers.read(cells))
+                codes, texts = column.distinct
+                read.append(texts.to_numpy(object)[codes] if is_text else numbers.read(column))
         return pd.DataFrame(dict(enumerate(read))).set_index(0)
 
 
@@ -72,10 +86,10 @@ def _load(
             case ".parquet" | ".pq":
                 return _read_parquet(path), "."
             case ".xlsx":
-                return read_sheet(path, options), "."
+                return _read_sheet(path, options), "."
             case ".dta":
                 return _read_stata(path), "."
-        frame, separator = read_csv(path, separator, encoding, options)
+        frame, separator = _read_csv(path, separator, encoding, options)
         return frame, None if separator == ";" else "."
     except LogError:
         raise
@@ -98,9 +112,9 @@ def _require_table_file(path: Path) -> None:
         raise LogError("There is no such file. Check the path.")
     if path.suffix.lower() in (".xls", ".ods"):
         raise LogError("This kind of workbook is not read. Save it as .xlsx or CSV.")
-    if _unpacked_size(path) > limits.MAX_FILE_BYTES:
+    if _unpacked_size(path) > MAX_FILE_BYTES:
         raise LogError(
-            f"The file is larger than {limits.MAX_FILE_BYTES / 2**30:g} GiB. Split it by episode, "
+            f"The file is larger than {MAX_FILE_BYTES / 2**30:g} GiB. Split it by episode, "
             "and add each piece to one log with gym_ope.data.LogWriter(path).append(data)."
         )
 
@@ -112,9 +126,7 @@ def _unpacked_size(path: Path) -> int:
             return sum(member.file_size for member in archive.infolist())
     with pa.input_stream(path) as stream:
         size = stream.size() if stream.seekable() else 0
-        while (
-            not stream.seekable() and size <= limits.MAX_FILE_BYTES and (part := stream.read(2**24))
-        ):
+        while not stream.seekable() and size <= MAX_FILE_BYTES and (part := stream.read(2**24)):
             size += len(part)
     return size
 
@@ -133,3 +145,93 @@ def _read_parquet(path: Path) -> pd.DataFrame:
         if header.KEY.encode() in (file.metadata.metadata or {}):
             raise LogError("This is part of a stored log. Open its directory with gym_ope.load.")
     return pd.read_parquet(path)
+
+
+def _read_csv(
+    path: Path, separator: str | None, encoding: str, options: TableOptions
+) -> tuple[pd.DataFrame, str]:
+    """The cells, with rows numbered as a spreadsheet numbers them, and the separator."""
+    if separator is not None and len(separator) != 1:
+        raise LogError(f"separator={separator!r} is not one character. Give one, such as ';'.")
+    with _open(path, encoding) as file:
+        content = file.read().encode()
+    start = io.StringIO(content[:_HEADER_BYTES].decode(errors="ignore"))
+    lines = list(islice(start, _HEADER_LINES))
+    marks = f"[{re.escape(separator or _SEPARATORS)}]"
+    skipped = _find_header([re.split(marks, line) for line in lines], options)
+    separator = separator or _sniff(lines[skipped])
+    names = next(csv.reader(lines[skipped:], delimiter=separator, skipinitialspace=True))
+    require_size(0, len(names))
+    frame = _split_cells(content, separator, skipped, len(names))
+    frame = frame.set_axis(frame.index + skipped + 1).iloc[1:]
+    if len(names) in frame:
+        spare = TableColumn(f"after {names[-1]}", frame.pop(len(names)))
+        remedy = "Put quotes around values that hold the separator."
+        spare.require(spare.missing, "lies beyond the header's last column", remedy)
+    return frame.set_axis(names, axis="columns"), separator
+
+
+def _split_cells(content: bytes, separator: str, skipped: int, width: int) -> pd.DataFrame:
+    """Arrow is eight times as quick, but only pandas reads ragged rows and padded quotes."""
+    if not any(mark in content for mark in (b'"', b"\0", b"\n ", f"{separator} ".encode())):
+        require_size(content.count(b"\n") - skipped - 1, width)
+        names = list(map(str, range(width)))
+        with suppress(ValueError):
+            return pa.csv.read_csv(
+                pa.py_buffer(content),
+                pa.csv.ReadOptions(use_threads=False, skip_rows=skipped, column_names=names),
+                pa.csv.ParseOptions(delimiter=separator, ignore_empty_lines=False),
+                pa.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string())),
+            ).to_pandas(use_threads=False, types_mapper=lambda _: pd.StringDtype("pyarrow"))
+    return pd.read_csv(
+        io.BytesIO(content),
+        sep=separator,
+        skiprows=skipped,
+        names=range(width + 1),  # the spare column takes a trailing separator
+        nrows=MAX_ROWS + 2,
+        dtype=TEXT,
+        na_filter=False,
+        skip_blank_lines=False,
+        skipinitialspace=True,
+    )
+
+
+def _read_sheet(path: Path, options: TableOptions) -> pd.DataFrame:
+    """A workbook's first sheet, with its own row numbers."""
+    frame = pd.read_excel(
+        path, header=None, dtype=str, na_filter=False, nrows=MAX_ROWS + 2, engine="openpyxl"
+    )
+    frame = frame.astype(TEXT).fillna("").set_axis(frame.index + 1)
+    skipped = _find_header(frame.iloc[:_HEADER_LINES].to_numpy().tolist(), options)
+    return frame.iloc[skipped + 1 :].set_axis(frame.iloc[skipped].tolist(), axis="columns")
+
+
+def _open(path: Path, encoding: str) -> io.TextIOWrapper:
+    if path.suffix.lower() != ".zip":
+        return io.TextIOWrapper(pa.input_stream(path), encoding=encoding)
+    with zipfile.ZipFile(path) as archive:
+        names = [name for name in archive.namelist() if not re.search("^__MACOSX/|/$", name)]
+        if len(names) != 1:
+            raise LogError(f"The archive holds {len(names)} files. Give it one CSV file.")
+        return io.TextIOWrapper(archive.open(names[0]), encoding=encoding)
+
+
+def _find_header(lines: list[list[str]], options: TableOptions) -> int:
+    """The line that names most of the wanted columns. What stands above it is a title."""
+    if not any(cell.strip() for line in lines for cell in line):
+        raise LogError("The file is empty. Give it a header, and one row for each step.")
+    scored = options.outcome or options.reward
+    parts = (options.episode, options.step, options.observations, options.action, scored)
+    wanted = {name_key(name) for names in parts for name in as_list(names)}
+    rows = [set(map(name_key, line)) for line in lines]
+    return max(range(len(rows)), key=lambda i: (len(rows[i] & wanted), len(rows[i] - {""}) > 1))
+
+
+def _sniff(line: str) -> str:
+    try:
+        return csv.Sniffer().sniff(line[:4096], _SEPARATORS).delimiter
+    except csv.Error:
+        raise LogError(
+            f"The header {line[:80].strip()!r} has no comma, semicolon, tab or bar between its "
+            "names. Give the character that separates them as separator=..."
+        ) from None

@@ -13,20 +13,18 @@ from gym_ope.batches import Array, Batch, take
 from gym_ope.data import header
 from gym_ope.data.episodes import Episodes
 from gym_ope.data.layout import Layout
-from gym_ope.data.tables.cells import Cells, Table
-from gym_ope.data.tables.defaults import complete
-from gym_ope.data.tables.endings import Steps, find_steps
+from gym_ope.data.tables.columns import Table, TableColumn, as_list
 from gym_ope.data.tables.features import (
+    Timeline,
     find_gaps,
     read_actions,
     read_observations,
     with_action_labels,
 )
-from gym_ope.data.tables.gaps import Timeline
-from gym_ope.data.tables.numbers import NumberReader, read_flags
-from gym_ope.data.tables.options import TableOptions, as_list
-from gym_ope.data.tables.order import Order, read_ids, sort_rows
-from gym_ope.data.tables.outcomes import read_outcomes, refuse_repeated_outcome, refuse_totals
+from gym_ope.data.tables.options import TableOptions, complete
+from gym_ope.data.tables.parsing import NumberReader, read_flags
+from gym_ope.data.tables.rewards import read_outcomes, read_rewards, refuse_totals
+from gym_ope.data.tables.steps import RowOrder, Steps, find_steps, read_ids, sort_rows
 from gym_ope.data.validation import StepError
 from gym_ope.errors import LogError
 
@@ -55,27 +53,27 @@ def _read(table: Table, options: TableOptions, decimal: str | None, is_export: b
     has_reward = options.reward is not None or outcome is None
     advice = ", or an episode's one result with `outcome=`"
     reward = table.one("reward", options.reward, advice) if has_reward else None
-    paid = [cells for cells in (reward, outcome) if cells is not None]
+    scored = [column for column in (reward, outcome) if column is not None]
     _require_distinct([*features, *choices], options, "observations", "action")
-    _require_distinct(paid, options, "reward", "outcome")
+    _require_distinct(scored, options, "reward", "outcome")
     others = [c for name in as_list(options.propensity) for c in table.find("propensity", name)]
-    numbers = NumberReader([*features, *choices, *paid, *others], options.decimal, decimal)
+    numbers = NumberReader([*features, *choices, *scored, *others], options.decimal, decimal)
     if not is_export:
-        refuse_totals(table, options, choices, paid[0], numbers)
+        refuse_totals(table, options, choices, scored[0], numbers)
 
     order = sort_rows(table, options, numbers)
-    columns, following = _observation_cells(table, features, order, options)
+    columns, following = _observation_columns(table, features, order, options)
     observed, counts = read_observations(columns, Timeline(order.last, following), options, numbers)
     outcomes = None
     if outcome is not None:
         outcomes = read_outcomes(outcome[order.rows], order, options.final_observation_row, numbers)
     needed = choices if reward is None else [*choices, reward]
-    incomplete = np.any([find_gaps(cells, options) for cells in needed], axis=0)[order.rows]
+    incomplete = np.any([find_gaps(column, options) for column in needed], axis=0)[order.rows]
     steps = find_steps(table, options, order, following, incomplete, outcomes)
-    actions = read_actions([cells[steps.rows] for cells in choices], options, numbers)
+    actions = read_actions([column[steps.rows] for column in choices], options, numbers)
     optional = _optional_columns(table, options, order, steps, numbers)
     optional["infos"] |= take(counts, steps.now)
-    optional |= _rewards(reward, outcomes, optional["rewards_known"], options, steps, numbers)
+    optional |= read_rewards(reward, outcomes, optional["rewards_known"], options, steps, numbers)
     try:
         data = Episodes.from_arrays(
             episode=steps.ids,
@@ -91,41 +89,15 @@ def _read(table: Table, options: TableOptions, decimal: str | None, is_export: b
             **optional,
         )
     except StepError as error:
-        raise LogError(f"Row {paid[0].series.index[steps.rows[error.row]]}. {error}") from None
-    named = {"episode": options.episode, "reward": paid[0].name, "cluster": options.cluster}
+        raise LogError(f"Row {scored[0].series.index[steps.rows[error.row]]}. {error}") from None
+    named = {"episode": options.episode, "reward": scored[0].name, "cluster": options.cluster}
     names = {role: "/".join(as_list(name)) for role, name in named.items() if name is not None}
     layout = Layout(observed.columns, actions.columns, names)
     return replace(data, layout=layout, final_observations_known=steps.final_observations_known)
 
 
-def _rewards(
-    reward: Cells | None,
-    outcomes: Array | None,
-    known: Array | None,
-    options: TableOptions,
-    steps: Steps,
-    numbers: NumberReader,
-) -> dict[str, Any]:
-    """Each step's own reward, with its episode's outcome added to the last."""
-    rewards, bounds = np.zeros(len(steps.rows)), options.reward_range
-    if reward is not None:
-        cells = reward[steps.rows]
-        cells.require_present("Fill it in, or name an episode's one result with `outcome=`.")
-        rewards = numbers.read(cells)
-        if not options.sum_rewards:
-            refuse_repeated_outcome(cells.name, rewards, np.cumsum(np.roll(steps.ends, 1)))
-    if outcomes is None:
-        return {"rewards": rewards, "reward_range": bounds}
-    final = np.where(steps.ends, outcomes[steps.now], 0)
-    known = ~(np.isnan(final) & steps.terminated) & (True if known is None else known)
-    final = np.nan_to_num(final)
-    if bounds is None and reward is None and np.isin(final, (0, 1)).all():
-        bounds = (0, 1)
-    return {"rewards": rewards + final, "rewards_known": known, "reward_range": bounds}
-
-
-def _require_distinct(columns: list[Cells], options: TableOptions, *keywords: str) -> None:
-    names = pd.Index([cells.name for cells in columns])
+def _require_distinct(columns: list[TableColumn], options: TableOptions, *keywords: str) -> None:
+    names = pd.Index([column.name for column in columns])
     if not names.is_unique:
         given = " and ".join(f"{keyword}={getattr(options, keyword)!r}" for keyword in keywords)
         raise LogError(
@@ -133,14 +105,14 @@ def _require_distinct(columns: list[Cells], options: TableOptions, *keywords: st
         )
 
 
-def _observation_cells(
-    table: Table, features: list[Cells], order: Order, options: TableOptions
-) -> tuple[list[Cells], Array]:
+def _observation_columns(
+    table: Table, features: list[TableColumn], order: RowOrder, options: TableOptions
+) -> tuple[list[TableColumn], Array]:
     """The sorted rows' observations and then the stated next ones, to be numbered together.
 
     Also gives the position of each row's next observation, and -1 where it has none.
     """
-    columns, count = [cells[order.rows] for cells in features], len(order.rows)
+    columns, count = [column[order.rows] for column in features], len(order.rows)
     if options.next_observations is None:
         return columns, np.where(order.last, -1, np.arange(count) + 1)
     later = [c[order.rows] for c in table.find("next_observations", options.next_observations)]
@@ -150,28 +122,28 @@ def _observation_cells(
             "observations. Give one for each, in the same order."
         )
     named = (replace(after, name=now.name) for now, after in zip(columns, later, strict=True))
-    blank = [find_gaps(cells, options) for cells in named]
+    blank = [find_gaps(column, options) for column in named]
     stated = ~(order.last & np.logical_and.reduce(blank))
     both = [_stacked(now, after[stated]) for now, after in zip(columns, later, strict=True)]
     return both, np.where(stated, count + np.cumsum(stated) - 1, -1)
 
 
-def _stacked(now: Cells, after: Cells) -> Cells:
+def _stacked(now: TableColumn, after: TableColumn) -> TableColumn:
     series = pd.concat([now.series, after.series.infer_objects()]) if len(after) else now.series
-    return Cells(now.name, series, continued=(len(now), after.name))
+    return TableColumn(now.name, series, continued=(len(now), after.name))
 
 
 def _optional_columns(
-    table: Table, options: TableOptions, order: Order, steps: Steps, numbers: NumberReader
+    table: Table, options: TableOptions, order: RowOrder, steps: Steps, numbers: NumberReader
 ) -> dict[str, Any]:
-    def block(keyword: str, names: Any, read: Callable[[Cells], Array]) -> Batch:
+    def block(keyword: str, names: Any, read: Callable[[TableColumn], Array]) -> Batch:
         if names is None:
             return None
-        columns = [read(cells[steps.rows]) for cells in table.find(keyword, names)]
+        columns = [read(column[steps.rows]) for column in table.find(keyword, names)]
         return columns[0] if len(columns) == 1 else np.column_stack(columns)
 
     optional = partial(numbers.read, may_be_missing=True)
-    readers: dict[str, tuple[str, Callable[[Cells], Array]]] = {
+    readers: dict[str, tuple[str, Callable[[TableColumn], Array]]] = {
         "propensities": ("propensity", numbers.read),
         "log_propensities": ("log_propensity", optional),
         "behaviour_probabilities": ("behaviour_probabilities", optional),
@@ -195,14 +167,14 @@ def _optional_columns(
     return found
 
 
-def _read_info(cells: Cells, numbers: NumberReader) -> Array:
+def _read_info(column: TableColumn, numbers: NumberReader) -> Array:
     """Numbers where all are, unless that would lose a leading zero. Otherwise text."""
-    if cells.is_numeric:
-        return numbers.attempt(cells) if cells.missing.any() else np.asarray(cells.series)
-    codes, texts = cells.distinct
-    values = numbers.attempt(cells)
-    is_text = (np.isnan(values) & ~cells.missing).any() or texts.str.match(r"0\d").any()
-    return texts.to_numpy(str)[codes] if is_text or cells.missing.all() else values
+    if column.is_numeric:
+        return numbers.attempt(column) if column.missing.any() else np.asarray(column.series)
+    codes, texts = column.distinct
+    values = numbers.attempt(column)
+    is_text = (np.isnan(values) & ~column.missing).any() or texts.str.match(r"0\d").any()
+    return texts.to_numpy(str)[codes] if is_text or column.missing.all() else values
 
 
 def _restored(data: Episodes, stored: Mapping[str, Any]) -> Episodes:

@@ -11,13 +11,13 @@ from gymnasium import spaces
 from gym_ope.batches import Array, Batch, count_rows, leaf_spaces, leaves, stack
 from gym_ope.data.episodes import Episodes
 from gym_ope.data.layout import Column, Layout, pack, unpack
-from gym_ope.data.tables.labels import find_labels
-from gym_ope.data.tables.writing import layout_of
+from gym_ope.data.tables.parsing import find_labels
+from gym_ope.data.tables.writing import table_layout
 from gym_ope.errors import PolicyError
 
 
 def policy_from_rows(data: Episodes, rule: Callable[..., Any]) -> Callable[..., Array]:
-    return (_TimedRule if _reads_step(rule) else _Rule)(data, rule, layout_of(data))
+    return (_TimedRule if _reads_step(rule) else _Rule)(data, rule, table_layout(data))
 
 
 def _reads_step(rule: Callable[..., Any]) -> bool:

@@ -10,19 +10,19 @@ from gym_ope.batches import Array
 from gym_ope.data import header
 from gym_ope.data.episodes import Episodes
 from gym_ope.data.layout import Layout, flat_columns, unpack, width
-from gym_ope.data.tables.options import require_size
+from gym_ope.data.tables.columns import require_size
 
 _LARGEST_EXPONENT = 700  # exp() leaves float64 soon after
 
 
-def layout_of(data: Episodes) -> Layout:
+def table_layout(data: Episodes) -> Layout:
     require_size(0, 2 * width(data.observation_space) + width(data.action_space))
     return data.layout or Layout.unnamed(data.observation_space, data.action_space)
 
 
 def to_frame(data: Episodes) -> pd.DataFrame:
     """`attrs` notes the spaces and each column's role, as plain JSON values."""
-    layout = layout_of(data)
+    layout = table_layout(data)
     reserved = {column.name for column in (*layout.observations, *layout.actions)}
     columns: dict[str, Array] = {}
 

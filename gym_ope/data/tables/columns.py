@@ -14,8 +14,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gym_ope.batches import Array
-from gym_ope.data.tables.options import as_list, require_size
 from gym_ope.errors import LogError
+
+MAX_ROWS = 50_000_000
+MAX_COLUMNS = 10_000
 
 TEXT = "string[pyarrow]"
 NO_VALUE = ("", "na", "n/a", "#n/a", "nan", "nat", "null", "<na>", "?")
@@ -28,8 +30,27 @@ def name_key(name: str) -> str:
     return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).casefold())
 
 
+def as_list(names: Any) -> list[str]:
+    if names is None:
+        return []
+    return [str(name) for name in ([names] if isinstance(names, str | int) else names)]
+
+
+def require_size(n_rows: int, n_columns: int) -> None:
+    if n_rows > MAX_ROWS:
+        raise LogError(
+            f"The table has more than {MAX_ROWS:,} rows. Split it by episode, and add each piece "
+            "to one log with gym_ope.data.LogWriter(path).append(data)."
+        )
+    if n_columns > MAX_COLUMNS:
+        raise LogError(
+            f"The table has {n_columns:,} columns, and the limit is {MAX_COLUMNS:,}. Leave out "
+            "unused ones. For images, use Dataset.from_arrays and Dataset.save."
+        )
+
+
 @dataclass(frozen=True)
-class Cells:
+class TableColumn:
     """One column, under the name that the user gave it. Its index names the rows."""
 
     name: str
@@ -40,14 +61,14 @@ class Cells:
     def __len__(self) -> int:
         return len(self.series)
 
-    def __getitem__(self, rows: Any) -> "Cells":
-        return Cells(self.name, self.series.iloc[rows])
+    def __getitem__(self, rows: Any) -> "TableColumn":
+        return TableColumn(self.name, self.series.iloc[rows])
 
-    def without(self, rows: Array) -> "Cells":
+    def without(self, rows: Array) -> "TableColumn":
         if not rows.any():
             return self
         start, name = self.continued or (len(self), self.name)
-        return Cells(self.name, self.series[~rows], (start - int(rows[:start].sum()), name))
+        return TableColumn(self.name, self.series[~rows], (start - int(rows[:start].sum()), name))
 
     @property
     def is_numeric(self) -> bool:
@@ -118,19 +139,19 @@ class Table:
             frame = frame[~empty]
         if frame.empty:
             raise LogError("The table is empty. Give it a header, and one row for each step.")
-        self._columns: dict[str, list[Cells]] = defaultdict(list)
+        self._columns: dict[str, list[TableColumn]] = defaultdict(list)
         for name, series in frame.items():
-            for cells in _spread(Cells(str(name).strip(), series.infer_objects())):
-                self._columns[name_key(cells.name)].append(cells)
+            for column in _spread(TableColumn(str(name).strip(), series.infer_objects())):
+                self._columns[name_key(column.name)].append(column)
 
     @property
-    def columns(self) -> list[Cells]:
-        return [cells for group in self._columns.values() for cells in group]
+    def columns(self) -> list[TableColumn]:
+        return [column for group in self._columns.values() for column in group]
 
     def has(self, names: Any) -> bool:
         return all(self._matches(name) for name in as_list(names))
 
-    def find(self, keyword: str, names: Any, advice: str = "") -> list[Cells]:
+    def find(self, keyword: str, names: Any, advice: str = "") -> list[TableColumn]:
         """The columns that a keyword names."""
         found = []
         for name in as_list(names):
@@ -145,30 +166,30 @@ class Table:
             raise LogError(f"{keyword}={names!r} names no column. Give at least one.")
         return found
 
-    def one(self, keyword: str, name: Any, advice: str = "") -> Cells:
+    def one(self, keyword: str, name: Any, advice: str = "") -> TableColumn:
         first, *others = self.find(keyword, name, advice)
         if others:
             raise LogError(f"{keyword}={name!r} names {len(others) + 1} columns. Give one.")
         return first
 
-    def _matches(self, name: str) -> list[Cells]:
+    def _matches(self, name: str) -> list[TableColumn]:
         if plain := self._match(name):
             return [plain]
         if not self._match(f"{name}_0"):
             return []
         stem = name_key(name)
         numbers = {
-            _trailing_numbers(cells.name, len(key) - len(stem))
+            _trailing_numbers(column.name, len(key) - len(stem))
             for key, group in self._columns.items()
             if key.startswith(stem) and key[len(stem) :].isdecimal()
-            for cells in group
+            for column in group
         }
         ordered = sorted(numbers, key=lambda parts: list(map(int, parts)))
-        return [cells for parts in ordered if (cells := self._match("_".join([name, *parts])))]
+        return [column for parts in ordered if (column := self._match("_".join([name, *parts])))]
 
-    def _match(self, name: str) -> Cells | None:
+    def _match(self, name: str) -> TableColumn | None:
         alike = self._columns.get(name_key(name), [])
-        alike = [cells for cells in alike if cells.name == name] or alike
+        alike = [column for column in alike if column.name == name] or alike
         if len(alike) > 1:
             raise LogError(f"The table has {len(alike)} columns named {name!r}. Rename the others.")
         return replace(alike[0], name=name) if alike else None
@@ -206,16 +227,16 @@ def _empty_rows(frame: pd.DataFrame) -> Array:
     return empty
 
 
-def _spread(cells: Cells) -> list[Cells]:
+def _spread(column: TableColumn) -> list[TableColumn]:
     """A column of vectors as one column for each of their numbers."""
-    if not isinstance(first := cells.series.iloc[0], np.ndarray | list | tuple):
-        return [cells]
-    vectors = [np.ravel(value) for value in cells.series]
+    if not isinstance(first := column.series.iloc[0], np.ndarray | list | tuple):
+        return [column]
+    vectors = [np.ravel(value) for value in column.series]
     size = np.size(first)
     if any(len(vector) != size for vector in vectors):
-        return [cells]
-    require_size(len(cells), size)
+        return [column]
+    require_size(len(column), size)
     return [
-        Cells(f"{cells.name}_{i}", pd.Series(column, cells.series.index))
-        for i, column in enumerate(np.stack(vectors).T)
+        TableColumn(f"{column.name}_{i}", pd.Series(values, column.series.index))
+        for i, values in enumerate(np.stack(vectors).T)
     ]
