@@ -102,7 +102,7 @@ class OffPolicyEvalCallback(EventCallback):
         self.last_mean_reward = estimate.value
         self._report(estimate)
         is_best = estimate.verdict != "unsupported" and estimate.value > self.best_mean_reward
-        return (self._crown(estimate) if is_best else True) and self._on_event()
+        return (self._keep_as_best(estimate) if is_best else True) and self._on_event()
 
     def _on_training_end(self) -> None:
         if self.estimates and self.best_estimate is None:
@@ -140,7 +140,7 @@ class OffPolicyEvalCallback(EventCallback):
             verdicts=[estimate.verdict for estimate in self.estimates],
         )
 
-    def _crown(self, estimate: Estimate) -> bool:
+    def _keep_as_best(self, estimate: Estimate) -> bool:
         self.best_estimate, self.best_mean_reward = estimate, estimate.value
         if self.verbose >= 1:
             print("New best estimate")

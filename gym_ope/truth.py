@@ -12,9 +12,9 @@ from gym_ope.data import Dataset
 from gym_ope.envs.tabular import Tables, tables_of
 from gym_ope.errors import PolicyError
 from gym_ope.policies import Categorical, Context, Policy, as_policy, decide
-from gym_ope.recording.behaviour import fitted_policy
+from gym_ope.recording.behaviour import checked_policy
 from gym_ope.recording.collection import opened, play
-from gym_ope.recording.facts import describe, is_vec_env, local_envs
+from gym_ope.recording.metadata import describe, is_vec_env, local_envs
 
 __all__ = ["TrueValue", "reference_policy", "true_value"]
 
@@ -64,9 +64,9 @@ def true_value(
         raise ValueError(f"gamma={gamma} is outside [0, 1]. Give 1 for no discounting.")
     with opened(env_or_id, horizon) as (env, factory):
         if not is_vec_env(env) and (tables := tables_of(env)) is not None:
-            facts = describe(env)
-            policy = fitted_policy(policy, facts.observation_space, facts.action_space)
-            if (value := _exact(tables, policy, gamma, facts.horizon)) is not None:
+            metadata = describe(env)
+            policy = checked_policy(policy, metadata.observation_space, metadata.action_space)
+            if (value := _exact(tables, policy, gamma, metadata.horizon)) is not None:
                 return TrueValue(value)
         returns = np.concatenate(
             play(env, factory, policy, n_episodes, seed, n_jobs, partial(_returns, gamma))
@@ -84,14 +84,14 @@ def reference_policy(env_or_id: Any, name: str, **options: Any) -> Policy:
     """
     with opened(env_or_id) as (env, _):
         core = next(iter(local_envs(env)), env).unwrapped
-        facts = describe(core)
+        metadata = describe(core)
         offered = core.reference_policies() if hasattr(core, "reference_policies") else {}
     if name not in offered:
         remedy = f"Choose from {', '.join(offered)}." if offered else "It has none: use as_policy."
-        raise PolicyError(f"{facts.env_id or core} has no reference policy {name!r}. {remedy}")
+        raise PolicyError(f"{metadata.env_id or core} has no reference policy {name!r}. {remedy}")
     known = {"batched": True, "samples_only": False} if callable(offered[name]) else {}
-    policy = as_policy(offered[name], facts.action_space, **{**known, **options})
-    policy.check_observation_space(facts.observation_space)
+    policy = as_policy(offered[name], metadata.action_space, **{**known, **options})
+    policy.check_observation_space(metadata.observation_space)
     return policy
 
 

@@ -51,7 +51,7 @@ class Acting:
         self, sources: list[str], data: "gym_ope.Dataset", rule: bool, seed: int
     ) -> list["gym_ope.Policy"]:
         from gym_ope.evaluators.comparison import blaming
-        from gym_ope.policies.loading import load_object
+        from gym_ope.policies.convert import load_object
         from gym_ope.progress import track
 
         policies = []
@@ -87,7 +87,7 @@ def _statistics(source: str, path: str | None) -> Any:
 def _for_log(
     source: str, data: "gym_ope.Dataset", rule: bool, options: dict[str, Any]
 ) -> "gym_ope.Policy":
-    from gym_ope.policies.loading import load_object
+    from gym_ope.policies.convert import load_object
 
     if source.startswith("@"):
         # Only a registered id: `gym.make` would import whatever module the log named.

@@ -83,7 +83,7 @@ class Scoring:
         return kind(**options)
 
     def _of_auto(self) -> dict[str, Any]:
-        from gym_ope.policies.loading import load_object
+        from gym_ope.policies.convert import load_object
 
         given: dict[str, Any] = {}
         if (self.effort, self.device) != (1, "cpu"):

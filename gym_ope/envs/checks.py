@@ -19,7 +19,7 @@ def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf
 
 def count(name: str, value: Any) -> int:
     if not isinstance(value, Integral) or value < 1:
-        raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}.")
+        raise ValueError(f"{name}={value!r} is not a count. Give a whole number, 1 or more.")
     return int(value)
 
 

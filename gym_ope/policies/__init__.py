@@ -3,14 +3,13 @@
 from gym_ope.policies.base import Context, Decision, Policy
 from gym_ope.policies.batching import decide, replay
 from gym_ope.policies.checking import check_policy
-from gym_ope.policies.convert import as_policy
+from gym_ope.policies.convert import as_policy, training_distribution
 from gym_ope.policies.distributions import (
     Categorical,
     ClippedGaussian,
     Distribution,
     SquashedGaussian,
 )
-from gym_ope.policies.training import training_distribution
 
 __all__ = [
     "Categorical",

@@ -15,7 +15,7 @@ from gym_ope.policies.distributions.base import Rowwise
 
 
 @dataclass(frozen=True, eq=False)
-class Weighted(Rowwise):
+class WeightedMixture(Rowwise):
     """p(a) = sum_k shares[:, k] * parts[k](a)."""
 
     parts: tuple[Distribution, ...]
@@ -68,7 +68,7 @@ class Blend(Policy):
             parts, memory = zip(
                 *(decide(p, replace(context, memory=m)) for p, m in pairs), strict=True
             )
-            return Decision(_weighted(parts, shares), memory if self.uses_memory else None)
+            return Decision(_mixture(parts, shares), memory if self.uses_memory else None)
         if context.memory is not None and len(rows := np.flatnonzero(context.steps)):
             past = context.take(rows)
             earlier, observations, masks = past.memory
@@ -77,16 +77,16 @@ class Blend(Policy):
             posterior = softmax(np.log(earlier) + logs.clip(min=-700), axis=1)
             shares[rows] += (1 - self.switch) * (posterior - shares[rows])
         memory = shares, context.observations, context.masks
-        return Decision(_weighted(self._parts(context), shares), memory)
+        return Decision(_mixture(self._parts(context), shares), memory)
 
     def _parts(self, context: Context) -> tuple[Distribution, ...]:
         plain = replace(context, memory=None)
         return tuple(decide(policy, plain).distribution for policy in self._policies)
 
 
-def _weighted(parts: tuple[Distribution, ...], shares: Array) -> Distribution:
+def _mixture(parts: tuple[Distribution, ...], shares: Array) -> Distribution:
     tables = [part for part in parts if isinstance(part, Categorical)]
     if len(tables) < len(parts):
-        return Weighted(parts, shares)
+        return WeightedMixture(parts, shares)
     chances = np.einsum("nk,kna->na", shares, [table.probabilities for table in tables])
     return Categorical(chances, start=tables[0].start)

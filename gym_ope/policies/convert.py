@@ -1,18 +1,35 @@
-"""`as_policy`: turn whatever the user has into a `Policy`."""
+"""`as_policy`: turn whatever the user has, or the file that holds it, into a `Policy`.
 
-from os import PathLike
+The adapters that load torch are imported only when they are needed.
+"""
+
+import pickle
+import sys
+import zipfile
+from contextlib import suppress
+from functools import reduce
+from importlib import import_module
+from os import PathLike, fspath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from gym_ope.batches import Space
+from gym_ope.batches import Array, Batch, Space
 from gym_ope.errors import PolicyError, printable
+from gym_ope.extras import needs_extra
 from gym_ope.policies import validation
 from gym_ope.policies.base import Policy
 from gym_ope.policies.callables import CallablePolicy
+from gym_ope.policies.distributions import Distribution
 from gym_ope.policies.exploration import ModifiedPolicy
-from gym_ope.policies.exports import D3rlpyFunction, OnnxFunction
-from gym_ope.policies.loading import load_object
+from gym_ope.policies.models import (
+    D3rlpyFunction,
+    EstimatorFunction,
+    OnnxFile,
+    OnnxFunction,
+    import_package,
+)
 from gym_ope.policies.tables import TablePolicy
 
 # The options that only some kinds of policy take.
@@ -155,8 +172,6 @@ def _adapt(
     elif kind == "a d3rlpy algorithm":
         function = D3rlpyFunction(obj, space)
     else:
-        from gym_ope.policies.estimators import EstimatorFunction
-
         function, samples_only = EstimatorFunction(obj, space), False
     return CallablePolicy(function, space, True, samples_only, name, outputs)
 
@@ -174,3 +189,106 @@ def _agent(obj: Any, deterministic: bool, options: dict[str, Any]) -> Policy:
         refuse_held_noise(obj)
     policy = AgentPolicy(obj, statistics, n_frames, bool(options["wrapped"]))
     return policy if wrappers is None else WrappedPolicy(policy, wrappers)
+
+
+def load_object(source: str | PathLike[str]) -> Any:
+    """The model or table in a file, an RL Zoo run, or the object named by `module:name`."""
+    text = fspath(source)
+    for path in (Path(text), Path(f"{text}.zip")):
+        if path.is_file() and path.suffix != ".py":
+            return _load_file(path)
+    if configs := sorted(Path(text).glob("*/config.yml")):
+        with needs_extra("sb3", f"Loading {text}"):
+            from gym_ope.policies.sb3.zoo import load_run
+
+            return load_run(configs[0].parent)
+    module, _, name = text.rpartition(":")
+    if module and all(part.isidentifier() for part in name.split(".")) and name[-4:] != ".zip":
+        return _import_object(module, name)
+    raise PolicyError(
+        f"There is no saved policy at {text!r}. Give a Stable-Baselines3 zip, the folder of one "
+        "RL Zoo run, an ONNX, TorchScript or d3rlpy file, a .npy table, or module:function."
+    )
+
+
+def _load_file(path: Path) -> Any:
+    if path.suffix == ".npy":
+        return _load_table(path)
+    if path.suffix == ".onnx":
+        return OnnxFile(path)
+    if path.suffix == ".d3":
+        return _load_d3rlpy(path)
+    if _is_torchscript(path):
+        return import_package("torch", path).jit.load(path, map_location="cpu")
+    with needs_extra("sb3", f"Loading {path}"):
+        from gym_ope.policies.sb3.archive import load_model
+
+    return load_model(path)
+
+
+def _load_d3rlpy(path: Path) -> Any:
+    try:
+        return import_package("d3rlpy", path).load_learnable(str(path), device="cpu:0")
+    except (pickle.UnpicklingError, EOFError) as error:
+        raise PolicyError(f"Cannot load {path}: {error} Give the file that save wrote.") from error
+
+
+def _is_torchscript(path: Path) -> bool:
+    """It is a zip too, and has no suffix of its own."""
+    with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        return any(name.endswith("/constants.pkl") for name in archive.namelist())
+    return False
+
+
+def _load_table(path: Path) -> Any:
+    try:
+        return np.load(path, allow_pickle=False)
+    except (ValueError, EOFError) as error:
+        raise PolicyError(f"{path} holds no table: {error} Write it with numpy.save.") from error
+
+
+def _import_object(module: str, name: str) -> Any:
+    """Import from the working directory too, which a console script leaves off the path."""
+    folder, is_file = str(Path.cwd()), module.endswith(".py")
+    if is_file:
+        folder, module = str(Path(module).resolve().parent), Path(module).stem
+    sys.path.insert(0, folder)
+    try:
+        home = import_module(module)
+    except ImportError as error:
+        raise PolicyError(
+            f"Cannot import {module!r}: {error}. Run from the folder that holds it, or install it."
+        ) from error
+    finally:
+        sys.path.remove(folder)
+    if folder not in sys.path:
+        sys.path.append(folder)  # Worker processes import the module again.
+    if is_file and Path(home.__file__ or "").parent != Path(folder):
+        raise PolicyError(f"Another module named {module!r} is already imported. Rename the file.")
+    try:
+        return reduce(getattr, name.split("."), home)
+    except AttributeError as error:
+        raise PolicyError(
+            f"The module {module!r} has no {name!r}. Name a function, table or model in it."
+        ) from error
+
+
+def training_distribution(
+    model: Any, observations: Batch, masks: Array | None = None, *, stepped: bool = True
+) -> Distribution:
+    """What an SB3 model drew its latest actions from, inside `learn()`.
+
+    Call it from a callback's `_on_step` with `model._last_obs`, the observations as the network
+    saw them. Pass `stepped=False` if `num_timesteps` does not count this step yet. It covers the
+    uniform warm-up, the epsilon schedule and Gaussian action noise, and raises
+    `UnknownProbabilitiesError` for noise that persists between steps.
+
+    >>> import numpy as np
+    >>> from stable_baselines3 import DQN
+    >>> model = DQN("MlpPolicy", "CartPole-v1", learning_starts=100)
+    >>> training_distribution(model, np.zeros((1, 4), np.float32)).probabilities
+    array([[0.5, 0.5]])
+    """
+    from gym_ope.policies.sb3.training import exploration
+
+    return exploration(model, observations, masks, stepped)

@@ -13,7 +13,7 @@ from gym_ope.errors import LogError
 from gym_ope.policies import Categorical, Context, Distribution, Policy, as_policy, decide
 from gym_ope.policies.base import Prediction
 from gym_ope.policies.randomness import seeded_globals
-from gym_ope.recording.facts import is_vec_env, layers, raw_layer, spaces_of
+from gym_ope.recording.metadata import is_vec_env, layers, raw_layer, spaces_of
 
 # A seed that no loop is likely to share, since reference draws must not echo the loop's own.
 _REFERENCE_SEED = 0x7265666572656E6365
@@ -57,7 +57,7 @@ def stated_logarithm(propensity: float, space: Space, episode: int, step: int) -
     return math.log(propensity)
 
 
-def fitted_policy(
+def checked_policy(
     obj: Any, observation_space: Space, action_space: Space, **options: Any
 ) -> Policy:
     policy = as_policy(obj, action_space, **options)
@@ -81,7 +81,7 @@ class BehaviourTracker:
         **options: Any,
     ) -> None:
         self.reads_shown = reads_shown
-        self.policy = fitted_policy(obj, observation_space, action_space, **options)
+        self.policy = checked_policy(obj, observation_space, action_space, **options)
         self.is_stateful = self.policy.uses_step or self.policy.uses_memory
         self.latest = self.policy.last_prediction  # one that has been used is never used again
         # False once an action has differed from the policy's draw. Later matches may be chance.

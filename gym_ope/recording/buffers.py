@@ -15,6 +15,7 @@ from gym_ope.data.dataset import PathName
 from gym_ope.data.episodes import IDENTITY, end_truncated
 from gym_ope.data.pieces import step_bytes
 from gym_ope.data.storage import require_match
+from gym_ope.envs import checks
 from gym_ope.errors import LogError
 from gym_ope.recording.behaviour import (
     UNKNOWN,
@@ -23,10 +24,9 @@ from gym_ope.recording.behaviour import (
     View,
     stated_logarithm,
 )
-from gym_ope.recording.facts import (
+from gym_ope.recording.metadata import (
     EnvMetadata,
     FrameSkipMeter,
-    check_count,
     describe,
     skip_meter_for,
 )
@@ -71,7 +71,7 @@ class EpisodeBuffer:
         """A buffer for `env`, with the user's own time limit if there is one."""
         metadata = describe(env)
         if horizon is not None:
-            return cls(replace(metadata, horizon=check_count("horizon", horizon)), path)
+            return cls(replace(metadata, horizon=checks.count("horizon", horizon)), path)
         return cls(metadata, path, skip_meter_for(env, metadata.horizon))
 
     def use_step_buffer(self) -> StepBuffer:

@@ -18,7 +18,7 @@ from gym_ope.batches import Array
 from gym_ope.envs.base import NativeVectorEnv
 from gym_ope.envs.stock import PASSIVE, stock_core
 from gym_ope.envs.tabular import FiniteSimulator, tables_of
-from gym_ope.recording.facts import layers
+from gym_ope.recording.metadata import layers
 
 Env: TypeAlias = gym.Env[Any, Any]
 Factory: TypeAlias = Callable[[], Env]

@@ -13,8 +13,7 @@ from gym_ope.batches import Array
 from gym_ope.data.dataset import PathName
 from gym_ope.recording.behaviour import BehaviourTracker, stated_logarithm, tracker_for
 from gym_ope.recording.buffers import EpisodeBuffer, Recorder
-from gym_ope.recording.facts import is_vec_env, layers
-from gym_ope.recording.masks import mask_reader
+from gym_ope.recording.metadata import is_vec_env, layers, mask_reader
 from gym_ope.recording.steps import chosen_keys, packer, pick_infos, unpack
 from gym_ope.recording.vector import RecordVectorEnv
 

@@ -16,7 +16,7 @@ from gym_ope.batches import Array, Batch, Space, concatenate, take
 from gym_ope.data import Dataset
 from gym_ope.data.episodes import OPTIONAL, join_columns
 from gym_ope.errors import LogError
-from gym_ope.recording.facts import EnvMetadata
+from gym_ope.recording.metadata import EnvMetadata
 
 IDLE = -1  # the episode id of a row that belongs to no episode
 _WIDTH = 4

@@ -19,7 +19,7 @@ from gym_ope.policies import training_distribution
 from gym_ope.policies.sb3.inputs import UNDERSTOOD
 from gym_ope.recording.behaviour import UNKNOWN, Propensities, propensities
 from gym_ope.recording.buffers import EpisodeBuffer, Recorder, VectorEpisodeBuffer
-from gym_ope.recording.facts import caller, layers, raw_layer
+from gym_ope.recording.metadata import caller, layers, raw_layer
 from gym_ope.recording.vec_env import RecordVecEnv, VecEnvDriver, intercepting
 
 

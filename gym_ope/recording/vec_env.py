@@ -12,8 +12,7 @@ from stable_baselines3.common.vec_env import (
 
 from gym_ope.batches import Array, Batch, map_leaves
 from gym_ope.recording.buffers import VectorEpisodeBuffer
-from gym_ope.recording.facts import raw_layer
-from gym_ope.recording.masks import vector_mask_reader
+from gym_ope.recording.metadata import raw_layer, vector_mask_reader
 from gym_ope.recording.steps import pick_infos
 from gym_ope.recording.vector import Driver, FinalObservations, VectorRecorder
 

@@ -15,8 +15,7 @@ from gym_ope.data.dataset import PathName
 from gym_ope.errors import LogError
 from gym_ope.recording.behaviour import tracker_for
 from gym_ope.recording.buffers import EpisodeBuffer, Recorder, VectorEpisodeBuffer
-from gym_ope.recording.facts import caller, local_envs, raw_layer
-from gym_ope.recording.masks import vector_mask_reader
+from gym_ope.recording.metadata import caller, local_envs, raw_layer, vector_mask_reader
 from gym_ope.recording.steps import pick_infos
 
 

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gym_ope import RecordTrajectories, as_policy, collect, true_value
-from gym_ope.recording import runner
+from gym_ope.recording import collection
 from tests.recording.support import (
     SLANTED,
     UNIFORM,
@@ -287,7 +287,7 @@ def test_policies_see_their_own_history_and_never_a_final_observation(source):
 def test_a_horizon_cuts_episodes_and_an_endless_one_is_refused(monkeypatch):
     upwards = np.eye(4)[np.zeros(48, int)]
     assert collect("CliffWalking-v1", upwards, 3, horizon=7).lengths.tolist() == [7] * 3
-    monkeypatch.setattr(runner, "LONGEST_EPISODE", 100)
+    monkeypatch.setattr(collection, "LONGEST_EPISODE", 100)
     with pytest.raises(ValueError, match="Pass horizon"):
         collect("CliffWalking-v1", upwards, 1000)
 

@@ -1,17 +1,17 @@
-"""What a log says about the env it came from, read from any kind of env."""
+"""What a log reads from any kind of env: its spaces, time limit, reward range and masks."""
 
 import math
 import re
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any, NamedTuple
 
 import gymnasium as gym
+import numpy as np
 from gymnasium.vector import AsyncVectorEnv, VectorEnv, VectorWrapper
 
-from gym_ope.batches import Space, leaf_spaces
+from gym_ope.batches import Array, Space, leaf_spaces
 from gym_ope.data.validation import require_array_space
 from gym_ope.extras import private
 
@@ -36,6 +36,7 @@ _MONITORS = {"Monitor", "VecMonitor"}
 _PREPARING = ("VecNormalize", "VecFrameStack", "VecTransposeImage")
 # Enough to see the least of a skip that varies.
 _READINGS = 64
+_MASK_METHOD, _MASK_KEY = "action_masks", "action_mask"
 
 
 @dataclass(frozen=True)
@@ -47,12 +48,6 @@ class EnvMetadata:
     horizon: int | None = None
     env_id: str | None = None
     reward_range: tuple[float, float] | None = None
-
-
-def check_count(name: str, value: Any) -> int:
-    if not isinstance(value, Integral) or value < 1:
-        raise ValueError(f"{name}={value!r} is not a count. Give a whole number, 1 or more.")
-    return int(value)
 
 
 def layers(env: Any) -> Iterator[Any]:
@@ -101,7 +96,7 @@ def caller(env: Any) -> Callable[..., Sequence[Any]] | None:
     return None
 
 
-class _Stated(NamedTuple):
+class _SubEnvMetadata(NamedTuple):
     """What one sub-env says of itself."""
 
     limit: int | None
@@ -169,20 +164,22 @@ def _warn_of_other_rewards(wrappers: list[tuple[str, bool]]) -> None:
         )
 
 
-def _single(env: gym.Env[Any, Any]) -> _Stated:
+def _single(env: gym.Env[Any, Any]) -> _SubEnvMetadata:
     core, spec = env.unwrapped, env.unwrapped.spec
     limits = [private(wrapper, "_max_episode_steps") for wrapper in _time_limits(env)]
     limits += [spec.max_episode_steps] if spec and spec.max_episode_steps else []
     bounds = _finite(getattr(core, "reward_range", None))
-    return _Stated(min(limits, default=None), spec.id if spec else None, bounds)
+    return _SubEnvMetadata(min(limits, default=None), spec.id if spec else None, bounds)
 
 
-def _remote(call: Callable[..., Sequence[Any]]) -> list[_Stated]:
+def _remote(call: Callable[..., Sequence[Any]]) -> list[_SubEnvMetadata]:
     """Only text and numbers are asked for, since a failure to pickle would kill the worker."""
     private(gym.wrappers.TimeLimit(gym.Env(), 1), "_max_episode_steps")  # fails here, not there
     limits, ranges = (_remote_attribute(call, n) for n in ("_max_episode_steps", "reward_range"))
     return [
-        _Stated(limit if limit and "TimeLimit" in text else None, _names(text)[1], _finite(bounds))
+        _SubEnvMetadata(
+            limit if limit and "TimeLimit" in text else None, _names(text)[1], _finite(bounds)
+        )
         for text, limit, bounds in zip(call("__str__"), limits, ranges, strict=True)
     ]
 
@@ -195,11 +192,11 @@ def _names(text: str) -> tuple[list[str], str | None]:
     )
 
 
-def _native(core: Any) -> _Stated:
+def _native(core: Any) -> _SubEnvMetadata:
     spec = getattr(core, "spec", None)
     limit = getattr(core, "max_episode_steps", spec and spec.kwargs.get("max_episode_steps"))
     bounds = _finite(getattr(core, "reward_range", None))
-    return _Stated(limit if limit and limit > 0 else None, spec and spec.id, bounds)
+    return _SubEnvMetadata(limit if limit and limit > 0 else None, spec and spec.id, bounds)
 
 
 def _keeps_rewards(wrapper: Any) -> bool:
@@ -257,3 +254,56 @@ def skip_meter_for(env: Any, horizon: int | None) -> FrameSkipMeter | None:
     if horizon is None or all(is_plain for _, is_plain in _wrappers(env)[0]):
         return None
     return FrameSkipMeter(env, horizon)
+
+
+def mask_reader(env: gym.Env[Any, Any]) -> Callable[[Mapping[str, Any]], Array | None]:
+    """A function from the latest info to the mask that now holds.
+
+    That is from an `action_masks` method, as for MaskablePPO, or `info["action_mask"]`.
+    """
+    space = env.action_space
+    if not isinstance(space, gym.spaces.Box) and env.has_wrapper_attr(_MASK_METHOD):
+        return lambda _: _flags(_value(env.get_wrapper_attr(_MASK_METHOD)))
+    is_discrete = isinstance(space, gym.spaces.Discrete)
+    return lambda info: _flags(info[_MASK_KEY]) if _MASK_KEY in info and is_discrete else None
+
+
+def vector_mask_reader(env: Any, space: gym.Space[Any]) -> Callable[[Any], Array | None]:
+    """The same for a vector env or a `VecEnv`, whose infos are a dict of arrays or a list."""
+    call, core = caller(env), env.unwrapped
+    if not isinstance(space, gym.spaces.Box):
+        if call and all(call("has_wrapper_attr", _MASK_METHOD)):
+            return lambda _: np.stack([_flags(mask) for mask in call(_MASK_METHOD)])
+        if not call and hasattr(core, _MASK_METHOD):
+            return lambda _: _flags(_value(getattr(core, _MASK_METHOD))).reshape(env.num_envs, -1)
+    return _masks_in if isinstance(space, gym.spaces.Discrete) else lambda _: None
+
+
+def stack_masks(masks: list[Array | None]) -> Array | None:
+    """One row a mask. A missing one allows everything."""
+    example = next((mask for mask in masks if mask is not None), None)
+    if example is None:
+        return None
+    everything = np.ones_like(example)
+    return np.array([everything if mask is None else mask for mask in masks])
+
+
+def _masks_in(infos: Any) -> Array | None:
+    if not isinstance(infos, Mapping):
+        return stack_masks(
+            [_flags(info[_MASK_KEY]) if _MASK_KEY in info else None for info in infos]
+        )
+    if _MASK_KEY not in infos:
+        return None
+    given = infos.get(f"_{_MASK_KEY}", np.ones(len(infos[_MASK_KEY]), bool))
+    return stack_masks(
+        [_flags(m) if g else None for m, g in zip(infos[_MASK_KEY], given, strict=True)]
+    )
+
+
+def _value(attribute: Any) -> Any:
+    return attribute() if callable(attribute) else attribute
+
+
+def _flags(mask: Any) -> Array:
+    return np.array(mask, bool).ravel()
