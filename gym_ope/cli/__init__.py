@@ -5,10 +5,9 @@ from typing import Annotated
 import typer
 
 import gym_ope
-from gym_ope.cli.demo import demo
+from gym_ope.cli.command import command
 from gym_ope.cli.logs import collect, inspect
-from gym_ope.cli.plumbing import command
-from gym_ope.cli.scoring import compare, evaluate, plan
+from gym_ope.cli.scoring import compare, demo, evaluate, plan
 
 app = typer.Typer(
     name="gym-ope",

@@ -9,17 +9,15 @@ import numpy as np
 import typer
 
 import gym_ope
-from gym_ope.cli.plumbing import Result, json_object
-from gym_ope.cli.policies import Acting, Source
-from gym_ope.cli.scoring import Gamma, Jobs
-from gym_ope.cli.tables import LogPath, Table
+from gym_ope.cli.command import Printout
+from gym_ope.cli.options import Gamma, Jobs, LogOptions, LogPath, PolicyOptions, Source, json_object
 from gym_ope.errors import LogError, printable
 
 
 def collect(
     env_id: Annotated[str, typer.Argument(metavar="ENV", help="An id, or module:id.")],
     policy: Source,
-    acting: Acting,
+    policy_options: PolicyOptions,
     path: Annotated[Path, typer.Option("--out", "-o", help="The log's directory.")],
     episodes: Annotated[int, typer.Option("--episodes", "-n", min=1, help="How many.")] = 1000,
     append: Annotated[bool, typer.Option("--append", help="Add to the log there.")] = False,
@@ -28,7 +26,7 @@ def collect(
     info_key: Annotated[list[str] | None, typer.Option(help="An entry of info to keep.")] = None,
     seed: Annotated[int | None, typer.Option(min=0, help="Fixes the episodes.")] = None,
     jobs: Jobs = None,
-) -> Result:
+) -> Printout:
     """Run a policy in an env, and store its episodes as a log."""
     writer = gym_ope.data.LogWriter(path)
     n_parts = len(list(path.glob("*.parquet")))
@@ -37,7 +35,7 @@ def collect(
     if n_parts and seed is not None:  # The same episodes again would narrow every interval.
         seed = int(np.random.SeedSequence([seed, n_parts]).generate_state(1)[0])
     with closing(gym.make(env_id, **json_object("--env-kwargs", env_kwargs))) as env:
-        behaviour = acting.for_env(policy, env)
+        behaviour = policy_options.for_env(policy, env)
         data = gym_ope.collect(
             env,
             behaviour,
@@ -51,12 +49,12 @@ def collect(
     return _describe(data, 1.0, path=str(path), policy=behaviour.description)
 
 
-def inspect(log: LogPath, table: Table, gamma: Gamma = 1.0) -> Result:
+def inspect(log: LogPath, log_options: LogOptions, gamma: Gamma = 1.0) -> Printout:
     """Check a log, and say what it holds."""
-    return _describe(table.open(log), gamma, path=str(log))
+    return _describe(log_options.open(log), gamma, path=str(log))
 
 
-def _describe(data: "gym_ope.Dataset", gamma: float, **known: str) -> Result:
+def _describe(data: "gym_ope.Dataset", gamma: float, **known: str) -> Printout:
     from gym_ope.data.header import fingerprint
     from gym_ope.evaluators.answering import behaviour_estimate
     from gym_ope.inference.comparison import aligned
@@ -67,7 +65,7 @@ def _describe(data: "gym_ope.Dataset", gamma: float, **known: str) -> Result:
     logged = np.zeros(0) if logged is None else logged[~np.isnan(logged)]
     estimate, doubt = behaviour_estimate(log), support.disagreement(log)
     columns = () if data.layout is None else (*data.layout.observations, *data.layout.actions)
-    facts = {
+    fields = {
         **known,
         "env_id": data.env_id,
         "episodes": len(data),
@@ -91,8 +89,8 @@ def _describe(data: "gym_ope.Dataset", gamma: float, **known: str) -> Result:
         "fingerprint": fingerprint(data),
         "warning": doubt and doubt.text,
     }
-    rows = [(key.replace("_", " "), printable(_words(value))) for key, value in facts.items()]
-    return Result(aligned([row for row in rows if row[1]]), facts)
+    rows = [(key.replace("_", " "), printable(_words(value))) for key, value in fields.items()]
+    return Printout(aligned([row for row in rows if row[1]]), fields)
 
 
 def _words(value: Any) -> str:

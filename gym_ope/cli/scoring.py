@@ -1,137 +1,43 @@
-"""`evaluate`, `compare` and `plan`."""
+"""`evaluate`, `compare`, `plan`, and `demo`, which scores a task whose answer is known."""
 
 import shlex
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from inspect import isabstract, signature
 from math import inf
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
+from typing import Annotated, Any
 
 import typer
 
 import gym_ope
-from gym_ope.cli.plumbing import Result
-from gym_ope.cli.policies import FORMS, USUAL, Acting, Source
-from gym_ope.cli.tables import LogPath, Table, split
+from gym_ope.cli.command import Printout
+from gym_ope.cli.options import (
+    USUAL,
+    EvaluatorOptions,
+    LogOptions,
+    LogPath,
+    PolicyOptions,
+    QuestionOptions,
+    Rule,
+    Seed,
+    Source,
+    Sources,
+    evaluator_classes,
+    split,
+)
 from gym_ope.errors import PolicyError, printable
 
-if TYPE_CHECKING:
-    from gym_ope.evaluators import Evaluator
-
-Gamma: TypeAlias = Annotated[float, typer.Option(help="The discount, from 0 to 1.")]
-Seed: TypeAlias = Annotated[int, typer.Option(min=0, help="The same seed gives the same result.")]
-Jobs: TypeAlias = Annotated[
-    int | None, typer.Option("--jobs", "-j", help="Worker processes: one, or -1 for every core.")
-]
-Sources: TypeAlias = Annotated[list[str], typer.Argument(metavar="POLICY...", help=FORMS)]
-Rule: TypeAlias = Annotated[
-    bool,
-    typer.Option(
-        "--rule", help="The function takes a DataFrame in the table's own names and labels."
-    ),
-]
-
-
-@dataclass(frozen=True)
-class Scoring:
-    """The options that `evaluate` and `compare` share."""
-
-    evaluator: Annotated[str, typer.Option(help="Such as PDIS, DR, SCOPE or FQE.")] = "Auto"
-    weighted: Annotated[bool, typer.Option("--weighted", help="Its self-normalised form.")] = False
-    effort: Annotated[float, typer.Option(help="A factor on how long networks train.")] = 1.0
-    device: Annotated[str, typer.Option(help="Where networks run, such as cuda.")] = "cpu"
-    simulator: Annotated[
-        str | None, typer.Option(metavar="MODULE:FUNCTION", help="An imperfect model to correct.")
-    ] = None
-    exogenous: Annotated[
-        list[str] | None, typer.Option(metavar="NAME,...", help="Columns that actions cannot move.")
-    ] = None
-    action_features: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE.csv", help="A row for each action, its label first."),
-    ] = None
-    learner: Annotated[
-        str | None,
-        typer.Option(metavar="MODULE:NAME", help="A scikit-learn estimator to fit with."),
-    ] = None
-    gamma: Gamma = 1.0
-    seed: Seed = 0
-    jobs: Jobs = None
-
-    @property
-    def keywords(self) -> dict[str, Any]:
-        return {"gamma": self.gamma, "seed": self.seed, "n_jobs": self.jobs}
-
-    def build(self) -> "Evaluator[Any]":
-        kinds = {kind.__name__.lower(): kind for kind in evaluator_classes()}
-        if (kind := kinds.get(self.evaluator.lower())) is None:
-            names = ", ".join(kind.__name__ for kind in kinds.values())
-            raise ValueError(f"There is no evaluator {self.evaluator!r}. Choose from {names}.")
-        options: dict[str, Any] = {"weighted": True} if self.weighted else {}
-        if not options.keys() <= signature(kind).parameters.keys():
-            raise ValueError(f"{kind.__name__} has no weighted form. Leave out --weighted.")
-        if own := self._of_auto():
-            if "effort" not in signature(kind).parameters:
-                option = next(iter(own)).replace("_", "-")
-                raise ValueError(
-                    f"--{option} is among those that belong to Auto. Leave out --evaluator."
-                )
-            options |= own
-        return kind(**options)
-
-    def _of_auto(self) -> dict[str, Any]:
-        from gym_ope.policies.convert import load_object
-
-        given: dict[str, Any] = {}
-        if (self.effort, self.device) != (1, "cpu"):
-            given |= {"effort": self.effort, "device": self.device}
-        if self.simulator:
-            given["simulator"] = load_object(self.simulator)
-        if self.exogenous:
-            given["exogenous"] = [int(x) if x.isdecimal() else x for x in split(self.exogenous)]
-        if self.action_features:
-            from gym_ope.data.tables.files import read_labelled
-
-            given["action_features"] = read_labelled(self.action_features)
-        if self.learner:
-            learner = load_object(self.learner)
-            given["learner"] = learner() if isinstance(learner, type) else learner
-        return given
-
-
-@dataclass(frozen=True)
-class Question:
-    """What is asked of the log, besides the value of its reward."""
-
-    score: Annotated[
-        str | None, typer.Option(metavar="COLUMN", help="Score this column in place of the reward.")
-    ] = None
-    average: Annotated[bool, typer.Option("--average", help="The long-run reward a step.")] = False
-    by: Annotated[
-        list[str] | None, typer.Option(metavar="NAME,...", help="Split by how episodes start.")
-    ] = None
-
-    @property
-    def keywords(self) -> dict[str, Any]:
-        return {"reward": self.score, "average": self.average}
-
-    def add_segments(self, result: Any, texts: list[str], facts: dict[str, Any]) -> None:
-        if self.by:
-            segments = result.by(split(self.by))
-            texts.append(str(segments))
-            facts["segments"] = segments.records()
+_DEMO_ENV, _DEMO_GAMMA = "SparseGrid-v0", 0.98
 
 
 def evaluate(
     log: LogPath,
     policy: Source,
-    scoring: Scoring,
-    question: Question,
-    acting: Acting,
-    table: Table,
+    scoring: EvaluatorOptions,
+    question: QuestionOptions,
+    policy_options: PolicyOptions,
+    log_options: LogOptions,
     rule: Rule = False,
     tails: Annotated[
         bool, typer.Option("--tails", help="Also the quantiles of the return.")
@@ -139,13 +45,16 @@ def evaluate(
     odds_ratio: Annotated[
         float | None, typer.Option(help="Also bound hidden confounding and dropout this strong.")
     ] = None,
-) -> Result:
+) -> Printout:
     """Estimate one policy's value, with an interval."""
     if (tails or odds_ratio is not None) and question.average:
         raise ValueError("--tails and --odds-ratio are about episodes. Leave out --average.")
     is_whole = bool(question.by or tails or odds_ratio is not None)
-    evaluator, (data, example) = scoring.build(), _opened(table, log, [policy], acting, is_whole)
-    (target,) = acting.for_log([policy], example, rule, scoring.seed)
+    evaluator, (data, example) = (
+        scoring.build(),
+        _opened(log_options, log, [policy], policy_options, is_whole),
+    )
+    (target,) = policy_options.for_log([policy], example, rule, scoring.seed)
     settings: dict[str, Any] = {
         "gamma": scoring.gamma,
         "seed": scoring.seed,
@@ -153,16 +62,20 @@ def evaluate(
     }
     with _suggesting_rule([target], example, rule):
         estimate = evaluator.evaluate(data, target, **scoring.keywords, **question.keywords)
-    facts = {**facts_of(estimate), "gamma": scoring.gamma, "diagnostics": estimate.diagnostics}
+    fields = {
+        **_estimate_fields(estimate),
+        "gamma": scoring.gamma,
+        "diagnostics": estimate.diagnostics,
+    }
     texts = [str(estimate)]
-    question.add_segments(estimate, texts, facts)
+    question.add_segments(estimate, texts, fields)
     if tails:
         returns, shares = (
             gym_ope.return_distribution(example, target, **settings),
             [0.05, 0.25, 0.5, 0.75, 0.95],
         )
         texts.append(str(returns))
-        facts["tails"] = {
+        fields["tails"] = {
             "quantiles": dict(zip(shares, returns.quantile(shares), strict=True)),
             "worst_tenth": returns.cvar(0.1),
             "worst_tenth_interval": returns.cvar_interval(0.1),
@@ -171,19 +84,19 @@ def evaluate(
     if odds_ratio is not None:
         found = gym_ope.sensitivity(example, target, odds_ratio, **settings)
         texts.append(str(found))
-        facts["sensitivity"] = {
+        fields["sensitivity"] = {
             x: getattr(found, x) for x in ("odds_ratio", "bounds", "interval", "verdict")
         }
-    return Result("\n\n".join(texts), facts)
+    return Printout("\n\n".join(texts), fields)
 
 
 def compare(
     log: LogPath,
     policies: Sources,
-    scoring: Scoring,
-    question: Question,
-    acting: Acting,
-    table: Table,
+    scoring: EvaluatorOptions,
+    question: QuestionOptions,
+    policy_options: PolicyOptions,
+    log_options: LogOptions,
     rule: Rule = False,
     metrics: Annotated[
         list[str] | None, typer.Option(metavar="NAME,...", help="Further columns to score.")
@@ -194,15 +107,18 @@ def compare(
     report: Annotated[
         Path | None, typer.Option(metavar="FILE.html", help="Also write a page to share.")
     ] = None,
-) -> Result:
+) -> Printout:
     """Rank several policies, and the one that made the log."""
     if report is not None:
         from gym_ope.reporting.page import report_path
 
         report_path(report)  # A wrong name fails before the work is done.
     is_whole = bool(question.by or explain)
-    evaluator, (data, example) = scoring.build(), _opened(table, log, policies, acting, is_whole)
-    targets = _targets(policies, acting, example, rule, scoring.seed)
+    evaluator, (data, example) = (
+        scoring.build(),
+        _opened(log_options, log, policies, policy_options, is_whole),
+    )
+    targets = _targets(policies, policy_options, example, rule, scoring.seed)
     options = {"evaluator": evaluator, "metrics": split(metrics or []), **scoring.keywords}
     with _suggesting_rule(targets.values(), example, rule):
         result = gym_ope.compare(data, targets, **options, **question.keywords)
@@ -210,7 +126,7 @@ def compare(
         notes = {"command": shlex.join(["gym-ope", *sys.argv[1:]])}
         result.report(report, notes, by=question.by and split(question.by))
         print(f"Wrote {printable(report)}")
-    facts = {
+    fields = {
         "best": result.best,
         "ranking": result.ranking,
         "contenders": result.contenders,
@@ -219,57 +135,101 @@ def compare(
     }
     texts = [str(result)]
     if result.metrics:
-        facts["metrics"] = {name: each.records() for name, each in result.metrics.items()}
-    question.add_segments(result, texts, facts)
+        fields["metrics"] = {name: each.records() for name, each in result.metrics.items()}
+    question.add_segments(result, texts, fields)
     if explain:
         found = result.explain(result.best or result.ranking[0])
         texts.append(str(found))
-        facts["explanation"] = {"name": found.name} | {
+        fields["explanation"] = {"name": found.name} | {
             name: getattr(found, name).reset_index().to_dict("records")
             for name in ("differences", "regions", "actions", "steps", "episodes")
         }
-    return Result("\n\n".join(texts), facts)
+    return Printout("\n\n".join(texts), fields)
 
 
 def plan(
     log: LogPath,
     policies: Sources,
-    scoring: Scoring,
-    acting: Acting,
-    table: Table,
+    scoring: EvaluatorOptions,
+    policy_options: PolicyOptions,
+    log_options: LogOptions,
     rule: Rule = False,
     width: Annotated[float | None, typer.Option(help="Of a difference's 95% interval.")] = None,
     max_loss: Annotated[float, typer.Option(help="What logging may lose in an episode.")] = inf,
-) -> Result:
+) -> Printout:
     """Say how to log next, and how much, to settle a comparison."""
-    evaluator, data = scoring.build(), table.open(log)
-    targets = _targets(policies, acting, data, rule, scoring.seed)
+    evaluator, data = scoring.build(), log_options.open(log)
+    targets = _targets(policies, policy_options, data, rule, scoring.seed)
     options: dict[str, Any] = {"gamma": scoring.gamma, "seed": scoring.seed, "evaluator": evaluator}
     with _suggesting_rule(targets.values(), data, rule):
         found = gym_ope.plan_logging(data, targets, width=width, max_loss=max_loss, **options)
     names = "episodes", "width", "current_width", "verdict", "reason"
-    facts = {name: getattr(found, name) for name in names}
+    fields = {name: getattr(found, name) for name in names}
     gain = {"gain": found.gain.value, "gain_interval": found.gain.interval}
-    return Result(
-        str(found), {"shares": found.policy.shares, "switch": found.policy.switch, **facts, **gain}
+    return Printout(
+        str(found), {"shares": found.policy.shares, "switch": found.policy.switch, **fields, **gain}
     )
 
 
+def demo(
+    episodes: Annotated[int, typer.Option("--episodes", "-n", min=1, help="To log.")] = 1000,
+    seed: Seed = 0,
+) -> Printout:
+    """Print each evaluator beside the exact value, on a grid."""
+    from gym_ope.evaluators.base import solve
+    from gym_ope.inference.comparison import aligned
+    from gym_ope.nuisance.log import Log
+    from gym_ope.nuisance.problem import Problem
+    from gym_ope.progress import track
+
+    behaviour, target = (gym_ope.reference_policy(_DEMO_ENV, "safe", epsilon=e) for e in (0.3, 0.1))
+    data = gym_ope.collect(_DEMO_ENV, behaviour, episodes, seed=seed)
+    exact = gym_ope.true_value(_DEMO_ENV, target, gamma=_DEMO_GAMMA).value
+    problem = Problem(Log(data, _DEMO_GAMMA, seed), target)
+    estimates = [solve(kind(), problem) for kind in track(evaluator_classes(), "Evaluators")]
+    estimates.sort(key=lambda estimate: estimate.interval[0] - estimate.interval[1])  # widest first
+    rows = [("evaluator", "estimate", "exact", "error", "95% interval", "verdict")]
+    for estimate in estimates:
+        numbers = f"{estimate.value:.3f}", f"{exact:.3f}", f"{estimate.value - exact:+.3f}"
+        interval = "[{:.3f}, {:.3f}]".format(*estimate.interval)
+        rows.append((estimate.evaluator, *numbers, interval, estimate.verdict))
+    story = (
+        f"Logged {episodes:,} episodes of {_DEMO_ENV} with 30% random moves: mean return "
+        f"{data.returns(_DEMO_GAMMA).mean():.3f}.\n"
+        "From that log alone, what is the policy with 10% random moves worth at gamma "
+        f"{_DEMO_GAMMA}?"
+    )
+    fields = {
+        "exact": exact,
+        "gamma": _DEMO_GAMMA,
+        "estimates": list(map(_estimate_fields, estimates)),
+    }
+    return Printout(f"{story}\n\n{aligned(rows)}", fields)
+
+
 def _opened(
-    table: Table, log: Path, sources: list[str], acting: Acting, is_whole: bool
+    log_options: LogOptions,
+    log: Path,
+    sources: list[str],
+    policy_options: PolicyOptions,
+    is_whole: bool,
 ) -> tuple["gym_ope.Dataset | Path", "gym_ope.Dataset"]:
-    if is_whole or acting.modify or USUAL in sources:
-        return (data := table.open(log)), data
-    return table.open_to_score(log)
+    if is_whole or policy_options.modify or USUAL in sources:
+        return (data := log_options.open(log)), data
+    return log_options.open_to_score(log)
 
 
 def _targets(
-    sources: list[str], acting: Acting, data: "gym_ope.Dataset", rule: bool, seed: int
+    sources: list[str],
+    policy_options: PolicyOptions,
+    data: "gym_ope.Dataset",
+    rule: bool,
+    seed: int,
 ) -> dict[str, "gym_ope.Policy"]:
     if len(set(sources)) < len(sources):
         raise PolicyError("A policy is listed twice. Give each one once.")
     return dict(
-        zip(map(printable, sources), acting.for_log(sources, data, rule, seed), strict=True)
+        zip(map(printable, sources), policy_options.for_log(sources, data, rule, seed), strict=True)
     )
 
 
@@ -287,18 +247,6 @@ def _suggesting_rule(
         raise
 
 
-def evaluator_classes() -> list[type["Evaluator[Any]"]]:
-    from gym_ope import evaluators
-
-    exported = (getattr(evaluators, name) for name in evaluators.__all__)
-    return [
-        kind
-        for kind in exported
-        if isinstance(kind, type) and issubclass(kind, evaluators.Evaluator)
-        if not isabstract(kind)
-    ]
-
-
-def facts_of(estimate: "gym_ope.Estimate") -> dict[str, Any]:
+def _estimate_fields(estimate: "gym_ope.Estimate") -> dict[str, Any]:
     names = "evaluator", "policy", "value", "interval", "standard_error", "verdict", "reason"
     return {name: getattr(estimate, name) for name in (*names, "warnings")}
