@@ -41,7 +41,7 @@ def report(results: pd.DataFrame) -> str:
     coverage = results[~results["evaluator"].str.endswith("FQE")].groupby("evaluator", sort=False)
     spread = coverage["coverage"].agg(["size", "mean", "min"]).itertuples()
     tables = {
-        "Against the targets": markdown(["Measure", "Target", "Found"], _goals(auto, others)),
+        "Summary": markdown(["Measure", "Auto"], _summary(auto, others)),
         "Auto in each cell": markdown([*header, "Best baseline", "Its MSE"], rows),
         "Ranking": markdown(["Task", "Evaluator", "Spearman", "Regret", "Coverage"], ranks),
         "Coverage of every evaluator": markdown(["Evaluator", "Cells", "Mean", "Least"], spread),
@@ -49,7 +49,7 @@ def report(results: pd.DataFrame) -> str:
     return "\n\n".join(f"### {title}\n\n{table}" for title, table in tables.items())
 
 
-def _goals(auto: pd.DataFrame, others: pd.DataFrame) -> list[tuple[str, str, str]]:
+def _summary(auto: pd.DataFrame, others: pd.DataFrame) -> list[tuple[str, str]]:
     def against(group: str, rivals: pd.DataFrame) -> str:
         own = auto[auto["group"] == group]
         return _spread(own["mse"] / rivals.groupby(_CELL)["mse"].min().reindex(own.index))
@@ -61,14 +61,14 @@ def _goals(auto: pd.DataFrame, others: pd.DataFrame) -> list[tuple[str, str, str
     ideal = 2 * 1.96 * np.sqrt(enough["bound"])
     spearman = auto[auto["group"] == RANKING].groupby("task", sort=False)["spearman"].first()
     return [
-        ("Enough data: MSE / efficiency bound", "1.3", _spread(enough["mse"] / enough["bound"])),
-        ("Enough data: width / the bound's", "1.5", _spread(enough["width"] / ideal)),
-        ("Scarce data: MSE / better of WIS and zero-filled FQE", "0.5", against(SCARCE, usual)),
-        ("CartPole 200: RMSE / value", "0.01", _list(cartpole["mse"] ** 0.5 / cartpole["truth"])),
-        ("CartPole 200: width / value", "0.15", _list(cartpole["width"] / cartpole["truth"])),
-        ("Continuous states: MSE / best baseline", "0.5", against(CONTINUOUS, others)),
-        ("Ten checkpoints: Spearman", "0.9", _list(spearman)),
-        ("Cells whose coverage is significantly below 0.92", "0", f"{short.sum()} of {len(auto)}"),
+        ("Enough data: MSE / efficiency bound", _spread(enough["mse"] / enough["bound"])),
+        ("Enough data: width / the bound's", _spread(enough["width"] / ideal)),
+        ("Scarce data: MSE / better of WIS and zero-filled FQE", against(SCARCE, usual)),
+        ("CartPole 200: RMSE / value", _list(cartpole["mse"] ** 0.5 / cartpole["truth"])),
+        ("CartPole 200: width / value", _list(cartpole["width"] / cartpole["truth"])),
+        ("Continuous states: MSE / best baseline", against(CONTINUOUS, others)),
+        ("Ten checkpoints: Spearman", _list(spearman)),
+        ("Cells whose coverage is significantly below 0.92", f"{short.sum()} of {len(auto)}"),
     ]
 
 
