@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from gym_ope.batches import Array
 from gym_ope.data import storage
-from gym_ope.data.episodes import Episodes
+from gym_ope.data.episodes import Episodes, percent
 from gym_ope.errors import printable
 
 if TYPE_CHECKING:
@@ -19,11 +19,6 @@ if TYPE_CHECKING:
 
 
 PathName: TypeAlias = str | PathLike[str]
-
-
-def percent(share: float) -> str:
-    """A small share is not rounded to nothing."""
-    return f"{share:.0%}" if share >= 0.1 else f"{100 * share:.2g}%"
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)

@@ -264,6 +264,11 @@ class Episodes:
         return np.arange(len(self))
 
 
+def percent(share: float) -> str:
+    """A small share is not rounded to nothing."""
+    return f"{share:.0%}" if share >= 0.1 else f"{100 * share:.2g}%"
+
+
 def identity(data: Episodes) -> dict[str, Any]:
     values = {name: getattr(data, name) for name in IDENTITY}
     return values if data.horizon_declared else {**values, "horizon": None}

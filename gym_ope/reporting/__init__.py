@@ -1,9 +1,7 @@
 """Plots. Each draws on `ax`, or on a new figure, and returns the Matplotlib axes."""
 
-from gym_ope.reporting.coverage import plot_coverage
-from gym_ope.reporting.fitted import plot_potential, plot_rollouts
-from gym_ope.reporting.intervals import plot_estimates, plot_explanation
-from gym_ope.reporting.returns import plot_returns
+from gym_ope.reporting.estimates import plot_estimates, plot_explanation, plot_returns
+from gym_ope.reporting.states import plot_coverage, plot_potential, plot_rollouts
 from gym_ope.reporting.weights import (
     plot_balance,
     plot_calibration,

@@ -1,10 +1,12 @@
-"""What the plots share: colours, axes and keys."""
+"""What the plots share: colours, axes, keys, and users' names as text that is safe and fits."""
 
-from collections.abc import Iterator, Mapping
-from itertools import cycle
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import accumulate, cycle
+from os.path import commonprefix
 from typing import TYPE_CHECKING, Any
+from unicodedata import east_asian_width
 
-from gym_ope.reporting.names import breadth, label, labels
+from gym_ope.errors import printable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -67,3 +69,37 @@ def named(things: Any, default: str) -> Mapping[Any, Any]:
     if isinstance(things, Mapping) and not things:
         raise ValueError("The dict is empty, so there is nothing to plot. Give at least one entry.")
     return things if isinstance(things, Mapping) else {default: things}
+
+
+def breadth(text: str) -> float:
+    """About how many small Latin letters would fill the same room."""
+    return sum(2 if east_asian_width(c) in "WF" else 1.5 if c.isupper() else 1 for c in text)
+
+
+def label(name: Any, room: int = 24) -> str:
+    """A long name loses its middle, because paths and checkpoints differ at their ends."""
+    if breadth(text := printable(name)) <= room:
+        return text
+    head = _start(text, room // 3)
+    return f"{head}…{_start(text[::-1], room - 1 - breadth(head))[::-1]}"
+
+
+def labels(names: Iterable[Any], room: int = 24) -> list[str]:
+    """A name that would look like another once shortened starts where they differ."""
+    texts = [printable(name) for name in names]
+    alike: dict[str, list[str]] = {}
+    for text in texts:
+        alike.setdefault(label(text, room), []).append(text)
+
+    def distinct(text: str) -> str:
+        if len(others := set(alike[label(text, room)])) > 1:
+            shared = commonprefix(list(others))  # noqa: RUF071 (names need not be paths)
+            kept = len(_start(shared[::-1], 4))
+            text = f"…{text[len(shared) - kept :]}"
+        return label(text, room)
+
+    return list(map(distinct, texts))
+
+
+def _start(text: str, room: float) -> str:
+    return text[: sum(used <= room for used in accumulate(map(breadth, text)))]

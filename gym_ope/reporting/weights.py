@@ -14,7 +14,7 @@ from gym_ope.nuisance.log import Log
 from gym_ope.nuisance.problem import Problem
 from gym_ope.nuisance.ratios import step_weights
 from gym_ope.reporting import style
-from gym_ope.reporting.names import label, labels
+from gym_ope.reporting.style import label, labels
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -109,7 +109,7 @@ def draw_tails(weights: Mapping[Any, Weights], ax: "Axes") -> "Axes":
     ax.set(xscale="log", xlabel="the k heaviest episodes", ylabel="their share of all weight")
     ax.set_ylim(0, 103)
     ax.xaxis.set_major_formatter("{x:,g}")
-    ax.xaxis.set_minor_formatter("")
+    ax.minorticks_off()
     ax.yaxis.set_major_formatter("{x:.0f}%")
     style.legend(ax, {**key, equal: "equal weights"})
     return ax

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 import gym_ope
 from gym_ope.cli import app
-from gym_ope.cli.errors import explain
+from gym_ope.cli.command import explain
 from gym_ope.data.pieces import plan_pieces
 from gym_ope.evaluators import PDIS
 from tests.data.clinic import CSV

@@ -12,7 +12,7 @@ from gym_ope import Dataset, LogError, load
 from gym_ope.data import Column, LogWriter
 from gym_ope.data.header import fingerprint
 from gym_ope.data.pieces import plan_pieces
-from gym_ope.reporting.provenance import log_facts
+from gym_ope.reporting.markup import describe_log
 from tests.data.clinic import frame, read, study
 from tests.data.logs import assert_same, random_log
 
@@ -303,7 +303,7 @@ def test_a_log_says_what_was_filled_and_lost():
         "Dataset(3 episodes (2 unfinished, 67%), 6 steps, horizon 3, no propensities, "
         "2 clusters, 50% of pulse filled)"
     )
-    facts = log_facts(study())
+    facts = describe_log(study())
     assert (facts["lost"], facts["clusters"], facts["filled"]) == (
         "67% of episodes",
         2,

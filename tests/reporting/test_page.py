@@ -6,6 +6,7 @@ from html.parser import HTMLParser
 from xml.etree import ElementTree
 
 import numpy as np
+import pandas as pd
 import pytest
 from matplotlib import pyplot
 
@@ -128,3 +129,15 @@ def test_the_fingerprint_survives_storage_and_shows_any_change(tmp_path):
         replace(data, rewards=data.rewards + 1e-9 * (np.arange(data.n_steps) == 77)),
     ]
     assert len({fingerprint(each) for each in (data, *changed)}) == 5
+
+
+def test_the_coverage_of_a_one_step_log_needs_no_model(tmp_path, monkeypatch):
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame(rng.integers(2, size=(400, 2)), columns=["observation", "action"])
+    frame = frame.assign(reward=rng.normal(size=400), action=frame["action"] * frame["observation"])
+    data = gym_ope.Dataset.from_dataframe(frame, episode=None)
+    monkeypatch.setattr("gym_ope.reporting.states.fit_dynamics", pytest.fail)
+    texts = report(gym_ope.compare(data, [lambda _: 1]), tmp_path).figure_texts()[1]
+    (untried,) = (text for text in texts if text.startswith("never logged"))
+    share = float(untried.split()[2].rstrip("%")) / 100
+    assert share == pytest.approx((frame["observation"] == 0).mean(), abs=0.05)

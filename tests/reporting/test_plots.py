@@ -23,7 +23,7 @@ from gym_ope.reporting import (
     plot_rollouts,
     plot_weight_tail,
 )
-from gym_ope.reporting.names import breadth, labels
+from gym_ope.reporting.style import breadth, labels
 from tests.decisions.support import GAMMA, GRID, bandit_log, grid_log, picking_one, safe
 from tests.reporting.support import COST, NAMES, WARD, WARDS, keyed, odd_table
 
