@@ -26,20 +26,18 @@ LogPath: TypeAlias = Annotated[
 Text: TypeAlias = str | None
 # Repeat the option, or join the names with commas.
 Names: TypeAlias = list[str] | None
-FORMS = (
+_FORMS = (
     "An SB3 zip, RL Zoo run or d3rlpy file (loading runs their code), an ONNX or TorchScript file, "
     "a .npy table, module:function, the env's own @name, or @usual for the log's fitted behaviour."
 )
 USUAL = "@usual"
-Source: TypeAlias = Annotated[str, typer.Argument(metavar="POLICY", help=FORMS)]
-
-
+Source: TypeAlias = Annotated[str, typer.Argument(metavar="POLICY", help=_FORMS)]
 Gamma: TypeAlias = Annotated[float, typer.Option(help="The discount, from 0 to 1.")]
 Seed: TypeAlias = Annotated[int, typer.Option(min=0, help="The same seed gives the same result.")]
 Jobs: TypeAlias = Annotated[
     int | None, typer.Option("--jobs", "-j", help="Worker processes: one, or -1 for every core.")
 ]
-Sources: TypeAlias = Annotated[list[str], typer.Argument(metavar="POLICY...", help=FORMS)]
+Sources: TypeAlias = Annotated[list[str], typer.Argument(metavar="POLICY...", help=_FORMS)]
 Rule: TypeAlias = Annotated[
     bool,
     typer.Option(
@@ -48,12 +46,16 @@ Rule: TypeAlias = Annotated[
 ]
 
 
-def _table_option(text: str, *flags: str, metavar: str | None = "COLUMN") -> Any:
+def _table(text: str, *flags: str, metavar: str | None = None) -> Any:
     return typer.Option(*flags, help=f"Table: {text[0].lower()}{text[1:]}", metavar=metavar)
 
 
+def _column(text: str) -> Any:
+    return _table(text, metavar="COLUMN")
+
+
 def _names(text: str) -> Any:
-    return _table_option(text, metavar="NAME,...")
+    return _table(text, metavar="NAME,...")
 
 
 @dataclass(frozen=True)
@@ -61,55 +63,47 @@ class LogOptions:
     """The keywords of `Dataset.from_table`. None is one that the user did not give."""
 
     episode: Annotated[Names, _names("The episode's id; '' if each row is a subject.")] = None
-    step: Annotated[Text, _table_option("Step numbers or times; '' if rows are in order.")] = None
+    step: Annotated[Text, _column("Step numbers or times; '' if rows are in order.")] = None
     observations: Annotated[Names, _names("The features.")] = None
     action: Annotated[Names, _names("The action.")] = None
-    reward: Annotated[Text, _table_option("The reward.")] = None
-    outcome: Annotated[Text, _table_option("One result for each episode; blank if lost.")] = None
+    reward: Annotated[Text, _column("The reward.")] = None
+    outcome: Annotated[Text, _column("One result for each episode; blank if lost.")] = None
     sum_rewards: Annotated[
-        bool | None, _table_option("Add up a reward that repeats.", "--sum-rewards", metavar=None)
+        bool | None, _table("Add up a reward that repeats.", "--sum-rewards")
     ] = None
     cluster: Annotated[Names, _names("What episodes share, such as a hospital.")] = None
-    propensity: Annotated[Text, _table_option("The logged action's probability; '' for none.")] = (
-        None
-    )
-    log_propensity: Annotated[Text, _table_option("Its logarithm instead.")] = None
+    propensity: Annotated[Text, _column("The logged action's probability; '' for none.")] = None
+    log_propensity: Annotated[Text, _column("Its logarithm instead.")] = None
     behaviour_probabilities: Annotated[Names, _names("Each action's probability.")] = None
     masks: Annotated[Names, _names("Whether each action was allowed.")] = None
     next_observations: Annotated[Names, _names("The features after the step.")] = None
-    terminated: Annotated[Text, _table_option("Or true or false, for every last row.")] = None
-    truncated: Annotated[Text, _table_option("Whether the episode was cut off.")] = None
+    terminated: Annotated[Text, _column("Or true or false, for every last row.")] = None
+    truncated: Annotated[Text, _column("Whether the episode was cut off.")] = None
     final_observation_row: Annotated[
         bool | None,
-        _table_option(
-            "Last rows hold only an observation.", "--final-observation-row", metavar=None
-        ),
+        _table("Last rows hold only an observation.", "--final-observation-row"),
     ] = None
     allow_gaps: Annotated[
-        bool | None, _table_option("Take rows as consecutive steps.", "--allow-gaps", metavar=None)
+        bool | None, _table("Take rows as consecutive steps.", "--allow-gaps")
     ] = None
     infos: Annotated[Names, _names("Further columns to score, or to split by.")] = None
     categorical: Annotated[Names, _names("Columns that hold labels.")] = None
     continuous: Annotated[Names, _names("Columns that hold measurements.")] = None
     gaps_in: Annotated[Names, _names("Count these features' gaps even if none.")] = None
-    categories: Annotated[
-        Text, _table_option("Each column's labels, in order.", metavar="JSON")
-    ] = None
+    categories: Annotated[Text, _table("Each column's labels, in order.", metavar="JSON")] = None
     action_labels: Annotated[Names, _names("The actions, in the policy's order.")] = None
-    env: Annotated[Text, _table_option("Use this env's spaces and time limit.", metavar="ID")] = (
+    env: Annotated[Text, _table("Use this env's spaces and time limit.", metavar="ID")] = None
+    horizon: Annotated[int | None, _table("The time limit.", metavar="STEPS")] = None
+    reward_range: Annotated[
+        tuple[float, float] | None, _table("What one step can pay.", metavar="LOW HIGH")
+    ] = None
+    separator: Annotated[Text, _table("What lies between cells.", metavar="MARK")] = None
+    decimal: Annotated[Text, _table("The decimal mark.", metavar="MARK")] = None
+    encoding: Annotated[Text, _table("Such as cp1252.", metavar="NAME")] = None
+    dayfirst: Annotated[bool | None, _table("The order in dates.", "--dayfirst/--monthfirst")] = (
         None
     )
-    horizon: Annotated[int | None, _table_option("The time limit.", metavar="STEPS")] = None
-    reward_range: Annotated[
-        tuple[float, float] | None, _table_option("What one step can pay.", metavar="LOW HIGH")
-    ] = None
-    separator: Annotated[Text, _table_option("What lies between cells.", metavar="MARK")] = None
-    decimal: Annotated[Text, _table_option("The decimal mark.", metavar="MARK")] = None
-    encoding: Annotated[Text, _table_option("Such as cp1252.", metavar="NAME")] = None
-    dayfirst: Annotated[
-        bool | None, _table_option("The order in dates.", "--dayfirst/--monthfirst", metavar=None)
-    ] = None
-    date_format: Annotated[Text, _table_option("As for strptime.", metavar="FORMAT")] = None
+    date_format: Annotated[Text, _table("As for strptime.", metavar="FORMAT")] = None
 
     def open(self, path: Path) -> "gym_ope.Dataset":
         given = self._given
@@ -162,7 +156,7 @@ def _keyword(key: str, value: Any) -> Any:
     return json_object("--categories", value) if key == "categories" else value
 
 
-def _policy_option(text: str, *flags: str) -> Any:
+def _policy(text: str, *flags: str) -> Any:
     return typer.Option(*flags, help=f"Policy: {text[0].lower()}{text[1:]}")
 
 
@@ -170,25 +164,21 @@ def _policy_option(text: str, *flags: str) -> Any:
 class PolicyOptions:
     """The options of `as_policy`."""
 
-    deterministic: Annotated[bool, _policy_option("Take the greedy action.", "--deterministic")] = (
+    deterministic: Annotated[bool, _policy("Take the greedy action.", "--deterministic")] = False
+    epsilon: Annotated[float, _policy("Mix in this share of uniform actions.")] = 0.0
+    noise: Annotated[float, _policy("Add Gaussian noise to Box actions.")] = 0.0
+    batched: Annotated[bool, _policy("The function takes batches.", "--batched")] = False
+    vec_normalize: Annotated[
+        list[str] | None, _policy("A VecNormalize file, or none: once, or for each policy.")
+    ] = None
+    frame_stack: Annotated[int | None, _policy("How many frames the model reads.")] = None
+    wrapped: Annotated[bool, _policy("The log has an RL Zoo run's wrappers.", "--wrapped")] = False
+    outputs: Annotated[
+        str | None, _policy("What it returns: logits, probabilities, values or actions.")
+    ] = None
+    modify: Annotated[bool, _policy("The function changes usual care's action.", "--modify")] = (
         False
     )
-    epsilon: Annotated[float, _policy_option("Mix in this share of uniform actions.")] = 0.0
-    noise: Annotated[float, _policy_option("Add Gaussian noise to Box actions.")] = 0.0
-    batched: Annotated[bool, _policy_option("The function takes batches.", "--batched")] = False
-    vec_normalize: Annotated[
-        list[str] | None, _policy_option("A VecNormalize file, or none: once, or for each policy.")
-    ] = None
-    frame_stack: Annotated[int | None, _policy_option("How many frames the model reads.")] = None
-    wrapped: Annotated[
-        bool, _policy_option("The log has an RL Zoo run's wrappers.", "--wrapped")
-    ] = False
-    outputs: Annotated[
-        str | None, _policy_option("What it returns: logits, probabilities, values or actions.")
-    ] = None
-    modify: Annotated[
-        bool, _policy_option("The function changes usual care's action.", "--modify")
-    ] = False
 
     def for_env(self, source: str, env: gym.Env[Any, Any]) -> "gym_ope.Policy":
         if source.startswith("@"):

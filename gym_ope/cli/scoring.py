@@ -70,10 +70,8 @@ def evaluate(
     texts = [str(estimate)]
     question.add_segments(estimate, texts, fields)
     if tails:
-        returns, shares = (
-            gym_ope.return_distribution(example, target, **settings),
-            [0.05, 0.25, 0.5, 0.75, 0.95],
-        )
+        returns = gym_ope.return_distribution(example, target, **settings)
+        shares = [0.05, 0.25, 0.5, 0.75, 0.95]
         texts.append(str(returns))
         fields["tails"] = {
             "quantiles": dict(zip(shares, returns.quantile(shares), strict=True)),

@@ -171,7 +171,7 @@ class Episodes:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Copied and unpickled arrays would be writeable again."""
-        self.__dict__.update({f.name: state.get(f.name, f.default) for f in fields(self)})
+        self.__dict__.update(state)
         self.__post_init__()
 
     def __len__(self) -> int:

@@ -186,8 +186,7 @@ def require_array_space(name: str, space: Space) -> None:
         raise LogError(
             f"A log cannot hold {name} from the space {space}. Convert them to Box, Discrete, "
             "MultiDiscrete or MultiBinary; observations may also be a Dict or Tuple of these."
-            + _DROP_MISSION
-            * (type(space).__name__ == "MissionSpace")
+            + (_DROP_MISSION if type(space).__name__ == "MissionSpace" else "")
         )
 
 

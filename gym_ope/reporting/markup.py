@@ -55,7 +55,7 @@ def describe_log(data: Episodes) -> dict[str, Any]:
     known = 0 if logged is None else int(np.count_nonzero(~np.isnan(logged)))
     unfinished = np.count_nonzero(~data.finished)
     filled = ", ".join(f"{name} {percent(share)}" for name, share in data.filled.items())
-    facts = {
+    entries = {
         "env": data.env_id,
         "episodes": f"{len(data):,}" + (f" ({unfinished:,} unfinished)" if unfinished else ""),
         "lost": f"{percent(unfinished / len(data))} of episodes" if unfinished else None,
@@ -69,9 +69,9 @@ def describe_log(data: Episodes) -> dict[str, Any]:
         "action space": _brief(data.action_space),
     }
     if data.layout is not None:
-        facts["observation columns"] = _brief(", ".join(map(_column, data.layout.observations)))
-        facts["action columns"] = _brief(", ".join(map(_column, data.layout.actions)))
-    return {name: fact for name, fact in facts.items() if fact is not None}
+        entries["observation columns"] = _brief(", ".join(map(_column, data.layout.observations)))
+        entries["action columns"] = _brief(", ".join(map(_column, data.layout.actions)))
+    return {name: fact for name, fact in entries.items() if fact is not None}
 
 
 def _column(column: Column) -> str:

@@ -94,9 +94,7 @@ def _target_episodes(problem: Problem) -> Dataset:
         rows = rng.integers(len(data), size=count)
         return replace(data[rows], actions=problem.target.take(rows).sample(rng))
     posed = with_estimates(problem)
-    return as_logged(
-        roll_out(posed, fit_dynamics(posed.log, "auto"), count).trajectories, posed.log, data
-    )
+    return as_logged(roll_out(posed, fit_dynamics(posed.log), count).trajectories, posed.log, data)
 
 
 def _draw_pairs(data: Dataset, target: Dataset, ax: "Axes") -> "Axes":
@@ -255,7 +253,7 @@ class Projection:
     """The two `columns`, by name or position. A lone column is shown against the step.
 
     By default they are the two that show `subject` best. It is either another log, or a number
-    for each row of `sample(data)`.
+    for each row of `_sample(data)`.
     """
 
     def __init__(
