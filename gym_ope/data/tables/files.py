@@ -7,7 +7,7 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.csv
 import pyarrow.parquet as pq
 
 from gym_ope.data import header
@@ -41,7 +40,7 @@ _DAMAGED = (
 )
 _SEPARATORS = ",;\t|"
 _HEADER_LINES = 100
-_HEADER_BYTES = 2**20
+_HEADER_CHARACTERS = 2**20
 
 
 def read_file(
@@ -154,46 +153,29 @@ def _read_csv(
     if separator is not None and len(separator) != 1:
         raise LogError(f"separator={separator!r} is not one character. Give one, such as ';'.")
     with _open(path, encoding) as file:
-        content = file.read().encode()
-    start = io.StringIO(content[:_HEADER_BYTES].decode(errors="ignore"))
-    lines = list(islice(start, _HEADER_LINES))
+        lines = list(islice(io.StringIO(file.read(_HEADER_CHARACTERS)), _HEADER_LINES))
     marks = f"[{re.escape(separator or _SEPARATORS)}]"
     skipped = _find_header([re.split(marks, line) for line in lines], options)
     separator = separator or _sniff(lines[skipped])
     names = next(csv.reader(lines[skipped:], delimiter=separator, skipinitialspace=True))
     require_size(0, len(names))
-    frame = _split_cells(content, separator, skipped, len(names))
+    with _open(path, encoding) as file:
+        frame = pd.read_csv(
+            file,
+            sep=separator,
+            skiprows=skipped,
+            names=range(len(names) + 1),  # the spare column takes a trailing separator
+            nrows=MAX_ROWS + 2,
+            dtype=TEXT,
+            na_filter=False,
+            skip_blank_lines=False,
+            skipinitialspace=True,
+        )
     frame = frame.set_axis(frame.index + skipped + 1).iloc[1:]
-    if len(names) in frame:
-        spare = TableColumn(f"after {names[-1]}", frame.pop(len(names)))
-        remedy = "Put quotes around values that hold the separator."
-        spare.require(spare.missing, "lies beyond the header's last column", remedy)
+    spare = TableColumn(f"after {names[-1]}", frame.pop(len(names)))
+    remedy = "Put quotes around values that hold the separator."
+    spare.require(spare.missing, "lies beyond the header's last column", remedy)
     return frame.set_axis(names, axis="columns"), separator
-
-
-def _split_cells(content: bytes, separator: str, skipped: int, width: int) -> pd.DataFrame:
-    """Arrow is eight times as quick, but only pandas reads ragged rows and padded quotes."""
-    if not any(mark in content for mark in (b'"', b"\0", b"\n ", f"{separator} ".encode())):
-        require_size(content.count(b"\n") - skipped - 1, width)
-        names = list(map(str, range(width)))
-        with suppress(ValueError):
-            return pa.csv.read_csv(
-                pa.py_buffer(content),
-                pa.csv.ReadOptions(use_threads=False, skip_rows=skipped, column_names=names),
-                pa.csv.ParseOptions(delimiter=separator, ignore_empty_lines=False),
-                pa.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string())),
-            ).to_pandas(use_threads=False, types_mapper=lambda _: pd.StringDtype("pyarrow"))
-    return pd.read_csv(
-        io.BytesIO(content),
-        sep=separator,
-        skiprows=skipped,
-        names=range(width + 1),  # the spare column takes a trailing separator
-        nrows=MAX_ROWS + 2,
-        dtype=TEXT,
-        na_filter=False,
-        skip_blank_lines=False,
-        skipinitialspace=True,
-    )
 
 
 def _read_sheet(path: Path, options: TableOptions) -> pd.DataFrame:
