@@ -17,8 +17,7 @@ from gym_ope.benchmark.tables import markdown
 from gym_ope.evaluators import DR, IS, MRDR, PDIS, SCOPE, Auto, Evaluator
 from gym_ope.evaluators.base import solve
 from gym_ope.evaluators.weighted import weighted_estimate
-from gym_ope.nuisance.fitted_q import FittedQ
-from gym_ope.nuisance.learners import RidgeLearner
+from gym_ope.nuisance.fitted_q import FittedQ, RidgeQ
 from gym_ope.nuisance.log import Log
 from gym_ope.nuisance.problem import Problem
 
@@ -32,7 +31,7 @@ def coordinates(states):
     return np.column_stack([np.ones(len(states)), *np.divmod(states, 4)])
 
 
-class LinearLearner(RidgeLearner):
+class LinearLearner(RidgeQ):
     """Q is linear in the row and the column, for each action."""
 
     def state_basis(self, encoded):

@@ -9,13 +9,13 @@ import numpy as np
 
 from gym_ope.data import Dataset, load
 from gym_ope.data.dataset import PathName
-from gym_ope.evaluators.base import Evaluator, solve
+from gym_ope.evaluators.base import Evaluator, evaluate_on
 from gym_ope.evaluators.comparison import chosen_evaluator
 from gym_ope.extras import needs_extra
 from gym_ope.inference import Estimate
-from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.log import kept_log
 from gym_ope.nuisance.problem import Problem
-from gym_ope.policies import as_policy
+from gym_ope.policies import Policy, as_policy
 
 with needs_extra("sb3", "A training callback"):
     from stable_baselines3.common.callbacks import BaseCallback, EventCallback
@@ -71,7 +71,8 @@ class OffPolicyEvalCallback(EventCallback):
         wrapped: bool = False,
     ) -> None:
         super().__init__(callback_after_eval, verbose=verbose)
-        self._log = Log(load(data) if isinstance(data, str | os.PathLike) else data, gamma, seed)
+        data = load(data) if isinstance(data, str | os.PathLike) else data
+        self._log = kept_log(data, gamma, seed)
         self.evaluator, self.deterministic = chosen_evaluator(evaluator), deterministic
         self.wrapped = wrapped
         self.eval_freq, self.callback_on_new_best = eval_freq, callback_on_new_best
@@ -85,7 +86,8 @@ class OffPolicyEvalCallback(EventCallback):
         self.best_mean_reward = self.last_mean_reward = -np.inf
 
     def _init_callback(self) -> None:
-        self._problem()  # A log that does not fit the agent fails now, not after `eval_freq` steps.
+        # A log that does not fit the agent fails now, not after `eval_freq` steps.
+        Problem(self._log, self._policy())
         for folder in (self.log_path, self.best_model_save_path):
             if folder is not None:
                 Path(folder).mkdir(parents=True, exist_ok=True)
@@ -96,7 +98,7 @@ class OffPolicyEvalCallback(EventCallback):
         if self.eval_freq <= 0 or self.n_calls % self.eval_freq:
             return True
         with generators_preserved():
-            estimate = solve(self.evaluator, self._problem())
+            estimate = evaluate_on(self.evaluator, self._log, self._policy())
         self.estimates.append(estimate)
         self.evaluations_timesteps.append(self.num_timesteps)
         self.last_mean_reward = estimate.value
@@ -115,9 +117,8 @@ class OffPolicyEvalCallback(EventCallback):
             if child is not None:
                 child.update_locals(locals_)
 
-    def _problem(self) -> Problem:
-        policy = as_policy(self.model, deterministic=self.deterministic, wrapped=self.wrapped)
-        return Problem(self._log, policy)
+    def _policy(self) -> Policy:
+        return as_policy(self.model, deterministic=self.deterministic, wrapped=self.wrapped)
 
     def _report(self, estimate: Estimate) -> None:
         if self.verbose >= 1:

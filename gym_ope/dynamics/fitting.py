@@ -10,14 +10,14 @@ from gym_ope.dynamics.base import Dynamics
 from gym_ope.dynamics.extrapolation import SupportDistance
 from gym_ope.dynamics.functions import FunctionDynamics
 from gym_ope.dynamics.hints import Hints, TableWithPrior
-from gym_ope.dynamics.learned import LearnedDynamics, Rules
-from gym_ope.dynamics.motion import Changes, Family, Motion
+from gym_ope.dynamics.learned import DeltaTargets, Family, LearnedDynamics, TransitionModel
 from gym_ope.dynamics.neighbours import LoggedStates
 from gym_ope.dynamics.neural import with_networks
-from gym_ope.dynamics.replay import replay
+from gym_ope.dynamics.payoff import PayoffByStep
 from gym_ope.dynamics.selection import LINEAR, LOCAL_LINEAR, Ranked, rank
 from gym_ope.dynamics.stitching import Nearest, Tabular
 from gym_ope.dynamics.transitions import Transitions
+from gym_ope.dynamics.validation import multi_step_error
 from gym_ope.learners.scikit import is_regressor, scikit
 from gym_ope.nuisance.log import Log
 from gym_ope.nuisance.states import count_actions
@@ -33,7 +33,7 @@ class Models:
 
     def __init__(self, log: Log) -> None:
         self.transitions = Transitions(log)
-        self.rules = Rules(self.transitions)
+        self.payoff = PayoffByStep(self.transitions)
         self._by_name = Cache(self._named)
         self.hints: Hints | None = None
         self.simulator: FunctionDynamics | None = None
@@ -45,21 +45,21 @@ class Models:
         elif knowledge.simulator is not None or knowledge.exogenous is not None:
             if knowledge.simulator is not None:
                 self.simulator = FunctionDynamics(
-                    self.transitions, knowledge.simulator, self.rules.given
+                    self.transitions, knowledge.simulator, self.payoff.given
                 )
             self.hints = self.transitions.hints = Hints(self.transitions, self.simulator)
 
     @cached_property
-    def changes(self) -> Changes:
-        return Changes(self.transitions)
+    def changes(self) -> DeltaTargets:
+        return DeltaTargets(self.transitions)
 
     @cached_property
     def ranked(self) -> list[Ranked]:
         """The families that "auto" tries where states do not recur, the best first."""
         if (regressor := self.transitions.log.knowledge.regressor) is not None:
             model = _fit_own(regressor, self.transitions.log)
-            return [Ranked(model, replayed := replay(model), replayed.error)]
-        return rank(self.changes, self.rules)
+            return [Ranked(model, found := multi_step_error(model), found.error)]
+        return rank(self.changes, self.payoff)
 
     @cached_property
     def support(self) -> SupportDistance:
@@ -71,13 +71,13 @@ class Models:
 
     def summary(self) -> dict[str, Any]:
         """The diagnostics of the search among families."""
-        model, replayed, _ = self.ranked[0]
+        model, found, _ = self.ranked[0]
         why = f"the best of {len(self.ranked)} families" if len(self.ranked) > 1 else "exact"
         why = why if self.transitions.log.knowledge.regressor is None else "checked"
-        method = f"dynamics: {model.name}, {why} on held-out episodes (error {replayed.error:.2g})"
+        method = f"dynamics: {model.name}, {why} on held-out episodes (error {found.error:.2g})"
         if isinstance(model, LearnedDynamics):
             method += f"; {model.payoff_name}"
-        errors = {entry.model.name: entry.replay.error for entry in self.ranked}
+        errors = {entry.model.name: entry.errors.error for entry in self.ranked}
         return {"method": method, "held_out_errors": errors}
 
     def fit(self, model: Any) -> Dynamics:
@@ -100,19 +100,21 @@ class Models:
         ):
             return Tabular(self.transitions)  # No state is nearer than any other.
         if name == "neural":
-            return with_networks(LearnedDynamics(Motion(self.changes, LINEAR), self.rules))
+            return with_networks(
+                LearnedDynamics(TransitionModel(self.changes, LINEAR), self.payoff)
+            )
         if name in _STITCHING:
             return _STITCHING[name](self.transitions)
-        return LearnedDynamics(Motion(self.changes, _FAMILIES[name]), self.rules)
+        return LearnedDynamics(TransitionModel(self.changes, _FAMILIES[name]), self.payoff)
 
 
 def _fit_own(model: Any, log: Log) -> Dynamics:
     models = models_of(log)
     if not is_regressor(model):
-        return FunctionDynamics(models.transitions, model, models.rules.given)
+        return FunctionDynamics(models.transitions, model, models.payoff.given)
     learner = partial(scikit, regressor=model, seed=log.seed)
     family = Family(type(model).__name__, learner, is_slow=True)
-    return LearnedDynamics(Motion(models.changes, family), models.rules)
+    return LearnedDynamics(TransitionModel(models.changes, family), models.payoff)
 
 
 def models_of(log: Log) -> Models:

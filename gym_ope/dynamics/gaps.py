@@ -9,9 +9,9 @@ from gym_ope.batches import Array, Batch, read_entries, some_rows, with_entries
 from gym_ope.data import Dataset
 from gym_ope.data.layout import width
 from gym_ope.dynamics.transitions import MOST_ROWS, Query, Transitions, state_encoder
+from gym_ope.nuisance.censoring import lost_rows
 from gym_ope.nuisance.columns import gap_entries, observation_columns
 from gym_ope.nuisance.features import narrow_encoder
-from gym_ope.nuisance.imputation import lost_rows
 from gym_ope.nuisance.log import Log
 from gym_ope.nuisance.problem import Problem
 from gym_ope.policies import Context, Decision, Policy, decide

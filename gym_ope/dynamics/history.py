@@ -35,7 +35,7 @@ class History:
         self.traces, self._transitions = dict(traces), models_of(log).transitions
         logged = self._transitions.before(self._transitions.rows)
         # The first of some listed actions follows from the rest.
-        self._columns = slice(int(self._transitions.n_cells > 1), None)
+        self._columns = slice(int(self._transitions.n_listed > 1), None)
         self._usual = logged.actions.mean(axis=0)[self._columns]
         states, actions = logged.states.shape[1], len(self._usual)
         widths = {
@@ -130,7 +130,7 @@ def _without_history(trajectories: Dataset, like: Dataset) -> Dataset:
     )
 
 
-class Remembering(Dynamics):
+class HistoryDynamics(Dynamics):
     """A model of a `HistoryLog` whose history follows exactly from what it simulates."""
 
     def __init__(self, log: HistoryLog, model: Dynamics) -> None:
@@ -155,9 +155,9 @@ class _TableWithHistory(Dynamics):
 
     def __init__(self, log: HistoryLog) -> None:
         super().__init__(models_of(log).transitions)
-        self._history, self._rules = log.history, models_of(log).rules
+        self._history, self._payoff = log.history, models_of(log).payoff
         self._table = models_of(log.base).fit("auto")
-        self.name = f"{self._table.name}; {self._rules.usual.named()}"
+        self.name = f"{self._table.name}; {self._payoff.usual.named()}"
 
     def predict(self, query: Query) -> Outcome:
         return self._outcome(query, None)
@@ -169,13 +169,13 @@ class _TableWithHistory(Dynamics):
         plain = query._replace(observations=query.observations[0])
         moved = self._table.predict(plain) if rng is None else self._table.sample(plain, rng)
         after = moved.observations, self._history.after(query, moved.observations)
-        return Outcome(after, *self._rules.given(query, after, rng))
+        return Outcome(after, *self._payoff.given(query, after, rng))
 
 
 def history_model(log: HistoryLog, model: object = "auto") -> Dynamics:
     if model == "auto" and is_finite(log.base) and log.knowledge.exogenous is None:
         return _TableWithHistory(log)
-    return Remembering(log, models_of(log).fit(model))
+    return HistoryDynamics(log, models_of(log).fit(model))
 
 
 def _history_log(log: Log, *traces: tuple[str, int]) -> HistoryLog | None:

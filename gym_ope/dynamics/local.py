@@ -55,13 +55,13 @@ def kriging(examples: Examples, metric: Array, noise: float = 1e-7) -> Predictor
 def bending_metric(examples: Examples, smooth: Predictor) -> Array:
     """Stretches the directions in which a smooth fit's slope varies, and shrinks the others."""
     inputs = examples.inputs.take(slice(None, None, len(examples.groups) // 500 + 1))
-    members = np.zeros(len(inputs.cells), np.int64)
+    members = np.zeros(len(inputs.action_index), np.int64)
     ends = inputs.states.shape[1], inputs.given().shape[1]
     joined, width = inputs.joined(), examples.variables(inputs).shape[1]
 
     def nudged(shift: Array) -> Array:
         states, hints, actions = np.split(joined + shift, ends, axis=1)
-        return smooth(Inputs(states, actions, inputs.cells, hints=hints), members)
+        return smooth(Inputs(states, actions, inputs.action_index, hints=hints), members)
 
     shifts = _NUDGE * np.eye(width, joined.shape[1])
     slopes = np.stack([nudged(shift) - nudged(-shift) for shift in shifts], axis=-1)

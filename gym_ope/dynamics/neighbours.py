@@ -43,20 +43,20 @@ class Neighbours:
 
     def __call__(self, inputs: Inputs, members: Array, k: int = 1) -> tuple[Array, Array]:
         """(N, k) distances and rows. Where there are fewer than k, the furthest repeats."""
-        points, n_cells = self.points(inputs), self._examples.n_cells
+        points, n_listed = self.points(inputs), self._examples.n_listed
         distances, rows = np.empty((len(points), k)), np.empty((len(points), k), np.int64)
-        for key, places in by_value(members * n_cells + inputs.cells):
-            own, search = self._index(*divmod(key, n_cells))
+        for key, places in by_value(members * n_listed + inputs.action_index):
+            own, search = self._index(*divmod(key, n_listed))
             gaps, found = search(points[places], min(k, len(own)))
             columns = np.minimum(np.arange(k), len(own) - 1)
             distances[places], rows[places] = gaps[:, columns], own[found[:, columns]]
         return distances, rows
 
     def _build(
-        self, member: int, cell: int
+        self, member: int, action: int
     ) -> tuple[Array, Callable[[Array, int], tuple[Array, Array]]]:
         rows = self._examples.rows_of(member)
-        alike = rows[self._examples.inputs.cells[rows] == cell]
+        alike = rows[self._examples.inputs.action_index[rows] == action]
         rows = alike if len(alike) else rows
         rows = rows[np.unique(self._codes[rows], return_index=True)[1]]
         return rows, searcher(self.known[rows])

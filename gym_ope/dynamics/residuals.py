@@ -36,6 +36,7 @@ from gym_ope.dynamics.neighbours import searcher
 from gym_ope.dynamics.simulation import explore
 from gym_ope.inference.constants import NOTICEABLE_MASS, SHARED_ERROR
 from gym_ope.inference.ladder import Balance, Residuals
+from gym_ope.inference.weights import capped_exp
 from gym_ope.nuisance.features import RadialBasis, time_basis
 from gym_ope.nuisance.log import Log
 from gym_ope.nuisance.problem import Problem
@@ -97,7 +98,7 @@ class Features:
         columns = [states, actions]
         if actions.shape[1] * linear.shape[1] <= _MOST_FEATURES:
             columns.append((actions[:, :, None] * linear[:, None]).reshape(len(rows), -1))
-        if not self._log.pools[0].all():
+        if not self._log.step_masks[0].all():
             is_last = (data.steps[rows] == data.horizon - 1)[:, None]
             columns.append(is_last * np.column_stack([np.ones(len(rows)), actions, linear]))
         return np.hstack(columns)
@@ -158,7 +159,7 @@ class Corrector:
             else:  # The features test most of it.
                 self._unchecked *= SHARED_ERROR
         shares_strength, self._weights = (
-            models_of(log).transitions.n_cells == 1,
+            models_of(log).transitions.n_listed == 1,
             tempered * recorded,
         )
         self._balance = self._tested = Balance(
@@ -232,7 +233,7 @@ def _unchecked_share(problem: Problem, rows: Array) -> Array:
     """Only rows with the target's own item test how it suits the state. Its norm is the share of
     a residual that they leave open, and policies that choose alike have like vectors."""
     assert problem.any_ratios is not None
-    ratios = np.exp(np.minimum(problem.any_ratios.logs[rows], 20)) + 1e-12
+    ratios = capped_exp(problem.any_ratios.logs[rows]) + 1e-12
     prints = np.bincount(np.arange(len(rows)) % _PRINTS, ratios)
     share = np.linalg.norm(ratios) / ratios.sum() if ratios.max() > 1e-9 else 1.0
     return np.asarray(min(share, _LARGEST_INTERACTION) * prints / np.linalg.norm(prints))

@@ -8,14 +8,14 @@ import numpy as np
 
 from gym_ope.batches import leaves
 from gym_ope.dynamics.base import Dynamics
-from gym_ope.dynamics.learned import LearnedDynamics, Rules
+from gym_ope.dynamics.learned import DeltaTargets, Family, LearnedDynamics, TransitionModel
 from gym_ope.dynamics.local import bending_metric, kriging, local_linear
-from gym_ope.dynamics.motion import Changes, Family, Motion
 from gym_ope.dynamics.neighbours import TREE_DIMENSIONS
 from gym_ope.dynamics.neural import leaves_own_error, with_networks
-from gym_ope.dynamics.replay import Replay, replay, step_error
+from gym_ope.dynamics.payoff import PayoffByStep
 from gym_ope.dynamics.stitching import Nearest
 from gym_ope.dynamics.transitions import MOST_ROWS
+from gym_ope.dynamics.validation import MultiStepError, multi_step_error, step_error
 from gym_ope.learners import bases
 from gym_ope.learners.cross_fitting import Examples
 from gym_ope.learners.ridge import Basis, ridge
@@ -30,7 +30,7 @@ _NOISY = 0.02  # as a share of the usual change of state
 
 class Ranked(NamedTuple):
     model: Dynamics
-    replay: Replay
+    errors: MultiStepError
     score: float
 
 
@@ -41,8 +41,8 @@ LOCAL_LINEAR = Family("local linear", local_linear, is_slow=True)
 class _Search:
     """Each family is tried only while those before it leave enough error."""
 
-    def __init__(self, changes: Changes, rules: Rules) -> None:
-        self._changes, self._rules, self._examples = changes, rules, changes.examples
+    def __init__(self, changes: DeltaTargets, payoff: PayoffByStep) -> None:
+        self._changes, self._payoff, self._examples = changes, payoff, changes.examples
         self._entries: list[Ranked] = []
         self._step_error = cache(step_error)
 
@@ -61,25 +61,25 @@ class _Search:
         self._try_polynomials()
         if self._error >= _CLOSE_ENOUGH:
             smooth = self._try_ridge("radial basis functions", partial(bases.radial, width=0.7))
-        simple, replayed, _ = self.ranked()[0]
+        simple, found, _ = self.ranked()[0]
         assert isinstance(simple, LearnedDynamics)
         # Among few variables, ridge leaves only noise unless neighbours share its errors.
         needs_more = n_variables > _FEW_VARIABLES
         if self._error < _CLOSE_ENOUGH:
-            needs_more &= replayed.reward_error > _NOISY
+            needs_more &= found.reward_error > _NOISY
         elif transitions.coordinates.is_reduced:
             if any(leaf.ndim > 2 for leaf in leaves(transitions.log.data.observations)):
                 self._enter(Nearest(transitions))  # Real images may beat drawn ones.
         else:
-            needs_more |= leaves_own_error(simple.motion)
-            if n_variables <= TREE_DIMENSIONS and self._kriging_suffices(smooth.motion):
+            needs_more |= leaves_own_error(simple.regression)
+            if n_variables <= TREE_DIMENSIONS and self._kriging_suffices(smooth.regression):
                 needs_more = False
         if needs_more and transitions.log.data.n_steps >= _ROWS_FOR_NETWORKS:
             self._enter(with_networks(simple))
             # It holds the simple model, and so need not beat that by a margin.
             self._entries.insert(0, self._entries.pop())
 
-    def _kriging_suffices(self, smooth: Motion) -> bool:
+    def _kriging_suffices(self, smooth: TransitionModel) -> bool:
         """If it wins, networks follow only with more effort, or more rows than it can use."""
         local = partial(kriging, metric=bending_metric(self._examples, smooth.predictor))
         model = self._try(Family("local kriging", local, is_slow=True, interpolates=True))
@@ -98,7 +98,7 @@ class _Search:
 
     @property
     def _error(self) -> float:
-        return min(entry.replay.error for entry in self._entries)
+        return min(entry.errors.error for entry in self._entries)
 
     def _polynomials(self) -> Iterator[tuple[str, Callable[..., Basis]]]:
         yield "linear", bases.linear
@@ -110,12 +110,12 @@ class _Search:
         return self._try(Family(name, partial(ridge, make_basis=basis)))
 
     def _try(self, family: Family) -> LearnedDynamics:
-        model = LearnedDynamics(Motion(self._changes, family), self._rules)
+        model = LearnedDynamics(TransitionModel(self._changes, family), self._payoff)
         self._enter(model)
         return model
 
     def _enter(self, model: Dynamics) -> None:
-        self._entries.append(Ranked(model, replayed := replay(model), replayed.error))
+        self._entries.append(Ranked(model, found := multi_step_error(model), found.error))
 
 
 def _in_order(entries: list[Ranked], margin: float) -> list[Ranked]:
@@ -129,8 +129,8 @@ def is_noisy(model: Dynamics) -> bool:
     return isinstance(model, LearnedDynamics) and model.noise.size > _NOISY
 
 
-def rank(changes: Changes, rules: Rules) -> list[Ranked]:
+def rank(changes: DeltaTargets, payoff: PayoffByStep) -> list[Ranked]:
     """The families that were tried, the best first."""
-    search = _Search(changes, rules)
+    search = _Search(changes, payoff)
     search.run()
     return search.ranked()

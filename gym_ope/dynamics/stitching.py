@@ -37,7 +37,7 @@ class Stitching(Dynamics):
 
     @cached_property
     def _closes_apart(self) -> bool:
-        return not self.transitions.log.pools[0].all()
+        return not self.transitions.log.step_masks[0].all()
 
     @cached_property
     def _successors(self) -> Array:
@@ -62,21 +62,24 @@ class Stitching(Dynamics):
         return Outcome(*take((data.next_observations, data.rewards, data.terminated), rows))
 
     @abstractmethod
-    def _choose(self, query: Query, member: int, pool: int) -> tuple[Buckets, Array]:
-        """The buckets of one member and pool, and the one that answers each row."""
+    def _choose(self, query: Query, member: int, step_kind: int) -> tuple[Buckets, Array]:
+        """The buckets of one member and kind of step, and the one that answers each row."""
 
     def _choices(self, query: Query) -> list[tuple[Array, Buckets, Array]]:
-        closing = (query.steps == self.transitions.log.data.horizon - 1) & self._closes_apart
+        is_last_step = (query.steps == self.transitions.log.data.horizon - 1) & self._closes_apart
         return [
             (places, *self._choose(query.take(places), *divmod(key, 2)))
-            for key, places in by_value(2 * query.fits + closing)
+            for key, places in by_value(2 * query.fits + is_last_step)
         ]
 
-    def _teachers(self, member: int, pool: int) -> Array:
+    def _train_mask(self, member: int, step_kind: int) -> Array:
         """Flags for the rows to draw on, with each restriction dropped if it leaves none."""
         transitions = self.transitions
         flags = np.ones(transitions.log.data.n_steps, bool)
-        for only in (transitions.log.pools[pool], transitions.training[member, transitions.groups]):
+        for only in (
+            transitions.log.step_masks[step_kind],
+            transitions.training[member, transitions.groups],
+        ):
             flags = flags & only if (flags & only).any() else flags
         return flags
 
@@ -103,14 +106,14 @@ class Nearest(Stitching):
         super().__init__(transitions)
         self._index = Cache(self._build)
 
-    def _choose(self, query: Query, member: int, pool: int) -> tuple[Buckets, Array]:
-        buckets, neighbours = self._index(member, pool)
+    def _choose(self, query: Query, member: int, step_kind: int) -> tuple[Buckets, Array]:
+        buckets, neighbours = self._index(member, step_kind)
         states = self.coordinates.encode(query.observations)
         inputs = self.transitions.inputs(states, query.actions)
         return buckets, neighbours(inputs, np.zeros(len(states), np.int64))[1][:, 0]
 
-    def _build(self, member: int, pool: int) -> tuple[Buckets, Neighbours]:
-        rows = self.transitions.some(self._teachers(member, pool), _MOST_STITCHED)
+    def _build(self, member: int, step_kind: int) -> tuple[Buckets, Neighbours]:
+        rows = self.transitions.some(self._train_mask(member, step_kind), _MOST_STITCHED)
         inputs = self.transitions.before(rows)
         first, codes = number_rows(inputs.joined())
         examples = self.transitions.examples(rows[first], inputs.take(first), first)
@@ -146,8 +149,8 @@ class Tabular(Stitching):
             counts[rows] = np.diff(buckets.offsets)[places] * found
         return np.asarray(counts * exact)
 
-    def _choose(self, query: Query, member: int, pool: int) -> tuple[Buckets, Array]:
-        buckets = self._index(member, pool)
+    def _choose(self, query: Query, member: int, step_kind: int) -> tuple[Buckets, Array]:
+        buckets = self._index(member, step_kind)
         codes, exact = self._states(query.observations)
         chosen = np.zeros(len(codes), np.int64)
         for keys in self._keys(codes, query.actions)[::-1]:
@@ -160,8 +163,8 @@ class Tabular(Stitching):
         numbers = number_actions(actions, self.transitions.log.data.action_space)
         return [codes * self._stride + 1 + numbers, codes * self._stride]
 
-    def _build(self, member: int, pool: int) -> Buckets:
-        teachers = self._teachers(member, pool)
-        rows = self.transitions.some(teachers, _MOST_STITCHED if member else len(teachers))
+    def _build(self, member: int, step_kind: int) -> Buckets:
+        train_mask = self._train_mask(member, step_kind)
+        rows = self.transitions.some(train_mask, _MOST_STITCHED if member else len(train_mask))
         keys = self._keys(self._states.codes[rows], self.transitions.log.data.actions[rows])
         return self._buckets(np.tile(rows, 3), np.r_[*keys, np.full(len(rows), -1)])

@@ -9,14 +9,13 @@ import numpy as np
 from gym_ope.batches import Array, Batch, chunks, concatenate, leaves, some_rows, take
 from gym_ope.learners.cross_fitting import FOLDS, Examples, Inputs
 from gym_ope.learners.encoder import MOST_LEVELS, Encoder
-from gym_ope.nuisance.features import narrow_encoder
-from gym_ope.nuisance.imputation import lost_rows
+from gym_ope.nuisance.censoring import lost_rows
+from gym_ope.nuisance.features import narrow_encoder, telling_columns
 from gym_ope.nuisance.log import Log
-from gym_ope.nuisance.screening import telling_columns
 from gym_ope.nuisance.states import count_actions, number_actions
 
 MOST_ROWS = 20_000
-_MOST_CELLS = 8
+_MOST_LISTED = 8
 _SAMPLE_VALUES = 2**23
 
 
@@ -65,8 +64,8 @@ class Transitions:
         self.training = folds != np.arange(-1, FOLDS)[:, None]
         count = count_actions(data.action_space)
         self._described = log.knowledge.action_features
-        is_few = count is not None and count <= _MOST_CELLS and self._described is None
-        self.n_cells = count if count is not None and is_few else 1
+        is_few = count is not None and count <= _MOST_LISTED and self._described is None
+        self.n_listed = count if count is not None and is_few else 1
         self.n_items = count if count is not None and count > MOST_LEVELS else 0
         self.actions = narrow_encoder(data.actions, data.action_space, log.rng("actions"))
 
@@ -84,21 +83,21 @@ class Transitions:
         return (rows[part] for part in chunks(len(rows), max(self.coordinates.size, 256)))
 
     def inputs(self, states: Array, actions: Array) -> Inputs:
-        if self.n_cells == 1:
+        if self.n_listed == 1:
             items = number_actions(actions, self.log.data.action_space) if self.n_items else None
             if self._described is None:
                 encoded = self.actions.encode(actions)
             else:
                 encoded = self._described[number_actions(actions, self.log.data.action_space)]
             return Inputs(states, encoded, np.zeros(len(states), np.int64), items)
-        cells = number_actions(actions, self.log.data.action_space)
-        return Inputs(states, np.eye(self.n_cells)[cells], cells)
+        index = number_actions(actions, self.log.data.action_space)
+        return Inputs(states, np.eye(self.n_listed)[index], index)
 
     @property
     def action_ranks(self) -> Array:
         if self._described is not None:
             return self._described.T[:, :0]
-        return self.actions.ranks if self.n_cells == 1 else np.linspace([-2], [2], self.n_cells)
+        return self.actions.ranks if self.n_listed == 1 else np.linspace([-2], [2], self.n_listed)
 
     def before(self, rows: Array) -> Inputs:
         data = self.log.data
@@ -134,4 +133,4 @@ class Transitions:
         return np.concatenate([np.zeros((0, self.coordinates.width)), *parts])
 
     def examples(self, rows: Array, inputs: Inputs, targets: Array) -> Examples:
-        return Examples(inputs, targets, self.groups[rows], self.training, self.n_cells)
+        return Examples(inputs, targets, self.groups[rows], self.training, self.n_listed)

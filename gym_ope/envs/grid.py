@@ -60,9 +60,9 @@ class Grid(FiniteSimulator):
         """`safe`, the shortest path among those that enter the fewest pits, and `uniform`."""
         from scipy.sparse import csgraph, csr_array
 
-        n_cells = len(self._is_pit)
-        costs = np.where(self._is_pit[self._neighbours], float(n_cells), 1.0)
-        origins = np.arange(n_cells).repeat(len(_MOVES))
+        n_listed = len(self._is_pit)
+        costs = np.where(self._is_pit[self._neighbours], float(n_listed), 1.0)
+        origins = np.arange(n_listed).repeat(len(_MOVES))
         backwards = csr_array((costs.ravel(), (self._neighbours.ravel(), origins)))
         remaining = csgraph.dijkstra(backwards, indices=self._goal)
         best = (costs + remaining[self._neighbours]).argmin(axis=1)

@@ -11,7 +11,7 @@ from gym_ope.data.dataset import PathName
 from gym_ope.dynamics.hints import moved_by_actions
 from gym_ope.dynamics.transitions import state_encoder
 from gym_ope.evaluators.base import Evaluator
-from gym_ope.evaluators.checking import referee_of
+from gym_ope.evaluators.checking import checker_of
 from gym_ope.evaluators.checks import concluded
 from gym_ope.evaluators.streaming import give_whole_table
 from gym_ope.inference import Check, Estimate
@@ -93,7 +93,7 @@ class Auto(Evaluator[Estimate]):
     def estimate(self, problem: Problem) -> Estimate:
         if (log := self.prepared(problem.log)) is not problem.log:
             problem = Problem(log, problem.policy)
-        evidence = referee_of(problem).evidence
+        evidence = checker_of(problem).evidence
         return concluded(problem, replace(evidence, checks=evidence.checks + log.knowledge.checks))
 
     def on_stream(self, stream: Stream, sample: Problem) -> Estimate:

@@ -13,11 +13,10 @@ from gym_ope.dynamics import Dynamics, fit_dynamics
 from gym_ope.dynamics.fitting import is_finite, models_of
 from gym_ope.dynamics.gaps import with_estimates
 from gym_ope.dynamics.history import HistoryLog, history_model, with_history
-from gym_ope.dynamics.replay import replay
 from gym_ope.dynamics.simulation import roll_out
-from gym_ope.evaluators.fitted_values import fitted_q_evidence
+from gym_ope.dynamics.validation import multi_step_error
 from gym_ope.evaluators.simulated import (
-    Metric,
+    SimulatedMetric,
     Simulation,
     outside_the_data,
     redrawn_actions,
@@ -41,13 +40,15 @@ from gym_ope.inference.constants import (
     WEAK_CORRELATION,
 )
 from gym_ope.inference.evidence import OUTSIDE, SHORTFALL, UNTRIED, mixture
+from gym_ope.inference.weights import capped_exp
 from gym_ope.learners.encoder import MOST_LEVELS
+from gym_ope.nuisance.fitted_q import suits_ridge
 from gym_ope.nuisance.fitting import fit_chosen_values
-from gym_ope.nuisance.learners import suits_ridge
 from gym_ope.nuisance.problem import Problem
 from gym_ope.nuisance.ratios import lacking_mass
 from gym_ope.nuisance.states import count_actions
-from gym_ope.nuisance.tabulation import is_tabular
+from gym_ope.nuisance.tabular import is_tabular
+from gym_ope.nuisance.values import Fitted, bellman_residuals
 
 _MOST_REFITS = 3
 _TRAIT = "a hidden trait"  # which no trace of the past gives a model
@@ -80,7 +81,7 @@ class Checked(NamedTuple):
         return max(found for (own, _), found in self.tests.items() if own == kind)
 
 
-class Referee:
+class Checker:
     """The default model of a problem and the top rung, which every other model is held against.
 
     Each field is fitted when it is first read. Assign one to use your own.
@@ -88,7 +89,7 @@ class Referee:
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
-        self.metric: Metric | None = None  # where the model is another reward's
+        self.metric: SimulatedMetric | None = None  # where the model is another reward's
 
     @cached_property
     def table(self) -> Evidence:
@@ -98,7 +99,7 @@ class Referee:
     def weighted(self) -> Evidence | None:
         """Weighted DR, which holds whatever is wrong with a model. None where it has no power."""
         problem = self.problem
-        if (ratios := problem.any_ratios) is None or ratios.false:
+        if (ratios := problem.any_ratios) is None or ratios.invalid:
             return None
         bare = weighted_evidence(problem, None, normalised=True, ratios=ratios)
         if problem.log.is_one_step and not self._has_many_items:
@@ -125,7 +126,7 @@ class Referee:
         if not is_tabular(problem) or is_finite_space(problem.data.observation_space):
             return is_tabular(problem)
         leaves = self.table.mass(OUTSIDE) > NOTICEABLE_MASS
-        return not (leaves and models_of(problem.log).ranked[0].replay.is_exact)
+        return not (leaves and models_of(problem.log).ranked[0].errors.is_exact)
 
     @cached_property
     def model(self) -> Checked:
@@ -208,10 +209,10 @@ class Referee:
         """The top rung. No correction takes a value out of the possible range."""
         ends = (*evidence.limits, evidence.diagnostics["model_value"])
         evidence = replace(evidence, value=float(np.clip(evidence.value, min(ends), max(ends))))
-        if (ratios := self.problem.any_ratios) is not None and ratios.false:
+        if (ratios := self.problem.any_ratios) is not None and ratios.invalid:
             return evidence.adding(*ratios.concerns)
         if ratios is not None and is_finite_space(self.problem.data.action_space):
-            data, chances = self.problem.data, np.exp(np.minimum(ratios.logs, 20))
+            data, chances = self.problem.data, capped_exp(ratios.logs)
             means = np.add.reduceat(chances, data.offsets[:-1]) / data.lengths
             evidence = evidence.adding(by_episode={SHORTFALL: means.mean() - means})
         if self.weighted is None:
@@ -278,7 +279,7 @@ class Referee:
         found = checked_simulation(self.problem, simulation)
         notes: dict[str, Any] = {
             "method": f"dynamics: {model.name}",
-            "held_out_error": replay(model).error,
+            "held_out_error": multi_step_error(model).error,
         }
         notes |= {} if is_table else models_of(log).summary()
         if log.gaps:
@@ -288,25 +289,27 @@ class Referee:
         return found._replace(evidence=found.evidence.noting(**notes))
 
 
-def referee_of(problem: Problem) -> Referee:
-    return problem.shared(Referee)
+def checker_of(problem: Problem) -> Checker:
+    return problem.shared(Checker)
 
 
 def checked_simulation(
-    problem: Problem, simulation: Simulation, metric: Metric | None = None
+    problem: Problem, simulation: Simulation, metric: SimulatedMetric | None = None
 ) -> Checked:
     """The mean simulated return, corrected. With a `metric`, that is the problem's reward."""
     posed, models = simulation.posed, simulation.models
     rollouts, found, gaps = simulation.scored(metric)
     spread = _spread(problem, float(rollouts.returns.mean()), float(rollouts.returns.std()))
-    error = max(*(max(replay(model)) for model in models), metric.error if metric else 0.0)
+    error = max(
+        *(max(multi_step_error(model)) for model in models), metric.error if metric else 0.0
+    )
     is_fitted = any(model.is_fitted for model in models)
     evidence = rollout_evidence(problem, rollouts, found, gaps, spread, error, is_fitted)
     if not is_fitted:
         evidence = replace(evidence, limits=(-inf, inf)).adding(bounds={UNTRIED: Bound(0, 0)})
-    elif is_tabular(problem) and (referee := referee_of(problem)).uses_table:
-        evidence = evidence.adding(bounds=referee.table.bounds).noting(
-            rollout_distance=referee.table.mass(OUTSIDE)
+    elif is_tabular(problem) and (checker := checker_of(problem)).uses_table:
+        evidence = evidence.adding(bounds=checker.table.bounds).noting(
+            rollout_distance=checker.table.mass(OUTSIDE)
         )
     else:
         evidence = outside_the_data(problem, evidence, simulation, rollouts.trajectories)
@@ -327,10 +330,10 @@ def shortfall(problem: Problem, models: Sequence[Dynamics]) -> float:
 
     Nothing that is fitted to a table's log does better than the table.
     """
-    if referee_of(problem).uses_table and any(model.is_fitted for model in models):
+    if checker_of(problem).uses_table and any(model.is_fitted for model in models):
         return 1.0
-    default = replay(fit_dynamics(models[0].transitions.log))
-    excess = np.max(np.subtract([replay(model) for model in models], default))
+    default = multi_step_error(fit_dynamics(models[0].transitions.log))
+    excess = np.max(np.subtract([multi_step_error(model) for model in models], default))
     return float(np.clip(excess / NOTICEABLE_MASS - 1, 0, 1))
 
 
@@ -371,3 +374,19 @@ def _reach(found: Checked, kind: str, lag: int) -> int:
         return 0
     plain = (k for (own, k), z in found.tests.items() if own == kind and ladder.doubt_of(z) > 0.5)
     return max([lag, *plain])
+
+
+def fitted_q_evidence(problem: Problem, values: Fitted) -> Evidence:
+    """`v_0`, plus the residuals under the action's ratio and the past ones' to first order."""
+    log, data, shifts = problem.log, problem.data, problem.action_weights.shifts
+    starts, count = values.control.v[data.offsets[:-1]], len(data)
+    weights = log.discounts[data.steps] * (1 + shifts) * (1 + ladder.so_far(shifts, data.steps))
+    weights *= np.prod(log.presence, axis=0)
+    scores = ladder.by_episode(
+        weights * bellman_residuals(log, values.control), data.episodes, count
+    )
+    value, bias = float(starts.mean()), float(scores.mean())
+    model = Evidence(value=value, influence=starts - value, clusters=log.clusters, size=count)
+    evidence = ladder.with_bias(model, bias, scores - bias, log.returns.deviation)
+    possible = float(np.clip(evidence.value, *log.returns.possible))
+    return replace(evidence, value=possible).noting(model_value=value)

@@ -22,7 +22,7 @@ from gym_ope.evaluators.base import (
     problem_on,
     starts_of,
 )
-from gym_ope.evaluators.checking import referee_of
+from gym_ope.evaluators.checking import checker_of
 from gym_ope.evaluators.decisions import Simulated, simulated
 from gym_ope.evaluators.metrics import Outcomes, rescored_logs
 from gym_ope.inference import Estimate
@@ -185,7 +185,7 @@ def _score(
             with thrifty_threads():
                 for metric, own in outcomes.problems(problem):
                     estimates[name, metric] = answer(evaluator, own.log, own)
-            if kept is not None and referee_of(problem).has_simulated:
+            if kept is not None and checker_of(problem).has_simulated:
                 kept[name] = simulated(problem)
     return estimates
 

@@ -10,7 +10,7 @@ from gym_ope.data import Dataset
 from gym_ope.dynamics import Dynamics, Outcome
 from gym_ope.dynamics.residuals import backed_up
 from gym_ope.dynamics.simulation import roll_out
-from gym_ope.evaluators.checking import referee_of
+from gym_ope.evaluators.checking import checker_of
 from gym_ope.inference import Evidence, ladder
 from gym_ope.inference.constants import SHARED_ERROR
 from gym_ope.inference.uncertainty import Pair
@@ -53,8 +53,8 @@ class Simulated(NamedTuple):
 
 
 def simulated(problem: Problem) -> Simulated:
-    referee = referee_of(problem)
-    checked, model = referee.model, referee.dynamics
+    checker = checker_of(problem)
+    checked, model = checker.model, checker.dynamics
     if checked.simulation is None:
         shown, _, returns = roll_out(problem, model)
     else:
@@ -82,14 +82,14 @@ class Advantages(NamedTuple):
 
 
 def advantages(problem: Problem, kept: Simulated | None = None) -> Advantages:
-    log, data, referee = problem.log, problem.data, referee_of(problem)
+    log, data, checker = problem.log, problem.data, checker_of(problem)
     if kept is None or kept.values is None:
         control = None
-        if referee.is_bandit:
+        if checker.is_bandit:
             control = log.outcomes.control(problem)
-        elif referee.cannot_simulate:
+        elif checker.cannot_simulate:
             control = fit_chosen_values(problem, log.folds(2), "neural").control
-        elif referee.model.simulation is None:
+        elif checker.model.simulation is None:
             control = table_values(problem).control
         if control is not None:
             residuals = bellman_residuals(log, control)
@@ -109,14 +109,14 @@ def with_fitting_error(problem: Problem, evidence: Evidence) -> Evidence:
     Its term is the derivative of `sum_a pi(a | s) Q(s, a)` as the fit is drawn towards that action.
     The terms' mean is the fit's bias, to first order, and their spread is its error.
     """
-    usual, referee = problem.fitted_behaviour, referee_of(problem)
-    if usual is None or referee.cannot_simulate or len(evidence.influence) != len(problem.data):
+    usual, checker = problem.fitted_behaviour, checker_of(problem)
+    if usual is None or checker.cannot_simulate or len(evidence.influence) != len(problem.data):
         return evidence
     log, data, rows = problem.log, problem.data, _some_episodes(problem)
     action_values: Callable[[Array, Array], Array]
-    if referee.is_bandit:
+    if checker.is_bandit:
         action_values = log.outcomes.action_values
-    elif referee.model.simulation is None:
+    elif checker.model.simulation is None:
         action_values = table_values(problem).action_values
     else:
         action_values = simulated(problem).action_values

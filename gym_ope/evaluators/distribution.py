@@ -10,7 +10,7 @@ from gym_ope.batches import Array
 from gym_ope.data import Dataset
 from gym_ope.evaluators.auto import Auto
 from gym_ope.evaluators.base import Evaluator, answer, solve
-from gym_ope.evaluators.checking import referee_of
+from gym_ope.evaluators.checking import checker_of
 from gym_ope.evaluators.decisions import Simulated, simulated
 from gym_ope.evaluators.weighted import weighted_estimate
 from gym_ope.inference import Estimate
@@ -59,9 +59,9 @@ def distribution_of(
         weighed = ReturnDistribution(log.episode_returns, weights, missing, estimate, dilution)
         enough = np.clip(len(log.data) / 4, ENOUGH_EPISODES, 10 * ENOUGH_EPISODES)
         is_sound = estimate.verdict != "unsupported" and estimate.effective_sample_size >= enough
-        if is_sound or len(log.data) < ENOUGH_EPISODES or referee_of(problem).is_bandit:
+        if is_sound or len(log.data) < ENOUGH_EPISODES or checker_of(problem).is_bandit:
             return weighed
-        if by_model is None and referee_of(problem).cannot_simulate:
+        if by_model is None and checker_of(problem).cannot_simulate:
             return weighed
     estimate, found = by_model or (answer(Auto(), log, problem), simulated(problem))
     if weighed is not None:
@@ -104,4 +104,4 @@ def weigh_episodes(problem: Problem, ratios: Ratios) -> WeighedEpisodes:
         for logs in (ratios.logs, *ratios.alternatives(problem.log))
     ]
     missing = max(estimate.diagnostics[key] for key in ("mass_outside_data", "untried_action_mass"))
-    return WeighedEpisodes(estimate, np.stack(log_weights), 1.0 if ratios.false else missing)
+    return WeighedEpisodes(estimate, np.stack(log_weights), 1.0 if ratios.invalid else missing)

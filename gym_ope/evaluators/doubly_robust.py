@@ -15,7 +15,7 @@ from gym_ope.inference.kernel import Control
 from gym_ope.learners.cross_fitting import FOLDS
 from gym_ope.nuisance.fitting import fit_chosen_values
 from gym_ope.nuisance.problem import Problem
-from gym_ope.nuisance.shaping import Design, LinearControl, least_variance, state_features
+from gym_ope.nuisance.shaping import LinearControl, ScoreDesign, least_variance, state_features
 from gym_ope.nuisance.values import Fitted
 
 
@@ -80,10 +80,10 @@ class MRDR(WeightedEvaluator[Estimate]):
         weights = problem.weights
         base = problem.held_out_values(self.n_folds).control if self.baseline else None
         scores = scorer(problem).scores(base)
-        design = Design(log, weights)
+        design = ScoreDesign(log, weights)
         linear = LinearControl(design, state_features(log, self.features), problem)
         fits = [
-            least_variance(linear.gains[used], scores[used], wary=self.baseline)
+            least_variance(linear.gains[used], scores[used], one_se_rule=self.baseline)
             for used in split.training.T
         ]
         return linear.control(np.array(fits), split.scorer).plus(base)

@@ -15,7 +15,7 @@ from gym_ope.inference.joint import Difference
 from gym_ope.learners.regions import Regions
 from gym_ope.nuisance import support
 from gym_ope.nuisance.behaviour_policy import action_labels
-from gym_ope.nuisance.columns import layout_of, named_observations
+from gym_ope.nuisance.columns import named_layout, named_observations
 from gym_ope.nuisance.problem import Problem
 from gym_ope.nuisance.states import number_rows
 
@@ -49,8 +49,8 @@ def explain(
         return pd.DataFrame(columns, pd.Index(names, name=title))
 
     columns = named_observations(data, take(data.observations, rows))
-    teaches = log.folds(2).scorer[episodes] == 0
-    by_gain, by_change = (Regions(columns, x, teaches) for x in (terms, differs))
+    train_mask = log.folds(2).scorer[episodes] == 0
+    by_gain, by_change = (Regions(columns, x, train_mask) for x in (terms, differs))
     regions = table("region", by_gain.parts, by_gain.names)
     regions.insert(
         3, "per decision", regions["gain"] / (regions["decisions"] * data.lengths.mean())
@@ -106,7 +106,7 @@ def _choices(problem: Problem, rows: Array) -> tuple[Array, Array, Array | None,
         return differs, codes[: len(rows)], codes[len(rows) :], action_labels(data, both[examples])
     shifts = support.standardised_actions(problem)[1][rows]
     axes, sizes = np.abs(shifts).argmax(axis=1), np.abs(shifts).max(axis=1)
-    names = [f"{side} {c.name}" for c in layout_of(data).actions for side in ("lower", "higher")]
+    names = [f"{side} {c.name}" for c in named_layout(data).actions for side in ("lower", "higher")]
     codes = np.where(sizes > 0.25, 2 * axes + (shifts[np.arange(len(rows)), axes] > 0), len(names))
     return -np.expm1(-(sizes**2) / 2), codes, None, [*names, "about the same"]
 

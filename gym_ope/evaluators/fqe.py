@@ -4,15 +4,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from gym_ope.evaluators.base import Evaluator
-from gym_ope.evaluators.checking import referee_of
+from gym_ope.evaluators.checking import checker_of, fitted_q_evidence
 from gym_ope.evaluators.checks import concluded
-from gym_ope.evaluators.fitted_values import fitted_q_evidence
 from gym_ope.evaluators.streaming import give_whole_table
 from gym_ope.inference import Estimate
 from gym_ope.nuisance.fitting import check_regressor, fit_chosen_values
 from gym_ope.nuisance.problem import Problem
 from gym_ope.nuisance.stream import Stream
-from gym_ope.nuisance.tabulation import is_tabular
+from gym_ope.nuisance.tabular import is_tabular
 from gym_ope.nuisance.values import Fitted
 
 
@@ -41,14 +40,14 @@ class FQE(Evaluator[Estimate]):
         return super().on_stream(stream, sample)
 
     def estimate(self, problem: Problem) -> Estimate:
-        referee = referee_of(problem)
+        checker = checker_of(problem)
         if self.regressor is None and is_tabular(problem):
-            return concluded(problem, referee.evidence)
+            return concluded(problem, checker.evidence)
         check_regressor(self.regressor)
-        posed = problem if referee.is_bandit or referee.cannot_simulate else referee.model.posed
+        posed = problem if checker.is_bandit or checker.cannot_simulate else checker.model.posed
         if self.regressor is None:
             values: Fitted = posed.held_out_values()
         else:
             values = fit_chosen_values(posed, posed.log.everything, self.regressor)
-        evidence = referee.spanned_by(fitted_q_evidence(problem, values))
+        evidence = checker.spanned_by(fitted_q_evidence(problem, values))
         return concluded(problem, evidence.noting(method=f"Q from {values.name}"))

@@ -17,12 +17,12 @@ from gym_ope.dynamics.fitting import models_of
 from gym_ope.dynamics.history import as_logged
 from gym_ope.dynamics.simulation import run_on, step_budget
 from gym_ope.errors import LogError
-from gym_ope.evaluators.checking import referee_of
+from gym_ope.evaluators.checking import checker_of
 from gym_ope.inference import Bound, Concern, Evidence
 from gym_ope.inference.constants import ENOUGH_EPISODES, FAR, SHARED_ERROR, SURPRISING
 from gym_ope.inference.evidence import OUTSIDE, deviations
 from gym_ope.inference.uncertainty import error_of_mean, shift_across
-from gym_ope.nuisance.imputation import lost_rows
+from gym_ope.nuisance.censoring import lost_rows
 from gym_ope.nuisance.log import Log
 from gym_ope.nuisance.problem import Problem
 
@@ -92,7 +92,7 @@ def in_blocks(log: Log, average: bool) -> Log:
 
 def in_the_long_run(problem: Problem, evidence: Evidence) -> Evidence:
     """The model's own answer, plus what the `evidence` finds that it misses over a block."""
-    log, referee, length = problem.log, referee_of(problem), problem.data.horizon
+    log, checker, length = problem.log, checker_of(problem), problem.data.horizon
     span: Span = log.span
     simulated, *opening = problem.shared(long_rollouts)
     rewards = simulated.rewards.reshape(len(simulated), -1)
@@ -108,7 +108,7 @@ def in_the_long_run(problem: Problem, evidence: Evidence) -> Evidence:
         # The real starts are few, and may vary as much as the blocks' do.
         errors = {"starts": np.array([_start_values(problem).std() / sqrt(len(span.firsts))])}
         errors["opening"] = deviations(opening[0].returns(log.gamma))
-    model_value = referee.model.evidence.diagnostics["model_value"]
+    model_value = checker.model.evidence.diagnostics["model_value"]
     moved = evidence.times(span.scale).plus(value - span.scale * model_value)
 
     first, second = (half.mean(axis=1) for half in np.array_split(settled, 2, axis=1))
@@ -121,8 +121,8 @@ def in_the_long_run(problem: Problem, evidence: Evidence) -> Evidence:
     concerns = [_UNSETTLED._replace(text=_UNSETTLED.text.format(rewards.shape[1]))] * is_unsettled
     limits = min(moved.limits[0], moved.value), max(moved.limits[1], moved.value)
     bounds = {}
-    if not referee.uses_table and weight > 0.01 * span.scale:
-        shown = as_logged(simulated, referee.model.posed.log, problem.data)
+    if not checker.uses_table and weight > 0.01 * span.scale:
+        shown = as_logged(simulated, checker.model.posed.log, problem.data)
         ends = take(shown.observations, shown.offsets[1:] - 1)
         mass = float(np.mean(np.minimum(models_of(log).support.overshoots(ends) / FAR, 1) ** 2))
         if mass > moved.mass(OUTSIDE):
@@ -148,11 +148,11 @@ def behaviour_in_the_long_run(log: Log, evidence: Evidence) -> Evidence:
 
 def long_rollouts(problem: Problem) -> list[Dataset]:
     """From every block's start, and for one block from the real starts."""
-    referee, log, data = referee_of(problem), problem.log, problem.data
-    if (simulation := referee.model.simulation) is not None and simulation.problem is not problem:
-        assert referee.metric is not None
-        return list(map(referee.metric.rescore, simulation.problem.shared(long_rollouts)))
-    posed, model = referee.model.posed, referee.dynamics
+    checker, log, data = checker_of(problem), problem.log, problem.data
+    if (simulation := checker.model.simulation) is not None and simulation.problem is not problem:
+        assert checker.metric is not None
+        return list(map(checker.metric.rescore, simulation.problem.shared(long_rollouts)))
+    posed, model = checker.model.posed, checker.dynamics
     n_steps, order = (_SETTLING + _SETTLED) * data.horizon, log.rng("starts").permutation(len(data))
     count = max(2 * step_budget(model) // n_steps, ENOUGH_EPISODES)
     runs = [
@@ -164,6 +164,6 @@ def long_rollouts(problem: Problem) -> list[Dataset]:
 
 
 def _start_values(problem: Problem) -> Array:
-    if (simulation := (referee := referee_of(problem)).model.simulation) is None:
+    if (simulation := (checker := checker_of(problem)).model.simulation) is None:
         return np.asarray(problem.values.control.v[problem.data.offsets[:-1]])
-    return simulation.scored(referee.metric)[0].by_start()[1]
+    return simulation.scored(checker.metric)[0].by_start()[1]

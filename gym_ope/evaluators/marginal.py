@@ -6,7 +6,7 @@ import numpy as np
 
 from gym_ope.batches import Array
 from gym_ope.evaluators.base import Evaluator
-from gym_ope.evaluators.checking import referee_of
+from gym_ope.evaluators.checking import checker_of
 from gym_ope.evaluators.checks import concluded
 from gym_ope.inference import Estimate, Evidence
 from gym_ope.nuisance.problem import Problem
@@ -66,8 +66,8 @@ def _marginal_estimate(problem: Problem, terms: Array, *, from_start_values: boo
         scores += problem.held_out_values().control.v[starts]
     value = float(scores.mean())
     own = Evidence(value=value, influence=scores - value, size=len(scores))
-    referee = referee_of(problem)
+    checker = checker_of(problem)
     return concluded(
         problem,
-        replace(referee.spanned_by(own, is_corrected=False), limits=referee.evidence.limits),
+        replace(checker.spanned_by(own, is_corrected=False), limits=checker.evidence.limits),
     )

@@ -11,11 +11,11 @@ import numpy as np
 from gym_ope.batches import Array
 from gym_ope.data import Dataset
 from gym_ope.dynamics import Dynamics, Outcome, Query
+from gym_ope.dynamics.payoff import Metrics
 from gym_ope.dynamics.residuals import misses_of
-from gym_ope.dynamics.rewards import Metrics
 from gym_ope.dynamics.simulation import queries
-from gym_ope.evaluators.checking import checked_simulation, referee_of
-from gym_ope.evaluators.simulated import Metric
+from gym_ope.evaluators.checking import checked_simulation, checker_of
+from gym_ope.evaluators.simulated import SimulatedMetric
 from gym_ope.nuisance.columns import with_reward
 from gym_ope.nuisance.log import Log
 from gym_ope.nuisance.problem import Problem
@@ -48,21 +48,21 @@ class Outcomes:
 
     def problems(self, problem: Problem) -> Iterator[tuple[str, Problem]]:
         """Each metric's, with the model that the solved `problem` simulated in, if it did."""
-        main, scores = referee_of(problem), dict[int, tuple[Dataset, Array]]()
+        main, scores = checker_of(problem), dict[int, tuple[Dataset, Array]]()
         simulation = main.model.simulation if main.has_simulated else None
         for place, (name, log) in enumerate(self.logs(problem.log).items()):
             with closing(problem.rescored(log)) as own:
                 if simulation is not None and simulation.model.is_fitted:
                     fit, misses = self._fitted(simulation.model)
                     error = np.abs(misses[:, place]).mean() / (log.data.rewards.std() or 1.0)
-                    referee = referee_of(own)
-                    referee.uses_table, referee.cannot_simulate = main.uses_table, False
-                    referee.metric = Metric(
+                    checker = checker_of(own)
+                    checker.uses_table, checker.cannot_simulate = main.uses_table, False
+                    checker.metric = SimulatedMetric(
                         partial(_rescored, fit, scores, place), misses[:, place], error
                     )
-                    found = checked_simulation(own, simulation, referee.metric)
+                    found = checked_simulation(own, simulation, checker.metric)
                     method = f"dynamics: {simulation.model.name}, as for the reward"
-                    referee.model = found._replace(evidence=found.evidence.noting(method=method))
+                    checker.model = found._replace(evidence=found.evidence.noting(method=method))
                 yield name, own
 
     def _fitted(self, model: Dynamics) -> tuple[Metrics, Array]:

@@ -16,7 +16,7 @@ from gym_ope.dynamics.mixture.bound import return_bounds
 from gym_ope.dynamics.mixture.experts import Experts, best_on_replays, fit_experts
 from gym_ope.dynamics.mixture.planner import Greedy, Planner, SingleExpert
 from gym_ope.evaluators.base import Evaluator
-from gym_ope.evaluators.checking import referee_of
+from gym_ope.evaluators.checking import checker_of
 from gym_ope.evaluators.checks import concluded
 from gym_ope.evaluators.rollout import RolloutEstimate, chosen_model_evidence, with_needed_history
 from gym_ope.inference.conclusion import interval_of
@@ -189,7 +189,7 @@ class MCTSMoE(Mixture):
         expert that comes nearer on its own takes the plan's place."""
         if self._trusts_the_bound:
             return mixed
-        checked = referee_of(problem).evidence
+        checked = checker_of(problem).evidence
         low, high = interval_of(checked)
         if low <= mixed.returns.mean() <= high:
             return mixed

@@ -18,7 +18,7 @@ from gym_ope.dynamics.history import as_logged, posed_like
 from gym_ope.dynamics.simulation import simulate
 from gym_ope.errors import PolicyError, printable
 from gym_ope.evaluators.base import Evaluator
-from gym_ope.evaluators.checking import referee_of
+from gym_ope.evaluators.checking import checker_of
 from gym_ope.evaluators.comparison import compare, named
 from gym_ope.inference.comparison import BEHAVIOUR, Comparison
 from gym_ope.inference.evidence import Verdict
@@ -244,7 +244,7 @@ class _Planner:
         steps = (count + len(self._data)) * self._data.lengths.mean()
         repeats, widths = int(np.clip(_REPEATED_STEPS // steps, 1, 3)), []
         with closing(self._run.problem(self.now, self.now.ranking[0])) as leader:
-            model, posed = referee_of(leader).dynamics, referee_of(leader).model.posed
+            model, posed = checker_of(leader).dynamics, checker_of(leader).model.posed
             for repeat in range(repeats):
                 joined = Dataset.concatenate(
                     [self._data, self._logged(policy, model, posed, count, repeat)]

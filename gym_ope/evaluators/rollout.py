@@ -9,10 +9,10 @@ from gym_ope.data import Dataset
 from gym_ope.dynamics import Dynamics, Rollouts, check_model, fit_dynamics
 from gym_ope.dynamics.fitting import is_learned
 from gym_ope.dynamics.history import HistoryLog, as_logged, history_model
-from gym_ope.dynamics.replay import replay
 from gym_ope.dynamics.simulation import roll_out
+from gym_ope.dynamics.validation import multi_step_error
 from gym_ope.evaluators.base import Evaluator
-from gym_ope.evaluators.checking import checked_simulation, referee_of, shortfall
+from gym_ope.evaluators.checking import checked_simulation, checker_of, shortfall
 from gym_ope.evaluators.checks import concluded
 from gym_ope.evaluators.simulated import Simulation
 from gym_ope.inference import Concern, Estimate, Evidence
@@ -61,18 +61,19 @@ class ModelRollout(Evaluator[RolloutEstimate]):
             )
 
     def estimate(self, problem: Problem) -> RolloutEstimate:
-        referee, is_default = (
-            referee_of(problem),
+        checker, is_default = (
+            checker_of(problem),
             isinstance(self.model, str) and self.model == "auto",
         )
-        if is_default and (referee.uses_table or self.n_rollouts is None):
-            evidence = referee.against_weights(referee.model.evidence)
-            if (simulation := referee.model.simulation) is not None:
+        if is_default and (checker.uses_table or self.n_rollouts is None):
+            evidence = checker.against_weights(checker.model.evidence)
+            if (simulation := checker.model.simulation) is not None:
                 return concluded(problem, evidence, RolloutEstimate, trajectories=simulation.shown)
             posed, model = problem, fit_dynamics(problem.log)
             rollouts = roll_out(problem, model, self.n_rollouts)
             evidence = evidence.noting(  # A table's mean return is known exactly.
-                held_out_error=replay(model).error, rollout_distance=evidence.mass(OUTSIDE)
+                held_out_error=multi_step_error(model).error,
+                rollout_distance=evidence.mass(OUTSIDE),
             )
         else:
             posed = with_needed_history(problem) if is_learned(self.model) else problem
@@ -86,8 +87,8 @@ class ModelRollout(Evaluator[RolloutEstimate]):
 
 def with_needed_history(problem: Problem) -> Problem:
     """The problem with the traces of the past that the default dynamics needed."""
-    referee = referee_of(problem)
-    return problem if referee.uses_table or referee.is_bandit else referee.model.posed
+    checker = checker_of(problem)
+    return problem if checker.uses_table or checker.is_bandit else checker.model.posed
 
 
 def chosen_model_evidence(
@@ -98,20 +99,20 @@ def chosen_model_evidence(
     The correction rests on the model's own values and states. So the interval also spans the
     default's, unless the models that were used replay the log as well.
     """
-    referee = referee_of(problem)
+    checker = checker_of(problem)
     experts = rollouts.trajectories.infos.get("expert", [0])
     used = [model for place, model in enumerate(models) if place in experts]
     own = checked_simulation(problem, Simulation(problem, posed, models, rollouts)).evidence.noting(
         method=f"dynamics: {' and '.join(model.name for model in used)}",
-        held_out_error=min(replay(model).error for model in used),
+        held_out_error=min(multi_step_error(model).error for model in used),
     )
     share = shortfall(problem, used)
-    evidence = referee.spanned_by(referee.against_weights(own), share)
+    evidence = checker.spanned_by(checker.against_weights(own), share)
     if share > 0:
-        low, high = interval_of(referee.evidence)
+        low, high = interval_of(checker.evidence)
         if not low <= own.diagnostics["model_value"] <= high:
             text = (
-                f"A model chosen by held-out error gives {referee.evidence.value:.4g}, so the "
+                f"A model chosen by held-out error gives {checker.evidence.value:.4g}, so the "
                 "interval also spans that one's. Leave the choice of model to the default, or "
                 "check yours against the log."
             )

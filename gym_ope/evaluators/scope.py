@@ -1,26 +1,106 @@
 """Shaping control variates for off-policy evaluation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import closing
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any, Literal
+from functools import cached_property, partial, reduce
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from gym_ope.batches import Array, Batch, leaves, stack, take
+from gym_ope.errors import LogError
 from gym_ope.evaluators.checks import concluded
 from gym_ope.evaluators.importance import WeightedEvaluator
-from gym_ope.evaluators.splits import repeated_splits
-from gym_ope.evaluators.weighted import scorer
-from gym_ope.inference import Estimate
+from gym_ope.evaluators.weighted import scorer, weighted_evidence
+from gym_ope.inference import Estimate, Evidence
 from gym_ope.inference.kernel import Control
 from gym_ope.learners.cross_fitting import FOLDS, Split
 from gym_ope.nuisance.fitting import fit_values
-from gym_ope.nuisance.potentials import GivenShaper, LinearShaper, NeuralShaper, Phi, Shaper
+from gym_ope.nuisance.log import Log
 from gym_ope.nuisance.problem import Problem
-from gym_ope.nuisance.shaping import Design, StateFeatures, state_features
+from gym_ope.nuisance.shaping import (
+    GivenShaper,
+    LinearShaper,
+    NeuralShaper,
+    Phi,
+    ScoreDesign,
+    Shaper,
+    StateFeatures,
+    state_features,
+)
+from gym_ope.parallel import spread
+from gym_ope.policies.randomness import seeded_globals
 
+Fitter = Callable[[Problem], Callable[[Split], Control]]
+_SPLITS_A_TASK = 8  # fixed, so that no sum depends on the number of workers
 _SHARES = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8)
+
+
+class Splits(NamedTuple):
+    """Each split's value and error, and the sum of the control variates of held-out episodes."""
+
+    values: tuple[float, ...]
+    errors: tuple[float, ...]
+    total: Control
+    times_held: Array
+
+    @property
+    def variance(self) -> float:
+        return float(np.mean(np.square(self.errors)))
+
+    def plus(self, other: "Splits") -> "Splits":
+        return Splits(
+            self.values + other.values,
+            self.errors + other.errors,
+            self.total.plus(other.total),
+            self.times_held + other.times_held,
+        )
+
+    def evidence(self, problem: Problem, *, normalised: bool) -> Evidence:
+        """Each episode's control variate is the mean over the splits that held it out."""
+        mean = self.total.times(1 / np.maximum(self.times_held, 1), problem.data.episodes)
+        return _on_units(problem, mean, self.times_held > 0, normalised)
+
+
+def repeated_splits(
+    problem: Problem, fitter: Fitter, share: float, count: int, *, normalised: bool
+) -> Splits:
+    """`count` splits that each train on this `share` of the episodes, or of the clusters."""
+    log, rng, n_units = problem.log, problem.log.rng("splits"), problem.log.units.max() + 1
+    size = max(round(share * n_units), 1)
+    if size >= n_units:
+        raise LogError(f"{n_units} episodes are too few to split. Leave train_share out.")
+    groups = (
+        [
+            (rng.permutation(n_units) >= size)[log.units]
+            for _ in range(count)[first : first + _SPLITS_A_TASK]
+        ]
+        for first in range(0, count, _SPLITS_A_TASK)
+    )
+    score = partial(_score, log.afresh(), problem.policy, fitter, normalised)
+    return reduce(Splits.plus, (spread if count > _SPLITS_A_TASK else map)(score, groups))
+
+
+def _score(
+    whole: Log, policy: Any, fitter: Fitter, normalised: bool, held_out: Iterable[Array]
+) -> Splits:
+    def one(held: Array) -> Splits:
+        control = fit(Split(~held[:, None], np.zeros(len(held), np.int64)))
+        evidence = _on_units(problem, control, held, normalised)
+        kept = control.times(held, log.data.episodes)
+        return Splits((evidence.value,), (evidence.standard_error,), kept, 1 * held)
+
+    log = whole.afresh()
+    with seeded_globals(log.seed), closing(log), closing(Problem(log, policy)) as problem:
+        fit = fitter(problem)
+        return reduce(Splits.plus, map(one, held_out))
+
+
+def _on_units(problem: Problem, control: Control, chosen: Array, normalised: bool) -> Evidence:
+    rows = chosen[problem.data.episodes]
+    part = Control(control.q[rows], control.v[rows], control.cut[chosen])
+    return weighted_evidence(problem.restricted(chosen), part, normalised=normalised)
 
 
 class Potential:
@@ -146,15 +226,15 @@ class SCOPE(WeightedEvaluator[SCOPEEstimate]):
 
     def _shaper(self, problem: Problem) -> Shaper:
         log, given = problem.log, self.potential
-        design = Design(log, problem.weights)
+        design = ScoreDesign(log, problem.weights)
         if not isinstance(given, str):
             phi = given if callable(given) else lambda states: take(np.asarray(given), states)
             return GivenShaper(design, StateFeatures(log, phi))
         if given == "neural":
             inputs = self.features or log.encoder.encode
             return NeuralShaper(design, StateFeatures(log, inputs))
-        wary = self.baseline or self.doubly_robust
-        return LinearShaper(design, state_features(log, self.features), wary=wary)
+        one_se_rule = self.baseline or self.doubly_robust
+        return LinearShaper(design, state_features(log, self.features), one_se_rule=one_se_rule)
 
     def _base(self, problem: Problem, split: Split | None = None) -> Control | None:
         """The control variate that the shaping is added to."""

@@ -14,9 +14,9 @@ from gym_ope.dynamics import Dynamics, Rollouts, act
 from gym_ope.dynamics.extrapolation import Extrapolation
 from gym_ope.dynamics.fitting import models_of
 from gym_ope.dynamics.history import as_logged
-from gym_ope.dynamics.replay import replay
 from gym_ope.dynamics.residuals import MOST_ROWS, Correction, Corrector
 from gym_ope.dynamics.simulation import member_gaps, member_rollouts
+from gym_ope.dynamics.validation import multi_step_error
 from gym_ope.inference import Bound, Concern, Evidence, ladder
 from gym_ope.inference.constants import ENSEMBLE_ERROR, NOTICEABLE_MASS, TOO_MUCH_MASS
 from gym_ope.inference.evidence import EXPLAINED, MODELLED, OUTSIDE, UNTRIED, Tail, typical_weight
@@ -37,7 +37,7 @@ _ACTS_DIFFERENTLY = Concern(
 )
 
 
-class Metric(NamedTuple):
+class SimulatedMetric(NamedTuple):
     """Another outcome: `rescore` gives it to simulated episodes, and `misses` are its held-out
     errors, whose size is this `error` in its own deviations."""
 
@@ -66,7 +66,7 @@ class Simulation:
         log = self.problem.log
         return Extrapolation(log, models_of(log).support, self.shown)
 
-    def scored(self, metric: Metric | None) -> tuple[Rollouts, Correction, Array | None]:
+    def scored(self, metric: SimulatedMetric | None) -> tuple[Rollouts, Correction, Array | None]:
         """The rollouts, their correction, and how much more each member of an ensemble earns."""
         rollouts, alone, explored = self.rollouts, self._alone, self.corrector.explored
         if metric is not None:
@@ -172,7 +172,7 @@ def outside_the_data(
     log, model, found = problem.log, simulation.model, simulation.extrapolation
     limits, bound = (
         _limits(log, simulated),
-        found.bound(log, simulated.rewards, replay(model).error),
+        found.bound(log, simulated.rewards, multi_step_error(model).error),
     )
     if model.is_ensemble:  # Its members' spread already shows a part of this.
         bound = bound.times(ENSEMBLE_ERROR)._replace(mass=bound.mass)

@@ -12,7 +12,7 @@ from functools import partial, reduce
 import numpy as np
 
 from gym_ope.batches import Array
-from gym_ope.evaluators.checking import referee_of
+from gym_ope.evaluators.checking import checker_of
 from gym_ope.evaluators.table import summarise_table, table_evidence, table_scores
 from gym_ope.evaluators.weighted import chance_of_any, untried_by_step
 from gym_ope.inference import Bound, Evidence
@@ -20,12 +20,12 @@ from gym_ope.inference.evidence import UNTRIED
 from gym_ope.inference.kernel import Control
 from gym_ope.inference.weighted import Scorer
 from gym_ope.inference.weights import Totals, Weights
-from gym_ope.nuisance.digest import Digest, digest_of, digest_values
+from gym_ope.nuisance.counts import TransitionCounts, count_transitions, counted_values
 from gym_ope.nuisance.log import Log
 from gym_ope.nuisance.problem import Problem
 from gym_ope.nuisance.ratios import weights_from
-from gym_ope.nuisance.stream import Stream, Whole
-from gym_ope.nuisance.tabulation import is_tabular
+from gym_ope.nuisance.stream import LogSummary, Stream
+from gym_ope.nuisance.tabular import is_tabular
 from gym_ope.nuisance.values import Occupancy
 from gym_ope.policies import Policy
 from gym_ope.policies.randomness import seeded_globals
@@ -35,7 +35,7 @@ from gym_ope.policies.randomness import seeded_globals
 class Weigher:
     """What a worker does with a piece in each pass. A control variate is fitted within it."""
 
-    whole: Whole
+    whole: LogSummary
     policy: Policy | None = None
     control: Callable[[Problem], Control | None] = lambda _: None
     whole_episode: bool = False
@@ -76,11 +76,11 @@ def give_whole_table(stream: Stream, sample: Problem) -> None:
     """The table and the top rung become the whole log's. Tests of the past stay the sample's."""
     if not (is_tabular(sample) and stream.adds_up):
         return
-    referee = referee_of(sample)
-    referee.table = _tabular(stream, sample)
-    if referee.weighted is not None and not sample.policy.samples_only:
+    checker = checker_of(sample)
+    checker.table = _tabular(stream, sample)
+    if checker.weighted is not None and not sample.policy.samples_only:
         weigher = Weigher(stream.whole, sample.policy, lambda own: own.held_out_values().control)
-        referee.weighted = weigh_all(stream, sample, weigher, referee.weighted, normalised=True)
+        checker.weighted = weigh_all(stream, sample, weigher, checker.weighted, normalised=True)
 
 
 def mean_return(stream: Stream) -> Evidence:
@@ -121,17 +121,19 @@ def _in_passes(stream: Stream, weigher: Weigher, *, normalised: bool) -> tuple[E
 
 def _tabular(stream: Stream, sample: Problem) -> Evidence:
     """The whole log's table and its error, in two passes."""
-    digest = digest_of(stream)
-    if digest is None or (values := digest_values(digest, sample)) is None:
+    counts = count_transitions(stream)
+    if counts is None or (values := counted_values(counts, sample)) is None:
         return table_evidence(sample)
     scores = np.empty(stream.whole.n_episodes)
-    score = partial(_table_scores, digest, values.control.v, values.occupancy)
+    score = partial(_table_scores, counts, values.control.v, values.occupancy)
     for episodes, own in stream.each(score, "Scoring"):
         scores[episodes] = own
     return summarise_table(values, scores, sample)
 
 
-def _table_scores(digest: Digest, start_values: Array, occupancy: Occupancy, log: Log) -> Array:
-    places = digest.places(log)
+def _table_scores(
+    counts: TransitionCounts, start_values: Array, occupancy: Occupancy, log: Log
+) -> Array:
+    places = counts.places(log)
     by_row = Occupancy(*(part[places] for part in occupancy))
     return table_scores(log.data, start_values[places[log.data.offsets[:-1]]], by_row)

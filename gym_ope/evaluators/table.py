@@ -59,7 +59,7 @@ def table_scores(data: Dataset, start_values: Array, occupancy: Occupancy) -> Ar
 
 
 def summarise_table(values: TabularValues, scores: Array, sample: Problem) -> Evidence:
-    """`values` may be a digest's, which lacks single rows. `sample` then shows their spread."""
+    """`values` may come from counts, without single rows. `sample` then shows their spread."""
     flow, repeats, count, log = values.flow, values.repeats, len(scores), sample.log
     starts = values.control.v[values.problem.data.offsets[:-1]]
     value, lost = float(np.average(starts, weights=repeats.starts)), min(float(flow.lost[0]), 1.0)
@@ -102,7 +102,7 @@ def table_residuals(problem: Problem, most: int | None = None) -> Residuals:
     """Those of the first rows, where the target reaches them. The regression is a pair's mean."""
     values, log, data, rows = table_values(problem), problem.log, problem.data, slice(most)
     ratios, steps = values.occupancy.ratio[rows], data.steps[rows]
-    cells = 2 * values.table.row_pairs[rows] + log.pools[0][rows]
+    cells = 2 * values.table.row_pairs[rows] + log.step_masks[0][rows]
     visits, discounts = np.maximum(np.bincount(cells), 1), log.discounts[steps]
     if log.is_censored:
         discounts = discounts * log.presence[0][rows]
@@ -132,7 +132,7 @@ def clustered_surprises(problem: Problem) -> float:
         return np.asarray(series - (np.bincount(pairs, series) / visits)[pairs])
 
     usualness = centred(np.sqrt(np.bincount(outcomes)[outcomes] / visits[pairs]))
-    usualness *= reached & problem.log.pools[0][rows] & (np.abs(usualness) > 1e-9)
+    usualness *= reached & problem.log.step_masks[0][rows] & (np.abs(usualness) > 1e-9)
     products = usualness * centred(so_far(usualness, steps) / np.sqrt(np.maximum(steps, 1)))
     return max(float(products.sum()) / max(float(np.linalg.norm(products)), 1e-300), 0.0)
 

@@ -55,7 +55,7 @@ def weighted_evidence(
     }
     mass = max(chance_of_any(untried_by_step(problem, weights)), problem.untried_mass)
     bounds = {UNTRIED: Bound(0, 0, mass)}
-    if ratios.false:
+    if ratios.invalid:
         bounds["false propensities"] = Bound(inf, inf)
     evidence = scorer(problem, weights).evidence(control, normalised=normalised)
     return evidence.adding(

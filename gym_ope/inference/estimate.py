@@ -9,7 +9,6 @@ import numpy as np
 
 from gym_ope.batches import Array
 from gym_ope.errors import printable
-from gym_ope.inference.betting import betting_lower_bound
 from gym_ope.inference.conclusion import conclude
 from gym_ope.inference.evidence import (
     OUTSIDE,
@@ -22,7 +21,7 @@ from gym_ope.inference.evidence import (
     Verdict,
     deviations,
 )
-from gym_ope.inference.uncertainty import Pair, Uncertainty, span
+from gym_ope.inference.uncertainty import Pair, Uncertainty, betting_lower_bound, span
 
 if TYPE_CHECKING:
     from gym_ope.inference.segments import Segments

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from math import hypot, inf, sqrt
 from typing import TypeAlias
 
-from scipy.special import ndtri, stdtrit
+import numpy as np
+from scipy.special import logsumexp, ndtri, stdtrit
 
 from gym_ope.batches import Array
 
 Pair: TypeAlias = tuple[float, float]
+_STAKES = 0.9 * 0.5 ** np.arange(10)
 
 
 @dataclass(frozen=True)
@@ -64,3 +66,20 @@ def shift_across(limits: Pair, mass: float) -> Pair:
     """The same, where that share was counted at some unknown worth between the limits."""
     shift = float(mass * (limits[1] - limits[0])) if mass > 0 else 0.0
     return shift, shift
+
+
+def betting_lower_bound(samples: Array, level: float) -> float:
+    """The greatest m at which betting on `mean > m` multiplies wealth by 1 / (1 - level).
+
+    Wealth is the average over stakes c of prod_i (1 + c * (x_i / m - 1)). Its expectation is at
+    most 1 if the mean is at most m, so Markov's inequality gives the guarantee. The samples
+    need no upper bound.
+    """
+    goal = np.log(len(_STAKES) / (1 - level))
+    low, high = 0.0, float(samples.mean())
+    for _ in range(30 if high > 0 else 0):
+        middle = (low + high) / 2
+        gains = samples / middle - 1
+        wealth = logsumexp([np.log1p(stake * gains).sum() for stake in _STAKES])
+        low, high = (middle, high) if wealth >= goal else (low, middle)
+    return low

@@ -121,6 +121,11 @@ class Weights:
         return sums
 
 
+def capped_exp(log_ratios: Array) -> Array:
+    """The ratios of single steps, which stay finite when they are squared and summed."""
+    return np.asarray(np.exp(np.minimum(log_ratios, 20)))
+
+
 def count_lengths(lengths: Array, unfinished: Array) -> Array:
     """(2, T + 1): how many episodes have each length, and how many of those were cut off."""
     every = np.bincount(lengths)

@@ -83,7 +83,7 @@ def exponential(examples: Examples, scales: Array) -> Basis:
     return _extended(examples, powers, np.full(rates.size, _LINEAR_PENALTY))
 
 
-def difference(examples: Examples, make_basis: Callable[[Examples], Basis]) -> Basis:
+def potential_change(examples: Examples, make_basis: Callable[[Examples], Basis]) -> Basis:
     """For states (before, after, terminated): how much each curve of `make_basis` changes.
 
     A reward for progress, such as the distance gained on a goal, is such a change.
@@ -91,7 +91,9 @@ def difference(examples: Examples, make_basis: Callable[[Examples], Basis]) -> B
     width = examples.inputs.states.shape[1] // 2
 
     def half(inputs: Inputs, first: int) -> Inputs:
-        return Inputs(inputs.states[:, first : first + width], inputs.actions[:, :0], inputs.cells)
+        return Inputs(
+            inputs.states[:, first : first + width], inputs.actions[:, :0], inputs.action_index
+        )
 
     plain, curves = linear(examples), make_basis(examples._replace(inputs=half(examples.inputs, 0)))
 
@@ -126,7 +128,7 @@ def _extended(
     n_plain = first_state + examples.inputs.given().shape[1]
 
     def features(inputs: Inputs) -> Array:
-        out = np.empty((len(inputs.cells), n_plain + len(penalties)))
+        out = np.empty((len(inputs.action_index), n_plain + len(penalties)))
         out[:, 0], out[:, 1:first_state] = 1, inputs.actions
         out[:, first_state:n_plain] = inputs.given()
         fill(np.minimum(np.maximum(examples.variables(inputs), low), high), out[:, n_plain:])

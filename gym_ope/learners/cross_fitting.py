@@ -32,7 +32,7 @@ def random_folds(units: Array, count: int, rng: np.random.Generator) -> Split:
 
 
 class Inputs(NamedTuple):
-    """What a regression sees. `cells` numbers the action where there are few, and is else 0.
+    """What a regression sees. `action_index` numbers the action among few, and is else 0.
 
     `items` numbers it where there are too many for a column each. `hints` are further columns
     that the user's knowledge gives, such as a simulator's answer.
@@ -40,7 +40,7 @@ class Inputs(NamedTuple):
 
     states: Array
     actions: Array
-    cells: Array
+    action_index: Array
     items: Array | None = None
     hints: Array | None = None
 
@@ -65,17 +65,17 @@ class Examples(NamedTuple):
     targets: Array
     groups: Array
     training: Array
-    n_cells: int
+    n_listed: int
     weights: Array | None = None
 
     def take(self, rows: Array | slice) -> "Examples":
         weights = None if self.weights is None else self.weights[rows]
         picked = self.inputs.take(rows), self.targets[rows], self.groups[rows]
-        return Examples(*picked, self.training, self.n_cells, weights)
+        return Examples(*picked, self.training, self.n_listed, weights)
 
     def variables(self, inputs: Inputs) -> Array:
         """Listed actions are left out, since each has a fit of its own."""
-        return inputs.given() if self.n_cells > 1 else inputs.joined()
+        return inputs.given() if self.n_listed > 1 else inputs.joined()
 
     def rows_of(self, member: int) -> Array:
         """Falls back on every row where the member would have none."""

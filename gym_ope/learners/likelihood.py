@@ -21,7 +21,7 @@ class Columns:
 
     A number is Gaussian with a deviation of its own. Its loss is weighted by that deviation, so
     that rows which are hard to fit are not given up as noise. Flags with the same `entries` are
-    one category, and a flag alone is binary. Each network learns from the rows of its pool.
+    one category, and a flag alone is binary. Each network has its own `training_rows`.
     """
 
     def __init__(
@@ -30,7 +30,7 @@ class Columns:
         numbers: Array,
         flags: Array,
         entries: Array,
-        pools: Sequence[Array],
+        training_rows: Sequence[Array],
         design: Design,
         device: str,
         seed: int,
@@ -39,7 +39,7 @@ class Columns:
         self._width = width = numbers.shape[1]
         sizes = inputs.shape[1], 2 * width + flags.shape[1]
         self._networks = networks = Ensemble(
-            len(pools), sizes, design, device, seed, items=(n_items, len(inputs))
+            len(training_rows), sizes, design, device, seed, items=(n_items, len(inputs))
         )
         self._same = entries[:, None] == np.unique(entries)
         self._is_binary = self._same.sum(axis=0) == 1
@@ -52,7 +52,7 @@ class Columns:
         networks.input_sizes[:count, 0] = x[:, :count].std(dim=0, correction=0).clamp(0.05, 1)
 
         def loss(networks: Ensemble) -> Tensor:
-            rows = networks.batches(pools)
+            rows = networks.batches(training_rows)
             outputs, wanted = networks.forward(_taken(x, rows)), _taken(y, rows)
             means, spreads, logits = outputs.split([width, width, flags.shape[1]], dim=2)
             known, wanted = (wanted == wanted).float(), wanted.nan_to_num()

@@ -13,7 +13,6 @@ from torch.nn.functional import conv2d, layer_norm, silu
 
 from gym_ope.batches import Array
 from gym_ope.learners.designs import Design
-from gym_ope.learners.optimiser import Soap
 from gym_ope.parallel import count_workers, spread, torch_threads
 from gym_ope.progress import track
 
@@ -24,6 +23,10 @@ _NARROW = 64  # units, up to which neither more threads nor fewer bits save time
 _TRAITS = 4
 _FURTHEST = 20  # standard deviations, at which inputs are clipped
 _CHUNK = 1024  # rows whose activations stay in the processor's cache
+_MOMENTUM, _MEMORY = 0.9, 0.99
+_WIDEST = 600  # inputs, beyond which the rotation costs more than it saves
+_LONGEST_MOVE = 2.0
+_TRACKED, _REFRESHED = 4, 100  # updates between looks at the gradients, and between new bases
 
 
 class Ensemble:
@@ -79,9 +82,9 @@ class Ensemble:
     def tensor(self, values: Array) -> Tensor:
         return torch.from_numpy(np.require(values, np.float32, ["C", "W"])).to(self.device)
 
-    def batches(self, pools: Sequence[Array]) -> Tensor:
-        """(count, batch) random rows, each network's from its own pool."""
-        rows = [pool[self.rng.integers(len(pool), size=self.design.batch)] for pool in pools]
+    def batches(self, training_rows: Sequence[Array]) -> Tensor:
+        """(count, batch) random rows, each network's from its own `training_rows`."""
+        rows = [own[self.rng.integers(len(own), size=self.design.batch)] for own in training_rows]
         return torch.from_numpy(np.array(rows)[self._members]).to(self.device)
 
     def look(self, images: Tensor) -> Tensor:
@@ -211,3 +214,55 @@ def _precision(device: str) -> torch.dtype:
     else:
         is_native = device == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.bfloat16 if is_native else torch.float32
+
+
+class Soap:
+    """Updates (members, inputs, outputs) `weights`, which decay. A bias has one input.
+
+    Correlated inputs slow Adam down, and the rotation undoes that correlation. It is made in
+    `precision`; with None there is none, which leaves AdamW.
+    """
+
+    def __init__(self, weights: Sequence[Tensor], precision: torch.dtype | None) -> None:
+        self._weights, self._precision, self._count = weights, precision, 0
+        self._means = [torch.zeros_like(each) for each in weights]
+        self._squares = [torch.zeros_like(each) for each in weights]
+        self._grams = {
+            place: each.new_zeros(len(each), each.shape[1], each.shape[1])
+            for place, each in enumerate(weights)
+            if 1 < each.shape[1] <= _WIDEST and precision is not None
+        }
+        self._bases: dict[int, Tensor] = {}
+
+    @torch.no_grad()
+    def step(self, gradients: Sequence[Tensor], rate: float, decay: float) -> None:
+        self._count += 1
+        size = rate * (1 - _MEMORY**self._count) ** 0.5 / (1 - _MOMENTUM**self._count)
+        for place, (weights, gradient) in enumerate(zip(self._weights, gradients, strict=True)):
+            if is_matrix := place in self._grams:
+                gradient = self._rotated(place, gradient.to(self._precision))
+            mean = self._means[place].lerp_(gradient, 1 - _MOMENTUM)
+            square = self._squares[place].lerp_(gradient * gradient, 1 - _MEMORY)
+            # A new basis can bring momentum to a direction that has had no gradient.
+            move = square.add(1e-24).rsqrt_().mul_(mean).clamp_(-_LONGEST_MOVE, _LONGEST_MOVE)
+            if is_matrix:
+                move = (self._bases[place] @ move.to(self._precision)).float()
+            if weights.shape[1] > 1:
+                weights.mul_(1 - rate * decay)
+            weights.sub_(move, alpha=size)
+
+    def _rotated(self, place: int, gradient: Tensor) -> Tensor:
+        count, gram = self._count, self._grams[place]
+        if count % _TRACKED == 0 or count < _REFRESHED // _TRACKED:
+            gram.lerp_((gradient @ gradient.mT).float(), 0.1)
+        if count % _REFRESHED == 0 or (count < _REFRESHED and count.bit_count() == 1):
+            level = gram.diagonal(dim1=1, dim2=2).mean(dim=1)[:, None, None] + 1e-30
+            # Uneven, so that unused inputs leave no equal eigenvalues for the solver to fail on.
+            jitter = torch.linspace(1e-5, 1e-4, gram.shape[1], device=gram.device).diag()
+            # NumPy's solver, since the result of torch's depends on its number of threads.
+            vectors = np.linalg.eigh((gram / level + jitter).cpu().numpy())[1]
+            basis = torch.from_numpy(vectors).to(gram.device)
+            if place in self._bases:
+                self._means[place] = basis.mT @ (self._bases[place].float() @ self._means[place])
+            self._bases[place] = basis.to(self._precision)
+        return (self._bases[place].mT @ gradient).float()

@@ -29,7 +29,9 @@ def ridge(examples: Examples, make_basis: Callable[[Examples], Basis]) -> Predic
     """
     basis = make_basis(examples)
     weights = _fit(examples, basis).swapaxes(2, 3).copy()
-    return lambda inputs, members: _apply(basis.features(inputs), weights, members, inputs.cells)
+    return lambda inputs, members: _apply(
+        basis.features(inputs), weights, members, inputs.action_index
+    )
 
 
 def _fit(examples: Examples, basis: Basis) -> Array:
@@ -40,28 +42,28 @@ def _fit(examples: Examples, basis: Basis) -> Array:
     penalties = basis.penalties * len(examples.groups)
     pooled = grams.sum(axis=1, keepdims=True), moments.sum(axis=1, keepdims=True)
     weights = _tuned(*pooled, penalties, np.zeros_like(pooled[1]))
-    if examples.n_cells > 1:
+    if examples.n_listed > 1:
         towards = np.maximum(penalties, 1e-3 * len(examples.groups))
         weights = _tuned(grams, moments, towards, weights)
     return weights
 
 
 def _sums(examples: Examples, basis: Basis) -> tuple[Array, Array]:
-    """X'X and X'y for each group and cell."""
-    shape = (examples.training.shape[1], examples.n_cells, len(basis.penalties))
+    """X'X and X'y for each group and listed action."""
+    shape = (examples.training.shape[1], examples.n_listed, len(basis.penalties))
     grams, moments = np.zeros((*shape, shape[2])), np.zeros((*shape, examples.targets.shape[1]))
-    for key, rows in by_value(examples.groups * examples.n_cells + examples.inputs.cells):
+    for key, rows in by_value(examples.groups * examples.n_listed + examples.inputs.action_index):
         features, targets = basis.features(examples.inputs.take(rows)), examples.targets[rows]
         if examples.weights is not None:
             roots = np.sqrt(examples.weights[rows, None])
             features, targets = features * roots, targets * roots
-        place = divmod(key, examples.n_cells)
+        place = divmod(key, examples.n_listed)
         grams[place], moments[place] = features.T @ features, features.T @ targets
     return grams, moments
 
 
 def _tuned(grams: Array, moments: Array, penalties: Array, prior: Array) -> Array:
-    """(members, cells, P, targets) weights, shrunk towards `prior`.
+    """(members, actions, P, targets) weights, shrunk towards `prior`.
 
     The sums of member 0, less those of a fold's member, are the sums of that fold.
     """
@@ -90,10 +92,10 @@ def _solve(grams: Array, moments: Array, penalties: Array) -> Array:
 
 
 @partial(compiled, fastmath=True)
-def _apply(features: Array, weights: Array, members: Array, cells: Array) -> Array:
+def _apply(features: Array, weights: Array, members: Array, action_index: Array) -> Array:
     results = np.empty((len(features), weights.shape[2]))
     for row in range(len(features)):
-        own = weights[members[row], cells[row]]
+        own = weights[members[row], action_index[row]]
         for target in range(len(own)):
             total = 0.0
             for column in range(features.shape[1]):

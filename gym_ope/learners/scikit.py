@@ -39,16 +39,16 @@ def scikit(examples: Examples, regressor: Any, seed: int) -> Predictor:
     joined = examples.inputs.joined()
 
     @Cache
-    def fitted(member: int, cell: int) -> Any:
+    def fitted(member: int, action: int) -> Any:
         rows = examples.rows_of(member)
-        own = rows[examples.inputs.cells[rows] == cell]
+        own = rows[examples.inputs.action_index[rows] == action]
         rows = own if len(own) >= max(3 * joined.shape[1], 30) else rows
         return clone(model).fit(joined[rows], targets[rows])
 
     def predict(inputs: Inputs, members: Array) -> Array:
         queries, results = inputs.joined(), np.empty((len(members), examples.targets.shape[1]))
-        for key, rows in by_value(members * examples.n_cells + inputs.cells):
-            own = fitted(*divmod(key, examples.n_cells))
+        for key, rows in by_value(members * examples.n_listed + inputs.action_index):
+            own = fitted(*divmod(key, examples.n_listed))
             results[rows] = own.predict(queries[rows]).reshape(len(rows), -1)
         return results
 

@@ -52,7 +52,7 @@ class Fit(NamedTuple):
         return Fit(function(self.held_out), lambda context: function(predict(context)))
 
 
-class Behaviour(NamedTuple):
+class BehaviourFit(NamedTuple):
     """Held-out log-propensities from the best model, and from its mix with the runner-up.
 
     `logits` are that model's, for each of the `classes` that the listed actions fall in.
@@ -65,7 +65,7 @@ class Behaviour(NamedTuple):
     classes: Array | None = None
 
 
-def fit_behaviour(log: Log) -> Behaviour:
+def fit_behaviour(log: Log) -> BehaviourFit:
     """Fit several families, and rank them by held-out likelihood."""
     models, classes = dict[str, Fit](), None
     if isinstance(log.data.action_space, spaces.Box):
@@ -78,7 +78,7 @@ def fit_behaviour(log: Log) -> Behaviour:
     gap = max(float(np.mean(fits[best] - fits[second])), 1e-12)
     share = float(np.clip(_PLAUSIBLE_GAP / gap, 0.02, 0.99))
     rival = np.logaddexp(np.log1p(-share) + fits[best], np.log(share) + fits[second])
-    return Behaviour(best, fits[best], rival, models.get(best), classes)
+    return BehaviourFit(best, fits[best], rival, models.get(best), classes)
 
 
 def _reader(log: Log) -> Predict:
@@ -216,7 +216,9 @@ def _networks(log: Log, inputs: Array, labels: Array) -> Fit:
     from gym_ope.learners.likelihood import Columns
 
     folds, n_classes = log.folds().scorer[log.data.episodes], int(labels.max()) + 1
-    pools = [np.flatnonzero((folds != fold) | (not folds.any())) for fold in range(folds.max() + 1)]
+    training_rows = [
+        np.flatnonzero((folds != fold) | (not folds.any())) for fold in range(folds.max() + 1)
+    ]
     design, flags = (
         sparse_design(len(labels), log.training),
         labels[:, None] == np.arange(n_classes),
@@ -229,7 +231,9 @@ def _networks(log: Log, inputs: Array, labels: Array) -> Fit:
         return np.hstack([columns, columns[:, : len(ranks)] @ ranks], dtype=np.float32)
 
     targets = inputs[:, :0], flags.astype(np.float32), np.zeros(n_classes, int)
-    networks = Columns(ranked(inputs), *targets, pools, design, log.training.device, log.seed)
+    networks = Columns(
+        ranked(inputs), *targets, training_rows, design, log.training.device, log.seed
+    )
 
     def logits(columns: Array, members: Array) -> Array:
         return np.asarray(np.log(networks(ranked(columns), members)[2] + floor))

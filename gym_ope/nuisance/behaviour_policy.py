@@ -18,7 +18,7 @@ from gym_ope.data import Dataset
 from gym_ope.data.layout import unpack
 from gym_ope.errors import LogError, PolicyError
 from gym_ope.nuisance.behaviour import Fit
-from gym_ope.nuisance.columns import layout_of, named_observations
+from gym_ope.nuisance.columns import named_layout, named_observations
 from gym_ope.nuisance.log import Log, kept_log
 from gym_ope.nuisance.states import count_actions, fingerprints, number_actions, numbered_actions
 from gym_ope.policies import Categorical, ClippedGaussian, Context, Decision, Distribution, Policy
@@ -152,7 +152,7 @@ class BehaviourPolicy(Policy):
 
         data, space = self._data, self.action_space
         if isinstance(space, spaces.Box):
-            names = [column.name for column in layout_of(data).actions]
+            names = [column.name for column in named_layout(data).actions]
             spread = np.maximum(data.actions.reshape(data.n_steps, -1).std(axis=0), 1e-6)
             return pd.DataFrame(
                 {"unexplained": self.deviation / spread}, pd.Index(names, name="action")
@@ -215,7 +215,7 @@ class BehaviourPolicy(Policy):
 
 
 def action_labels(data: Dataset, actions: Array) -> list[str]:
-    columns = unpack(actions, layout_of(data).actions, data.action_space)
+    columns = unpack(actions, named_layout(data).actions, data.action_space)
     if len(columns) == 1:
         return [str(label) for label in next(iter(columns.values()))]
     parts = ([f"{name} {label}" for label in labels] for name, labels in columns.items())
@@ -227,7 +227,7 @@ class _Modified(Policy):
         from gym_ope.data.tables.rules import Translator
 
         self._usual, self._rule = usual, rule
-        self._translator = Translator(data, rule, layout_of(data))
+        self._translator = Translator(data, rule, named_layout(data))
         self.action_space, self.observation_space = usual.action_space, usual.observation_space
         self.uses_step = usual.uses_step or self._translator.uses_step
         self.uses_mask, self.samples_only = (

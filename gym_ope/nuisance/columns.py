@@ -21,7 +21,7 @@ _FEW_NUMBERS = 20  # more than this are cut at their quartiles
 _WIDEST = 2000  # columns; an image's pixels have no names worth listing
 
 
-def layout_of(data: Dataset) -> Layout:
+def named_layout(data: Dataset) -> Layout:
     """A table's own names. An env's are its Dict's keys, or else observation_0, ..."""
     if data.layout is not None:
         return data.layout
@@ -39,21 +39,21 @@ def layout_of(data: Dataset) -> Layout:
 def observation_columns(data: Dataset) -> Sequence[Column]:
     """In the order of an observation's entries."""
     if data.layout is None:
-        return layout_of(data).observations
+        return named_layout(data).observations
     return in_leaf_order(data.layout.observations, data.observation_space)
 
 
 def named_observations(data: Dataset, observations: Batch) -> dict[str, Array]:
     if width(data.observation_space) > _WIDEST:
         return {}
-    return unpack(observations, layout_of(data).observations, data.observation_space)
+    return unpack(observations, named_layout(data).observations, data.observation_space)
 
 
 def rows_frame(data: Dataset, rows: Array | slice, *, whole: bool) -> "pd.DataFrame":
     """The observations, infos and cluster; if `whole`, also all that followed them."""
     import pandas as pd
 
-    layout, infos = layout_of(data), take(dict(data.infos), rows)
+    layout, infos = named_layout(data), take(dict(data.infos), rows)
     columns = {key: values for key, values in infos.items() if values.ndim == 1}
     if data.clusters is not None:
         columns[layout.names.get("cluster", "cluster")] = data.clusters[rows]
@@ -118,7 +118,7 @@ def segment_members(data: Dataset, segment: Any) -> dict[Any, Array]:
             )
         key = pd.Series(getattr(values, "array", values))
         if isinstance(part, str) and key.dtype.kind in "iuf" and key.nunique() > _FEW_NUMBERS:
-            is_cluster = part == layout_of(data).names.get("cluster", "cluster")
+            is_cluster = part == named_layout(data).names.get("cluster", "cluster")
             key = key if is_cluster else pd.qcut(key, 4, duplicates="drop").map(str)
         keys.append(key)
     groups = keys[0].groupby(keys if keys[1:] else keys[0], dropna=False, observed=True)
@@ -136,7 +136,7 @@ def entries_named(data: Dataset, names: Any, keyword: str) -> Array:
     known, entries = [column.name for column in observation_columns(data)], list[int]()
     for name in [names] if isinstance(names, str | int) else names:
         if not isinstance(name, str):
-            listed = layout_of(data).observations
+            listed = named_layout(data).observations
             name = listed[name].name if 0 <= name < len(listed) else str(name)
         own = [k for k, each in enumerate(known) if name in (each, each.rpartition("_")[0])]
         entries += [known.index(name)] if name in known else own

@@ -2,26 +2,31 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from gym_ope.batches import Array, Batch, count_rows, leaves, some_rows, take
+from gym_ope.batches import Array, Batch, chunks, count_rows, leaves, some_rows, take
 from gym_ope.errors import PolicyError
 from gym_ope.learners.cross_fitting import Split
-from gym_ope.nuisance.features import narrow_encoder
-from gym_ope.nuisance.learners import Learner, RidgeLearner, Sample
+from gym_ope.learners.encoder import WIDEST
+from gym_ope.learners.scikit import seeded_clone
+from gym_ope.nuisance.features import RadialBasis, narrow_encoder
 from gym_ope.nuisance.values import Occupancy, Values, empty_control
-from gym_ope.policies import Context, decide
+from gym_ope.policies import Context, Distribution, decide
 from gym_ope.progress import track
 
 if TYPE_CHECKING:
     from gym_ope.nuisance.log import Log
     from gym_ope.nuisance.problem import Problem
 
+_PENALTIES = np.geomspace(1e-4, 1e3, 15)[:, None, None]
+_MOST_COEFFICIENTS = 480
+_POLICY_DRAWS = 4
 _ROW_STEPS = 2_000_000  # training rows times steps
 _FEWEST_ROWS, _MOST_ROWS = 10_000, 40_000
 _SETTLED = 3e-3  # a change, as a share of the values' size, below which refitting stops
@@ -29,6 +34,194 @@ _CHUNK = 1024  # rows whose features stay in the processor's cache
 _NEGLIGIBLE_MASS = 1e-4
 _MOST_MASS = 2.0  # A true flow has at most 1; a fitted one has more where its signs cancel.
 _FLOW_PENALTIES = (0.0, 1e-1, 1e1, 1e3, np.inf)  # With the last, all rows weigh alike.
+
+
+class TrainingRows(NamedTuple):
+    """Encoded states, logged actions, and (R, F) weights for each kind of step."""
+
+    states: Array
+    actions: Array
+    weights: tuple[Array, Array]
+
+
+class QRegression(ABC):
+    """Fits F models at a time, which differ in their targets and their row weights."""
+
+    name: str
+
+    def __init__(self, log: Log, sample: TrainingRows) -> None:
+        self.log, self.sample = log, sample
+        self.action_basis = log.action_basis
+        self.rng = log.rng("learner")
+
+    @abstractmethod
+    def fit(self, targets: Array, step_kind: int) -> Any:
+        """A model of the (R, F) targets."""
+
+    @abstractmethod
+    def predict(self, model: Any, inputs: Any) -> Array:
+        """(rows, F) values for what `for_actions` or `for_policy` made."""
+
+    def increase_penalty(self) -> bool:
+        """Fit less closely from now on, if that is possible."""
+        return False
+
+    def for_actions(self, states: Array, actions: Array) -> Any:
+        return [
+            (np.column_stack([states, self.action_basis(actions)[:, 1:]]), np.ones(len(states)))
+        ]
+
+    def for_policy(self, states: Array, distribution: Distribution) -> Any:
+        actions, weights = distribution.support(self.rng, _POLICY_DRAWS)
+        return [
+            (self.for_actions(states, actions[:, k])[0][0], weights[:, k])
+            for k in range(weights.shape[1])
+        ]
+
+    def for_both(self, states: Array, actions: Array, policy: Distribution) -> tuple[Any, Any]:
+        return self.for_actions(states, actions), self.for_policy(states, policy)
+
+
+class ScikitQ(QRegression):
+    """Any scikit-learn regressor, on the encoded state and action."""
+
+    def __init__(self, log: Log, sample: TrainingRows, regressor: Any) -> None:
+        super().__init__(log, sample)
+        self.regressor, self.name = regressor, type(regressor).__name__
+        self._inputs = self.for_actions(sample.states, sample.actions)[0][0]
+
+    def fit(self, targets: Array, step_kind: int) -> list[Any]:
+        models = []
+        for column, weights in zip(targets.T, self.sample.weights[step_kind].T, strict=True):
+            model, used = seeded_clone(self.regressor, self.log.seed), weights > 0
+            models.append(model.fit(self._inputs[used], column[used]) if used.any() else None)
+        return models
+
+    def predict(self, model: list[Any], inputs: Any) -> Array:
+        values = np.zeros((len(inputs[0][1]), len(model)))
+        for features, weights in inputs:
+            if (used := weights > 0).any():
+                for column, regressor in enumerate(model):
+                    if regressor is not None:
+                        values[used, column] += weights[used] * regressor.predict(features[used])
+        return values
+
+
+def suits_ridge(log: Log) -> bool:
+    """Whether there are few enough columns and actions to give each pair a coefficient."""
+    n_pairs = log.encoder.width * log.action_basis.width
+    return n_pairs <= _MOST_COEFFICIENTS and log.encoder.size <= WIDEST
+
+
+class RidgeModel(NamedTuple):
+    coefficients: Array  # (state features, action features * F)
+    means: Array  # (F,)
+    penalties: Array  # (F,)
+
+
+class RidgeQ(QRegression):
+    """Ridge on radial state features crossed with action features.
+
+    Generalised cross-validation picks the penalty at each step. The fit is linear in its targets,
+    so it has an adjoint, which carries the target policy's occupancy forwards.
+    """
+
+    name = "ridge on radial features"
+
+    def __init__(self, log: Log, sample: TrainingRows) -> None:
+        super().__init__(log, sample)
+        self._inputs = self.for_actions(sample.states, sample.actions)
+        self._penalties = _PENALTIES
+
+    def increase_penalty(self) -> bool:
+        """Raise the least penalty a hundredfold."""
+        if not len(penalised := self._penalties[4:]):
+            return False
+        self._penalties = penalised
+        return True
+
+    @cached_property
+    def state_basis(self) -> RadialBasis:
+        states = self.sample.states
+        room = min(_MOST_COEFFICIENTS, len(states) // 5) // self.action_basis.width
+        return RadialBasis(states[:: len(states) // 3000 + 1], room, self.rng)
+
+    def for_actions(self, states: Array, actions: Array) -> tuple[Array, Array]:
+        return _single(self.state_basis(states), self.action_basis(actions))
+
+    def for_policy(self, states: Array, distribution: Distribution) -> tuple[Array, Array]:
+        return _single(self.state_basis(states), self.action_basis.mean(distribution, self.rng))
+
+    def for_both(self, states: Array, actions: Array, policy: Distribution) -> tuple[Any, Any]:
+        logged = self.for_actions(states, actions)
+        return logged, _single(logged[0].T, self.action_basis.mean(policy, self.rng))
+
+    def fit(self, targets: Array, step_kind: int) -> RidgeModel:
+        weights, (sizes, axes) = self.sample.weights[step_kind], self._spectra[step_kind]
+        total = np.maximum(weights.sum(axis=0), 1e-300)
+        means = np.einsum("rf,rf->f", weights, targets) / total
+        centred = targets - means
+        weighted = weights * centred
+        rotated = (self._moments(self._inputs, weighted)[:, None] @ axes)[:, 0]
+        inverse = 1 / (sizes + self._penalties)
+        explained = (rotated**2 * inverse * (2 - sizes * inverse)).sum(axis=2)
+        errors = np.maximum(np.einsum("rf,rf->f", weighted, centred) - explained, 0)
+        freedom = np.maximum(1 - 1.5 * (sizes * inverse).sum(axis=2) / total, 1e-3)
+        penalties = self._penalties.ravel()[np.argmin(errors / freedom**2, axis=0)]
+        return RidgeModel(self._solve(rotated, step_kind, penalties), means, penalties)
+
+    def predict(self, model: RidgeModel, inputs: tuple[Array, Array]) -> Array:
+        states, actions = inputs
+        by_action = (model.coefficients.T @ states).reshape(len(actions), len(model.means), -1)
+        return np.asarray(((actions[:, None] * by_action).sum(axis=0) + model.means[:, None]).T)
+
+    def pull_back(self, model: RidgeModel, step_kind: int, inputs: Any, mass: Array) -> Array:
+        """(R, F) ratios w with `sum(row weight * w * target) = sum(mass * prediction(inputs))`."""
+        weights, (_, axes) = self.sample.weights[step_kind], self._spectra[step_kind]
+        rotated = (self._moments(inputs, mass)[:, None] @ axes)[:, 0]
+        penalties = model.penalties
+        coefficients = self._solve(rotated, step_kind, penalties)
+        ratios = self.predict(RidgeModel(coefficients, 0 * model.means, penalties), self._inputs)
+        trained = ratios * weights
+        shortfall = (mass.sum(axis=0) - trained.sum(axis=0)) / np.maximum(weights.sum(axis=0), 1)
+        return np.asarray(ratios + shortfall)
+
+    def _moments(self, inputs: tuple[Array, Array], values: Array) -> Array:
+        """(F, K): each feature summed over rows, weighted by each column of `values`."""
+        states, actions = inputs
+        columns = np.ascontiguousarray(values.T, np.float32)
+        spread = (actions[:, None] * columns).reshape(-1, len(values))
+        return np.asarray((states @ spread.T).reshape(-1, values.shape[1]).T, float)
+
+    def _solve(self, rotated: Array, step_kind: int, penalties: Array) -> Array:
+        sizes, axes = self._spectra[step_kind]
+        coefficients = (axes @ (rotated / (sizes + penalties[:, None]))[:, :, None])[:, :, 0]
+        return np.asarray(coefficients.T.reshape(len(self._inputs[0]), -1), np.float32)
+
+    @cached_property
+    def _spectra(self) -> list[tuple[Array, Array]]:
+        """The eigenvalues (F, K) and eigenvectors of each model's Gram matrix, by kind of step."""
+        width = len(self._inputs[0]) * len(self._inputs[1])
+
+        def spectrum(weights: Array) -> tuple[Array, Array]:
+            grams = np.zeros((weights.shape[1], width, width))
+            for rows in chunks(len(weights), width):
+                states, actions = (part[:, rows].T.astype(float) for part in self._inputs)
+                features = (states[:, :, None] * actions[:, None]).reshape(-1, width)
+                for gram, column in zip(grams, weights[rows].T, strict=True):
+                    used = features[column > 0]
+                    gram += used.T @ used
+            sizes, axes = np.linalg.eigh(grams)
+            return np.maximum(sizes, 0), axes
+
+        usual, last = self.sample.weights
+        first = spectrum(usual)
+        return [first, first if np.array_equal(usual, last) else spectrum(last)]
+
+
+def _single(states: Array, actions: Array) -> tuple[Array, Array]:
+    """Features by row, in single precision: each step of fitted Q reads all of them twice."""
+    return np.ascontiguousarray(states.T, np.float32), np.ascontiguousarray(actions.T, np.float32)
 
 
 def state_inputs(problem: Problem) -> Callable[[Array], Array]:
@@ -77,17 +270,18 @@ class FittedQ(Values):
         self,
         problem: Problem,
         split: Split,
-        make_learner: Callable[[Log, Sample], Learner] = RidgeLearner,
+        make_learner: Callable[[Log, TrainingRows], QRegression] = RidgeQ,
     ) -> None:
         log, data = problem.log, problem.data
         self.problem, self.split, self._encode = problem, split, problem.state_inputs
         size = int(np.clip(_ROW_STEPS // data.horizon, _FEWEST_ROWS, _MOST_ROWS))
         self._rows = rows = some_rows(data.n_steps, size, log.rng("fitted q"))
         training = split.training[data.episodes[rows]]
-        usual, closing = (
-            np.asfortranarray(training * pool[rows, None], float) for pool in log.pools
+        usual, last = (
+            np.asfortranarray(training * step_kind[rows, None], float)
+            for step_kind in log.step_masks
         )
-        sample = Sample(self._encode(rows), data.actions[rows], (usual, closing))
+        sample = TrainingRows(self._encode(rows), data.actions[rows], (usual, last))
         self._learner = make_learner(log, sample)
         self.name = self._learner.name
         self._continues = (log.successors[rows] >= 0)[:, None]
@@ -120,7 +314,7 @@ class FittedQ(Values):
 
     def _occupancy(self, least_penalty: float) -> Occupancy | None:
         log, data, learner = self.problem.log, self.problem.data, self._learner
-        assert isinstance(learner, RidgeLearner)
+        assert isinstance(learner, RidgeQ)
         starts = some_rows(len(data), _MOST_ROWS, log.rng("starts"))
         inputs, training = self._logged_policy(data.offsets[starts]), self.split.training[starts]
         mass = training / np.maximum(training.sum(axis=0), 1)
@@ -128,19 +322,20 @@ class FittedQ(Values):
         here = self._policy_inputs(self._rows)
         sums = np.zeros((4, mass.shape[1], len(self._rows))).transpose(0, 2, 1)
         for step, discount in enumerate(log.discounts):
-            model, pool = self._kept[step], int(step == data.horizon - 1)
-            stiffer = model._replace(penalties=np.maximum(model.penalties, least_penalty))
+            model, step_kind = self._kept[step], int(step == data.horizon - 1)
+            penalised = model._replace(penalties=np.maximum(model.penalties, least_penalty))
             ratio = (
-                learner.pull_back(stiffer, pool, inputs, mass) * log.pools[pool][self._rows, None]
+                learner.pull_back(penalised, step_kind, inputs, mass)
+                * log.step_masks[step_kind][self._rows, None]
             )
-            mass = ratio * learner.sample.weights[pool] * self._continues
+            mass = ratio * learner.sample.weights[step_kind] * self._continues
             if np.abs(mass).sum(axis=0).max() > _MOST_MASS:
                 return None
             ratio *= discount
             sums[0] += ratio
             sums[1] += ratio * self._predict(model, logged, step)
             sums[2] += ratio * self._predict(model, here(step), step)
-            if pool or discount * np.abs(mass).sum() < _NEGLIGIBLE_MASS:
+            if step_kind or discount * np.abs(mass).sum() < _NEGLIGIBLE_MASS:
                 break
             inputs = self._next_inputs(step + 1)
             following = self._predict(self._kept[step + 1], inputs, step + 1)
@@ -164,11 +359,11 @@ class FittedQ(Values):
                 previous, following = following, self._predict(model, self._next_inputs(step), step)
                 if not self._by_step and step < data.horizon - 1:
                     changes.add(following - previous)
-                    if changes.are_growing and self._learner.stiffen():
+                    if changes.are_growing and self._learner.increase_penalty():
                         return False
                     remaining = log.discounts[:step].sum()
                     settled = changes.have_settled(remaining, np.abs(following).max())
-            if isinstance(self._learner, RidgeLearner):
+            if isinstance(self._learner, RidgeQ):
                 self._kept[step] = model
             self._score(model, step)
         return True

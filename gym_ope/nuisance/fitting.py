@@ -7,10 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from gym_ope.learners.cross_fitting import Split
 from gym_ope.learners.scikit import is_regressor
-from gym_ope.nuisance.fitted_q import FittedQ
-from gym_ope.nuisance.learners import RegressorLearner
-from gym_ope.nuisance.tabular import TabularValues
-from gym_ope.nuisance.tabulation import is_tabular
+from gym_ope.nuisance.fitted_q import FittedQ, ScikitQ
+from gym_ope.nuisance.tabular import TabularValues, is_tabular
 from gym_ope.nuisance.values import Fitted, Values
 
 if TYPE_CHECKING:
@@ -38,7 +36,7 @@ def fit_chosen_values(problem: Problem, split: Split, regressor: Any) -> Fitted:
         from gym_ope.nuisance.neural_q import NeuralQ
 
         return NeuralQ(problem, split)
-    return FittedQ(problem, split, partial(RegressorLearner, regressor=regressor))
+    return FittedQ(problem, split, partial(ScikitQ, regressor=regressor))
 
 
 def full_values(problem: Problem) -> Values:

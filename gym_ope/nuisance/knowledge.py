@@ -10,7 +10,7 @@ from gym_ope.batches import Array
 from gym_ope.data import Dataset
 from gym_ope.data.layout import unpack
 from gym_ope.inference import Check
-from gym_ope.nuisance.columns import layout_of
+from gym_ope.nuisance.columns import named_layout
 
 
 class Knowledge(NamedTuple):
@@ -39,7 +39,7 @@ def described_actions(data: Dataset, table: Any) -> Array:
     if not isinstance(space, spaces.Discrete):
         raise ValueError(f"action_features describes Discrete actions, not {space}. Leave it out.")
     actions = np.arange(space.n) + space.start
-    labels = list(unpack(actions, layout_of(data).actions, space).values())
+    labels = list(unpack(actions, named_layout(data).actions, space).values())
     wanted = pd.MultiIndex.from_arrays(labels) if labels[1:] else pd.Index(labels[0])
     frame = pd.DataFrame(table)
     if not isinstance(table, pd.DataFrame | pd.Series) and len(frame) == len(wanted):

@@ -18,18 +18,17 @@ from gym_ope.learners.cross_fitting import FOLDS, Split, random_folds
 from gym_ope.learners.designs import Training
 from gym_ope.nuisance import support
 from gym_ope.nuisance.behaviour import fit_behaviour, mean_actions
-from gym_ope.nuisance.censoring import fit_censoring, presence
+from gym_ope.nuisance.censoring import completed, fit_censoring, presence
 from gym_ope.nuisance.columns import cluster_codes, is_cluster_observed
 from gym_ope.nuisance.features import ActionBasis, encode_observations
-from gym_ope.nuisance.imputation import completed
 from gym_ope.nuisance.knowledge import Knowledge
 from gym_ope.nuisance.outcomes import OutcomeModel
 from gym_ope.nuisance.shaping import default_features
 from gym_ope.nuisance.states import number_states
-from gym_ope.nuisance.tabulation import tabulate
+from gym_ope.nuisance.tabular import tabulate
 
 Result = TypeVar("Result")
-_FEWEST_CLOSING_ROWS = 4
+_FEWEST_LAST_ROWS = 4
 _LONGEST_HORIZON = 10_000_000  # unless an episode really is longer
 
 
@@ -266,23 +265,23 @@ class Log(Fits):
         return np.asarray(starts[: running[step] if step < len(running) else 0] + step)
 
     @cached_property
-    def pools(self) -> tuple[Array, Array]:
-        """Which rows teach a model about the steps before the horizon's last, and about that one.
+    def step_masks(self) -> tuple[Array, Array]:
+        """Which rows train a model of the steps before the horizon's last, and of that one.
 
-        All rows teach both, unless that last step plainly follows rules of its own: episodes
+        All rows train both, unless that last step plainly follows rules of its own: episodes
         terminate there by the clock, or it pays a final reward.
         """
         data = self.data
         every = np.ones(data.n_steps, bool)
-        closing = data.steps == data.horizon - 1
-        if closing.all() or closing.sum() < _FEWEST_CLOSING_ROWS:
+        is_last_step = data.steps == data.horizon - 1
+        if is_last_step.all() or is_last_step.sum() < _FEWEST_LAST_ROWS:
             return every, every
-        late = ~closing & (data.steps >= 0.75 * data.horizon - 2)
-        if differ(data.rewards[closing], data.rewards[late]):
-            return ~closing, closing
+        late = ~is_last_step & (data.steps >= 0.75 * data.horizon - 2)
+        if differ(data.rewards[is_last_step], data.rewards[late]):
+            return ~is_last_step, is_last_step
         hazard = (data.terminated[late].sum() + 0.5) / (late.sum() + 1)
-        by_clock = data.terminated[closing].all() and hazard ** closing.sum() < 0.01
-        return (~closing if by_clock else every), every
+        by_clock = data.terminated[is_last_step].all() and hazard ** is_last_step.sum() < 0.01
+        return (~is_last_step if by_clock else every), every
 
     @cached_property
     def _starts_by_length(self) -> tuple[Array, Array]:

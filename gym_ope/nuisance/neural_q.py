@@ -15,8 +15,7 @@ from gym_ope.learners.cross_fitting import Split
 from gym_ope.learners.designs import value_design
 from gym_ope.learners.encoder import WIDEST, Encoder
 from gym_ope.learners.network import Ensemble
-from gym_ope.nuisance.features import narrow_encoder, time_basis
-from gym_ope.nuisance.screening import telling_columns
+from gym_ope.nuisance.features import narrow_encoder, telling_columns, time_basis
 from gym_ope.nuisance.values import Fitted, empty_control
 
 if TYPE_CHECKING:
@@ -69,7 +68,7 @@ class NeuralQ(Fitted):
     """`Q_t(s, a) = sum_j b_j(t) f_j(s, a)`, where each b_j rises from 0 at the horizon.
 
     One network f serves all steps, and descends the squared temporal difference. A logged row
-    teaches every step, unless the target reads the step or has memory.
+    trains every step, unless the target reads the step or has memory.
     """
 
     def __init__(self, problem: Problem, split: Split) -> None:
@@ -110,12 +109,14 @@ class NeuralQ(Fitted):
     def _train(self, split: Split) -> None:
         log, data, policy = self._problem.log, self._problem.data, self._problem.policy
         networks, rng, tensor = self._networks, self._networks.rng, self._networks.tensor
-        pools = [np.flatnonzero(used[data.episodes] | ~used.any()) for used in split.training.T]
+        training_rows = [
+            np.flatnonzero(used[data.episodes] | ~used.any()) for used in split.training.T
+        ]
         # Steps near the horizon, where Q changes fastest, are drawn as often as the rest.
         left = np.r_[np.arange(data.horizon), np.geomspace(1, data.horizon, data.horizon) - 1]
 
         def loss() -> Tensor:
-            rows = networks.batches(pools).cpu().numpy()
+            rows = networks.batches(training_rows).cpu().numpy()
             steps = data.steps[rows, None]
             if not (policy.uses_step or policy.uses_memory):
                 steps = data.horizon - 1 - rng.choice(left, (*rows.shape, _STEPS_A_ROW)).astype(int)
@@ -127,9 +128,11 @@ class NeuralQ(Fitted):
             targets = data.rewards[rows, None] + log.gamma * (after >= 0)[..., None] * onward
             outputs = self._outputs(self._observations(networks, rows), data.actions[rows])
             guesses = (outputs[:, :, None] * tensor(self._curves[steps])).sum(dim=3)
-            teaches = np.where(steps < data.horizon - 1, *(x[rows, None] for x in log.pools))
+            train_mask = np.where(
+                steps < data.horizon - 1, *(x[rows, None] for x in log.step_masks)
+            )
             errors = guesses - tensor((targets - self._mean[steps]) / self._scale)
-            return (tensor(teaches) * errors**2).mean(dim=(1, 2)).sum()
+            return (tensor(train_mask) * errors**2).mean(dim=(1, 2)).sum()
 
         networks.fit(loss, "Fitting Q")
 

@@ -13,9 +13,14 @@ from gym_ope.nuisance.behaviour_policy import BehaviourPolicy, Probe, probing
 from gym_ope.nuisance.fitted_q import state_inputs
 from gym_ope.nuisance.fitting import fit_values, full_values
 from gym_ope.nuisance.log import Fits, Log
-from gym_ope.nuisance.ratios import action_weights, any_ratios, step_ratios, step_weights
-from gym_ope.nuisance.safety import pessimistic_scores
-from gym_ope.nuisance.tabulation import policy_table
+from gym_ope.nuisance.ratios import (
+    action_weights,
+    any_ratios,
+    pessimistic_scores,
+    step_ratios,
+    step_weights,
+)
+from gym_ope.nuisance.tabular import policy_table
 from gym_ope.nuisance.values import Values
 from gym_ope.policies import Context, Distribution, Policy, as_policy, decide, replay
 from gym_ope.policies.batching import Replay
@@ -29,7 +34,7 @@ class Problem(Fits):
     any_ratios = cached_property(any_ratios)
     weights = cached_property(step_weights)
     action_weights = cached_property(action_weights)
-    choices = cached_property(support.choices)
+    choices = cached_property(support.draw_choices)
     values = cached_property(full_values)
     state_inputs = cached_property(state_inputs)
     untried_probability = cached_property(support.untried_probability)

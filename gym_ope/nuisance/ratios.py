@@ -11,7 +11,7 @@ from gym_ope.batches import Array, is_finite_space
 from gym_ope.inference import Concern
 from gym_ope.inference.constants import NOTICEABLE_MASS, SURPRISING
 from gym_ope.inference.uncertainty import error_of_mean
-from gym_ope.inference.weights import Weights
+from gym_ope.inference.weights import Weights, capped_exp
 from gym_ope.nuisance import support
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ class Ratios:
         return [*self.rivals, *(self.logs + other - best for other in others)]
 
     @property
-    def false(self) -> bool:
+    def invalid(self) -> bool:
         return any(concern.verdict == "unsupported" for concern in self.concerns)
 
 
@@ -108,7 +108,7 @@ def lacking_mass(problem: Problem) -> float:
         return known
     ratios = problem.any_ratios
     assert ratios is not None
-    shortfalls = 1 - np.exp(np.minimum(ratios.logs, 20))
+    shortfalls = 1 - capped_exp(ratios.logs)
     lack = float(shortfalls.mean())
     if lack < NOTICEABLE_MASS + SURPRISING * error_of_mean(shortfalls):
         return known
@@ -147,7 +147,7 @@ def _against_behaviour(problem: Problem, target: Ratios) -> Ratios:
     )
     logs, rival = target.logs - best, target.logs - other
     # The rival fits worse, so it may move the weight about, but not say that some is missing.
-    totals = [np.exp(np.minimum(each, 20)).sum() + 1e-300 for each in (logs, rival)]
+    totals = [capped_exp(each).sum() + 1e-300 for each in (logs, rival)]
     return Ratios(
         logs,
         (rival + np.log(totals[0] / totals[1]), *(each - best for each in target.rivals)),
@@ -162,3 +162,23 @@ def _bandwidth(problem: Problem) -> Array:
     gaps = np.sqrt(np.mean((data.actions - problem.target.mode()).astype(float) ** 2, axis=0))
     dimensions = data.actions[0].size * data.n_steps / len(data)
     return np.asarray(np.maximum(0.8 * gaps, 1e-6) * len(data) ** (-1 / (4 + dimensions)))
+
+
+def pessimistic_scores(problem: Problem) -> Array | None:
+    """`floor + w * (return - floor)` for each episode; None without exact, independent weights.
+
+    Whatever the log cannot show, an untried action or an unfinished episode, counts as the floor.
+    """
+    data, floor = problem.log.given, problem.log.returns.floor
+    if not problem.log.has_propensities or data.clusters is not None:
+        return None
+    if not problem.target.has_density:
+        return None
+    ratios = problem.ratios
+    if not ratios.exact or floor == -np.inf:
+        return None
+    totals = np.add.reduceat(ratios.logs, data.offsets[:-1])[data.finished]
+    scores = np.full(len(data), floor)
+    gains = np.maximum(data.returns(problem.gamma) - floor, 0)
+    scores[data.finished] += np.exp(np.minimum(totals, 300)) * gains
+    return scores

@@ -1,7 +1,8 @@
-"""Linear control variates fitted to minimise the variance of the episodes' scores."""
+"""Control variates that minimise the variance of the score: potentials, and MRDR's linear term."""
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,6 +14,8 @@ from scipy import sparse
 from gym_ope.batches import Array, Batch, chunks, concatenate, count_rows, take
 from gym_ope.inference.kernel import Control
 from gym_ope.inference.weights import Weights
+from gym_ope.learners.cross_fitting import Split
+from gym_ope.learners.designs import POTENTIAL
 from gym_ope.nuisance.features import RadialBasis
 from gym_ope.nuisance.states import number_rows
 
@@ -25,6 +28,7 @@ _MOST_BUMPS = 32
 _MOST_COEFFICIENTS = 512
 _FEWEST_EPISODES = 5
 _PENALTIES = np.geomspace(1e2, 1e-9, 23)
+Phi = Callable[[Batch], Array]
 
 
 @dataclass(frozen=True)
@@ -85,7 +89,7 @@ def default_features(log: Log) -> StateFeatures:
     return StateFeatures(log, flags)
 
 
-class Design:
+class ScoreDesign:
     """How a control variate on the log's points moves each episode's score.
 
     The score gains `sum_t gamma^t (w_{t-1} v_t - w_t q_t)`, with w_{-1} = 1, whose mean is 0.
@@ -120,7 +124,7 @@ class LinearControl:
     """phi(s) = beta . psi(s); with `problem`, Q(s, a) = beta . (psi(s) x action features)."""
 
     def __init__(
-        self, design: Design, features: StateFeatures, problem: Problem | None = None
+        self, design: ScoreDesign, features: StateFeatures, problem: Problem | None = None
     ) -> None:
         self.design, self.features, log = design, features, design.log
         self._means, self._logged = np.ones((1, 1)), np.ones((1, 1))
@@ -145,11 +149,11 @@ class LinearControl:
         return self.design.control((own * self._means).sum(axis=1), q)
 
 
-def least_variance(gains: Array, scores: Array, *, wary: bool) -> Array:
+def least_variance(gains: Array, scores: Array, *, one_se_rule: bool) -> Array:
     """beta = -(Cov(D, D) + penalty)^-1 Cov(D, Y), for gains D (n, K) and scores Y (n,).
 
-    Leave-one-out error picks the penalty. Scores that already have a control variate call for a
-    `wary` choice: the largest penalty, infinity included, within a standard error of the best.
+    Leave-one-out error picks the penalty. Scores that already have a control variate call for
+    the `one_se_rule`: the largest penalty, infinity included, within a standard error of the best.
     """
     size = np.abs(gains).max(initial=0)
     if len(scores) < _FEWEST_EPISODES or size < 1e-9:
@@ -164,5 +168,100 @@ def least_variance(gains: Array, scores: Array, *, wary: bool) -> Array:
     leverage = rotated**2 @ inverses + 1 / len(scores)
     errors = ((targets[:, None] - rotated @ fits) / np.maximum(1 - leverage, 1e-9)) ** 2
     excess = errors - errors[:, [errors.mean(axis=0).argmin()]]
-    as_good = excess.mean(axis=0) <= wary * excess.std(axis=0) / np.sqrt(len(scores))
+    as_good = excess.mean(axis=0) <= one_se_rule * excess.std(axis=0) / np.sqrt(len(scores))
     return np.asarray(-axes @ fits[:, as_good.argmax()])
+
+
+class Shaper(ABC):
+    """Fits a potential that lowers the variance of the episodes' scores."""
+
+    def __init__(self, design: ScoreDesign, features: StateFeatures) -> None:
+        self.design, self.features = design, features
+
+    @abstractmethod
+    def fit(self, scores: Array, training: Array) -> Phi:
+        """The potential for the episodes that `training` flags."""
+
+    def control(self, scores: Array, split: Split) -> Control:
+        """Each episode shaped by the potential of the model that scores it."""
+        observations, codes = self.features.places
+        by_place = np.array([self.fit(scores, used)(observations) for used in split.training.T])
+        return self.design.control(by_place[split.scorer[self.design.episodes], codes])
+
+
+class GivenShaper(Shaper):
+    """The user's own potential, which is the one feature."""
+
+    def fit(self, scores: Array, training: Array) -> Phi:
+        if self.features.width != 1:
+            raise ValueError(
+                "A potential returns one number an observation. Did you mean features?"
+            )
+        return lambda observations: self.features(observations)[:, 0]
+
+
+class LinearShaper(Shaper):
+    def __init__(self, design: ScoreDesign, features: StateFeatures, *, one_se_rule: bool) -> None:
+        super().__init__(design, features)
+        self._linear, self._wary = LinearControl(design, features), one_se_rule
+
+    def fit(self, scores: Array, training: Array) -> Phi:
+        coefficients = self._coefficients(scores, training)
+        return lambda observations: self.features(observations) @ coefficients
+
+    def control(self, scores: Array, split: Split) -> Control:
+        fits = [self._coefficients(scores, used) for used in split.training.T]
+        return self._linear.control(np.array(fits), split.scorer)
+
+    def _coefficients(self, scores: Array, training: Array) -> Array:
+        return least_variance(
+            self._linear.gains[training], scores[training], one_se_rule=self._wary
+        )
+
+
+class NeuralShaper(Shaper):
+    def __init__(self, design: ScoreDesign, features: StateFeatures) -> None:
+        super().__init__(design, features)
+        self._gains = design.matrix(features).tocsr()
+        self._inputs = features(features.places[0])
+
+    def fit(self, scores: Array, training: Array) -> Phi:
+        log, episodes = self.design.log, np.flatnonzero(training)
+        gains, scores = self._gains[episodes], scores[episodes]
+        # The best constant potential is most of the gain, and has a closed form.
+        totals = gains.sum(axis=1)
+        level = float(least_variance(totals[:, None], scores, one_se_rule=False)[0])
+        network = _train_potential(log, self._inputs, gains, scores + level * totals)
+        return lambda observations: level + network(self.features(observations))
+
+
+def _train_potential(
+    log: Log, inputs: Array, gains: sparse.csr_array, scores: Array
+) -> Callable[[Array], Array]:
+    """The phi that minimises the variance of `scores + gains @ phi(inputs)` over episodes."""
+    from gym_ope.learners.network import Ensemble
+
+    network = Ensemble(1, (inputs.shape[1], 1), POTENTIAL, log.training.device, log.seed)
+    order, scale = network.rng.permutation(len(scores)), log.returns.deviation
+    held, training = np.split(order, [min(len(order) // 5, 200)])
+
+    def phi(features: Array) -> Array:
+        return np.asarray(scale * network(features, np.zeros(len(features), int))[:, 0])
+
+    def restricted(episodes: Array) -> tuple[Array, sparse.csr_array]:
+        used = np.unique(gains[episodes].indices)
+        return inputs[used], gains[episodes][:, used]
+
+    def loss() -> Any:
+        """Linear in the outputs, with the gradient of the variance."""
+        episodes = network.rng.permutation(training)[: POTENTIAL.batch]
+        features, matrix = restricted(episodes)
+        outputs = network.forward(network.tensor(features)[None])[0, :, 0]
+        shaped = scores[episodes] + scale * (matrix @ outputs.detach().cpu().numpy())
+        slopes = scale * (matrix.T @ (shaped - shaped.mean())) / (len(shaped) * scores.var())
+        return outputs @ network.tensor(slopes)
+
+    if len(held) > 1 and scores.var() > 0:
+        features, matrix = restricted(held)
+        network.fit(loss, "Fitting phi", lambda: (scores[held] + matrix @ phi(features)).var())
+    return phi

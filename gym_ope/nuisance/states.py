@@ -16,6 +16,7 @@ from gym_ope.batches import (
     distinct_rows,
     is_finite_space,
     leaves,
+    some_rows,
     take,
 )
 from gym_ope.policies import Distribution
@@ -41,7 +42,7 @@ def number_states(log: Log) -> States | None:
     if sum(leaf[0].size for leaf in leaves(log.data.observations)) > _WIDEST_STATE:
         return None
     if not is_finite_space(space):
-        sample = log.rng("states").permutation(log.data.n_steps)[:_SAMPLE]
+        sample = some_rows(log.data.n_steps, _SAMPLE, log.rng("states"))
         if _lone_share(number_rows(take(log.data.observations, sample)).codes) > 0.5:
             return None
     states = number_rows(log.points)

@@ -27,7 +27,7 @@ Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
-class Whole:
+class LogSummary:
     """What each piece must know of the whole log. It is small enough to send to workers."""
 
     gamma: float
@@ -146,7 +146,7 @@ def _survey(gamma: float, seed: int, share: float, piece: Piece) -> _Survey:
     )
 
 
-def _whole(surveys: list[_Survey], sample: Log, seed: int) -> Whole:
+def _whole(surveys: list[_Survey], sample: Log, seed: int) -> LogSummary:
     _, lengths, running, last, returns, terminates, absences, known = zip(*surveys, strict=True)
     by_length = np.zeros((2, max(each.shape[1] for each in lengths)), np.int64)
     for each in lengths:
@@ -157,7 +157,9 @@ def _whole(surveys: list[_Survey], sample: Log, seed: int) -> Whole:
         rewards, last_rows, np.concatenate(returns), sample.discounts, declared, all(terminates)
     )
     n_episodes, censoring = int(by_length[0].sum()), log_censoring(by_length)
-    return Whole(sample.gamma, seed, n_episodes, bounds, _in_all(absences), censoring, all(known))
+    return LogSummary(
+        sample.gamma, seed, n_episodes, bounds, _in_all(absences), censoring, all(known)
+    )
 
 
 def _in_all(absences: tuple[Any, ...]) -> Array | None:
@@ -167,7 +169,7 @@ def _in_all(absences: tuple[Any, ...]) -> Array | None:
     return everywhere if everywhere.any() else None
 
 
-def _on_log(function: Callable[[Log], Result], whole: Whole, piece: Piece) -> Result:
+def _on_log(function: Callable[[Log], Result], whole: LogSummary, piece: Piece) -> Result:
     log = whole.log(piece.read())
     log.never_logged = whole.never_logged
     with closing(log):

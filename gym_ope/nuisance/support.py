@@ -10,6 +10,7 @@ from gymnasium import spaces
 from gym_ope.batches import Array, is_finite_space, take
 from gym_ope.inference import Concern
 from gym_ope.inference.constants import SURPRISING, TOO_MUCH_MASS
+from gym_ope.inference.weights import capped_exp
 from gym_ope.nuisance.features import DRAWS
 from gym_ope.nuisance.states import count_actions, number_actions
 
@@ -98,7 +99,7 @@ class Choices(NamedTuple):
     meets_untried: Array
 
 
-def choices(problem: Problem) -> Choices:
+def draw_choices(problem: Problem) -> Choices:
     """All policies draw with the same random numbers, so they match as often as they act alike."""
     data, rng = problem.data, np.random.default_rng(0)
     offsets = data.offsets[: np.searchsorted(data.offsets, _CHOICES) + 1]
@@ -151,7 +152,7 @@ def disagreement(log: Log) -> Concern | None:
 def inflated_ratios(log_ratios: Array) -> Concern | None:
     """True propensities give ratios whose expectation is at most 1."""
     sample = log_ratios[:: max(len(log_ratios) // 100_000, 1)]
-    excess = np.exp(np.minimum(sample, 20)) - 1
+    excess = capped_exp(sample) - 1
     if excess.sum() <= SURPRISING * np.sqrt(excess @ excess) + 1e-4 * len(excess):
         return None
     return Concern(

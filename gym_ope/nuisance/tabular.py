@@ -2,43 +2,172 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
-from gym_ope.batches import Array, Batch, by_value, concatenate, count_rows, take
+from gym_ope.batches import Array, Batch, by_value, concatenate, count_rows, distinct_rows, take
 from gym_ope.learners.cross_fitting import Split
-from gym_ope.nuisance.pooling import Pooling
-from gym_ope.nuisance.states import number_actions, number_rows
-from gym_ope.nuisance.tabulation import Tabulation, policy_draws
+from gym_ope.nuisance.states import count_actions, listed_probabilities, number_actions, number_rows
 from gym_ope.nuisance.values import Occupancy, Values, empty_control
+from gym_ope.policies import decide
 
 if TYPE_CHECKING:
+    from gym_ope.nuisance.log import Log
     from gym_ope.nuisance.problem import Problem
 
+_MOST_CELLS = 50_000_000  # states times steps, and states times actions
+_POLICY_DRAWS = 200_000
+_MOST_ACTION_EFFECTS = 32
+_SHRINKAGE = 2.0  # in pairs
 _ROUNDING = 2e-15
 
 
+class Tabulation(NamedTuple):
+    """The distinct transitions. The state numbered S, one past the last, is the ending."""
+
+    examples: Array  # a point in each state
+    states: Array  # of each point
+    row_pairs: Array
+    row_codes: Array
+    pairs: Array
+    next_states: Array
+    step_masks: tuple[Array, Array]
+    n_actions: int
+
+
+def tabulate(log: Log) -> Tabulation | None:
+    """None where states do not recur, or actions cannot be listed."""
+    data = log.data
+    n_actions = count_actions(data.action_space)
+    if n_actions is None or (numbered := log.states) is None:
+        return None
+    examples, states = numbered
+    if len(examples) * max(data.horizon, n_actions) > _MOST_CELLS:
+        return None
+    pairs = states[: data.n_steps] * n_actions + number_actions(data.actions, data.action_space)
+    next_states = np.r_[states, len(examples)][log.successors]
+    rows, codes = distinct_rows(2 * (pairs * (len(examples) + 1) + next_states) + log.step_masks[0])
+    step_masks = (log.step_masks[0][rows], log.step_masks[1][rows])
+    return Tabulation(
+        examples, states, pairs, codes, pairs[rows], next_states[rows], step_masks, n_actions
+    )
+
+
+def is_tabular(problem: Problem) -> bool:
+    """Whether both the log and the target fit in tables."""
+    table, masks = problem.log.table, problem.data.masks
+    if table is None or problem.policy.uses_memory:
+        return False
+    if masks is None or not problem.policy.uses_mask:
+        return True
+    first_rows = table.examples[table.states[: len(masks)]]
+    return bool(np.array_equal(masks, masks[first_rows]))
+
+
+def policy_table(problem: Problem, step: int) -> Array:
+    """(S, A) probabilities of the target; frequencies if it can only be sampled."""
+    table, policy = problem.log.table, problem.policy
+    assert table is not None
+    context = problem.context.take(table.examples)
+    context = replace(context, steps=np.full(len(context), step))
+    distribution = decide(policy, context).distribution
+    rng, space = problem.log.rng(f"table {step}"), problem.data.action_space
+    return listed_probabilities(distribution, space, rng, policy_draws(problem))
+
+
+def policy_draws(problem: Problem) -> int:
+    table = problem.log.table
+    assert table is not None
+    cells = len(table.examples) * (problem.data.horizon if problem.policy.uses_step else 1)
+    draws = int(np.clip(_POLICY_DRAWS // cells, 32, 10_000))
+    return draws if problem.policy.samples_only else table.n_actions
+
+
+class Pooling:
+    """Q(s, a) = the state's level + beta . x(s, a), fitted on the seen pairs of each model.
+
+    x holds the action, the target's probability of it and its share of the state's visits, so an
+    unseen action counts as no better than the like of it are elsewhere. An unseen state takes the
+    level of the rarely seen ones.
+    """
+
+    def __init__(self, visits: Array, policy: Array) -> None:
+        """`visits` is (S, A, F) and `policy` is (S, A)."""
+        self.unseen = visits == 0
+        self._sees_all = not self.unseen.any()
+        visits = np.moveaxis(visits, 2, 0)
+        totals = visits.sum(axis=2)
+        self._known = totals > 0
+        rarity = self._known / np.maximum(totals, 1)
+        self.rarity = rarity / np.maximum(rarity.sum(axis=1, keepdims=True), 1e-300)
+        # A pair's value has noise that visits average out, and a part that they do not.
+        precision = visits / (visits + 1)
+        self._shares = precision / np.maximum(precision.sum(axis=2, keepdims=True), 1e-300)
+        self._traits = [policy[None], visits / np.maximum(totals, 1)[:, :, None]]
+        if policy.shape[1] <= _MOST_ACTION_EFFECTS:
+            self._traits += list(np.eye(policy.shape[1])[:, None, None])
+        models, states, actions = self._seen = np.nonzero(visits)
+        centred = np.column_stack(
+            [
+                np.broadcast_to(trait, visits.shape)[self._seen] - self._mean(trait)[models, states]
+                for trait in self._traits
+            ]
+        )
+        self._solvers = []
+        for model in range(len(visits)):
+            own = models == model
+            weighted = centred[own].T * precision[self._seen][own]
+            gram = weighted @ centred[own] + _SHRINKAGE * np.eye(len(self._traits))
+            self._solvers.append((states[own], actions[own], np.linalg.solve(gram, weighted)))
+
+    def fill(self, q: Array) -> Array:
+        """(S, A, F) values, with the unseen ones predicted."""
+        if self._sees_all:
+            return q
+        by_model = q.transpose(2, 0, 1)
+        betas = np.array(
+            [
+                solver @ values[states, actions]
+                for values, (states, actions, solver) in zip(by_model, self._solvers, strict=True)
+            ]
+        )[:, :, None, None]
+        effects = betas[:, 0] * self._traits[0] + betas[:, 1] * self._traits[1]
+        if len(self._traits) > 2:
+            effects += betas[:, None, 2:, 0, 0]
+        levels = self._mean(by_model - effects)
+        levels = np.where(self._known, levels, (self.rarity * levels).sum(axis=1, keepdims=True))
+        guesses = (levels[:, :, None] + effects).transpose(1, 2, 0)
+        low = q.min(axis=(0, 1), where=~self.unseen, initial=np.inf)
+        high = q.max(axis=(0, 1), where=~self.unseen, initial=-np.inf)
+        guesses = np.where(low <= high, np.minimum(np.maximum(guesses, low), high), 0.0)
+        return np.where(self.unseen, guesses, q)
+
+    def _mean(self, values: Array) -> Array:
+        return np.asarray((self._shares * values).sum(axis=2))
+
+
 class Repeats(NamedTuple):
-    """How many logged rows each row of a digest stands for, and how many of them start episodes."""
+    """How many logged rows each distinct transition stands for, and how many of them are starts."""
 
     rows: Array
     starts: Array
 
 
-class _Pool:
-    """Counts (R, F) of the transitions that teach one kind of step, and what follows from them."""
+class _StepModel:
+    """Counts (R, F) of the transitions that train one kind of step, and what follows from them."""
 
     def __init__(
-        self, table: Tabulation, counts: Array, rewards: Array, member: Array, policy: Array
+        self, table: Tabulation, counts: Array, rewards: Array, mask: Array, policy: Array
     ) -> None:
         by_pair, n_models = _summing(table.pairs, policy.size), counts.shape[1]
-        self.member, counts = member, counts * member[:, None]
+        self.mask, counts = mask, counts * mask[:, None]
         visits = by_pair @ counts
         self.inverse = np.divide(1, visits, np.zeros_like(visits), where=visits > 0)
-        self.rewards = by_pair @ (rewards * member[:, None]) * self.inverse
+        self.rewards = by_pair @ (rewards * mask[:, None]) * self.inverse
         self.pooling = Pooling(visits.reshape(*policy.shape, -1), policy)
         # Every model's transition probabilities, from (pair, model) to (next state, model).
         seen, models = np.nonzero(counts)
@@ -95,11 +224,13 @@ class TabularValues(Values):
             sparse.csr_array((values, table.row_codes, data.offsets), shape).T @ split.training
             for values in (repeats.rows, repeats.rows * data.rewards)
         )
-        usual, closing = (
-            partial(_Pool, table, counts, rewards, member, self._policy(0))
-            for member in table.pools
+        usual, last = (
+            partial(_StepModel, table, counts, rewards, mask, self._policy(0))
+            for mask in table.step_masks
         )
-        self._pools = [usual()] * 2 if np.array_equal(*table.pools) else [usual(), closing()]
+        self._step_models = (
+            [usual()] * 2 if np.array_equal(*table.step_masks) else [usual(), last()]
+        )
         # (S + 1, F) for each step from the horizon backwards. The last holds for all earlier steps.
         self._values = [np.zeros((len(table.examples) + 1, counts.shape[1]))]
         self.control = empty_control(problem.log)
@@ -109,7 +240,7 @@ class TabularValues(Values):
         known = take(self.problem.log.points, self.table.examples)
         first, codes = number_rows(concatenate([known, observations]))
         n_states, values = count_rows(known), self._at(step)[:-1, 0]
-        values = np.r_[values, self._pool(step).pooling.rarity[0] @ values]
+        values = np.r_[values, self._step_model(step).pooling.rarity[0] @ values]
         return np.asarray(values[np.minimum(first[codes[n_states:]], n_states)])
 
     def action_values(self, rows: Array, actions: Array) -> Array:
@@ -135,13 +266,13 @@ class TabularValues(Values):
         sensitivity, by_pair = np.zeros(shape), np.zeros((2, 3, *shape))
         onward = np.zeros((len(table.pairs), n_models))
         for step, discount in enumerate(problem.log.discounts):
-            pool, policy = self._pool(step), self._policy(step)[:, :, None]
+            model, policy = self._step_model(step), self._policy(step)[:, :, None]
             if step == 0 or step > problem.data.horizon - len(self._values):
                 q, v = self._action_values(step), self._at(step)[:-1, None]
                 next_v = problem.gamma * self._at(step + 1)[table.next_states]
-                next_v *= pool.member[:, None]
+                next_v *= model.mask[:, None]
             taken = mass[:, None] * policy
-            if (astray := taken * pool.pooling.unseen).any():
+            if (astray := taken * model.pooling.unseen).any():
                 share, worth = astray.sum(axis=(0, 1)), (astray * q).sum(axis=(0, 1))
                 lost += share * (discount > 0.01)
                 guessed += discount * worth
@@ -150,10 +281,10 @@ class TabularValues(Values):
                 shifts += discount * np.maximum(gaps, 0)
             if problem.policy.samples_only:
                 sensitivity += discount * mass[:, None] * np.sqrt(policy) * (q - v)
-            ratio = discount * taken * pool.inverse.reshape(shape)
-            by_pair[self._pools.index(pool)] += ratio, ratio * q, ratio * v
+            ratio = discount * taken * model.inverse.reshape(shape)
+            by_pair[self._step_models.index(model)] += ratio, ratio * q, ratio * v
             onward += ratio.reshape(-1, n_models).take(table.pairs, axis=0) * next_v
-            mass = pool.arrivals(taken)
+            mass = model.arrivals(taken)
             if discount * mass.sum() < 1e-12:
                 break
         variance = (sensitivity**2).sum(axis=(0, 1)) / policy_draws(problem)
@@ -162,14 +293,14 @@ class TabularValues(Values):
         )
 
     def _by_row(self, by_pair: Array, onward: Array, n_episodes: Array) -> Occupancy:
-        """Each row takes the sums of the pools that it teaches, in the model that scores it."""
+        """Each row takes the sums for its kinds of step, in the model that scores it."""
         table = self.table
-        usual, closing = (
-            sums.reshape(3, -1, len(n_episodes))[:, table.pairs] * pool.member[:, None]
-            for sums, pool in zip(by_pair, self._pools, strict=True)
+        usual, last = (
+            sums.reshape(3, -1, len(n_episodes))[:, table.pairs] * model.mask[:, None]
+            for sums, model in zip(by_pair, self._step_models, strict=True)
         )
         cells = table.row_codes * len(n_episodes) + self._models
-        return Occupancy(*((part * n_episodes).take(cells) for part in (*usual + closing, onward)))
+        return Occupancy(*((part * n_episodes).take(cells) for part in (*usual + last, onward)))
 
     def _solve(self) -> None:
         """Backwards from the horizon, until a step changes nothing and so no earlier one would."""
@@ -202,14 +333,14 @@ class TabularValues(Values):
         """(S + 1, F)."""
         return self._values[min(self.problem.data.horizon - step, len(self._values) - 1)]
 
-    def _pool(self, step: int) -> _Pool:
-        return self._pools[step == self.problem.data.horizon - 1]
+    def _step_model(self, step: int) -> _StepModel:
+        return self._step_models[step == self.problem.data.horizon - 1]
 
     def _policy(self, step: int) -> Array:
         return self.problem.policy_table(step if self.problem.policy.uses_step else 0)
 
     def _action_values(self, step: int) -> Array:
-        return self._pool(step).action_values(self.problem.gamma * self._at(step + 1))
+        return self._step_model(step).action_values(self.problem.gamma * self._at(step + 1))
 
 
 def _summing(groups: Array, n_groups: int) -> sparse.csr_array:

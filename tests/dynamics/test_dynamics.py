@@ -231,7 +231,7 @@ def test_coordinates_lose_nothing(seed, size):
 
 def test_a_large_log_is_fitted_on_a_sample():
     model = fit_dynamics(Log(spring_log(1500)))
-    assert len(model.motion.changes.rows) == MOST_ROWS
+    assert len(model.regression.changes.rows) == MOST_ROWS
 
 
 def test_lockstep_rollouts_match_a_plain_loop_with_memory_and_early_endings():

@@ -38,7 +38,7 @@ def physics():
 def test_deep_networks_learn_physics_far_better_than_any_ridge_and_know_their_error():
     best, second = models_of(Log(physics())).ranked[:2]
     assert best.model.name == "deep networks"
-    assert best.replay.error < second.replay.error / 2
+    assert best.errors.error < second.errors.error / 2
     assert best.model.own_error > 0.3
     states = physics().observations[::40]
     alone = [best.model.predict(ask(states)._replace(members=np.full(100, m))) for m in range(1, 6)]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from sklearn.tree import DecisionTreeRegressor
 
-from gym_ope.dynamics.payoff import Payoff
+from gym_ope.dynamics.payoff import PayoffModel
 from gym_ope.dynamics.transitions import Transitions
 from gym_ope.learners.cross_fitting import Examples, Inputs
 from gym_ope.learners.trees import Tree
@@ -32,7 +32,7 @@ def predictions(data, fresh):
     """The mean reward and the chance of ending at the rows of `fresh`, as learned from `data`."""
     transitions = Transitions(Log(data))
     payoff, encode = (
-        Payoff(transitions, np.ones(data.n_steps, bool)),
+        PayoffModel(transitions, np.ones(data.n_steps, bool)),
         transitions.coordinates.encode,
     )
     inputs = transitions.inputs(encode(fresh.observations), fresh.actions)

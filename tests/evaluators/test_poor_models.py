@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import gym_ope
-from gym_ope.dynamics.rewards import Reward
+from gym_ope.dynamics.payoff import RewardModel
 from gym_ope.evaluators import DR, PDIS, ModelRollout
-from gym_ope.nuisance.learners import RidgeLearner
+from gym_ope.nuisance.fitted_q import RidgeQ
 from tests.dynamics.dynamics_logs import TWO, play, starts
 
 EVEN = gym_ope.as_policy(lambda states: np.full((len(states), 2), 0.5), TWO, batched=True)
@@ -29,7 +29,7 @@ def bouncing(states, actions, rng):
 def test_fitted_values_that_run_away_are_fitted_again_more_stiffly(monkeypatch):
     data = with_even_propensities(play(bouncing, starts(40, 6), 200))
     plain, robust = (kind().evaluate(data, EVEN, gamma=0.995) for kind in (PDIS, DR))
-    monkeypatch.setattr(RidgeLearner, "stiffen", lambda _: False)
+    monkeypatch.setattr(RidgeQ, "increase_penalty", lambda _: False)
     unchecked = DR().evaluate(data, EVEN, gamma=0.995)
     assert robust.standard_error < 1.5 * plain.standard_error < unchecked.standard_error
 
@@ -54,8 +54,8 @@ def test_a_noisy_models_reward_bias_is_taken_out(monkeypatch):
 
     data = play(step, starts(300, 1), 10)
     sound = ModelRollout().evaluate(data, lambda _: 1)
-    paid = Reward.__call__
-    monkeypatch.setattr(Reward, "__call__", lambda *arguments: paid(*arguments) - 0.1)
+    paid = RewardModel.__call__
+    monkeypatch.setattr(RewardModel, "__call__", lambda *arguments: paid(*arguments) - 0.1)
     biased = ModelRollout().evaluate(replace(data), lambda _: 1)
     assert biased.diagnostics["model_value"] == pytest.approx(sound.value - 1, abs=0.1)
     assert biased.value == pytest.approx(sound.value, abs=0.1)

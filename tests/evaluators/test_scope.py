@@ -8,7 +8,7 @@ from gym_ope.evaluators import DR, FQE, IS, MRDR, PDIS, SCOPE, DoubleRL
 from gym_ope.evaluators.base import solve
 from gym_ope.nuisance.log import Log
 from gym_ope.nuisance.problem import Problem
-from gym_ope.nuisance.shaping import Design, LinearControl, least_variance
+from gym_ope.nuisance.shaping import LinearControl, ScoreDesign, least_variance
 from tests.evaluators.logs import covers
 
 GRID = "SparseGrid-v0"
@@ -63,14 +63,14 @@ def test_the_closed_form_minimises_the_variance():
     rng = np.random.default_rng(0)
     gains = rng.normal(size=(5000, 3))
     scores = 7 + gains @ [1, -2, 0] + 0.1 * rng.normal(size=5000)
-    assert least_variance(gains, scores, wary=False) == pytest.approx([-1, 2, 0], abs=0.02)
-    assert not least_variance(gains[:40], rng.normal(size=40), wary=True).any()
+    assert least_variance(gains, scores, one_se_rule=False) == pytest.approx([-1, 2, 0], abs=0.02)
+    assert not least_variance(gains[:40], rng.normal(size=40), one_se_rule=True).any()
 
 
 def test_gains_are_what_a_potential_adds_to_the_scores(data):
     problem = Problem(Log(data, 0.98), TARGET)
     features = problem.log.state_features
-    design = Design(problem.log, problem.weights)
+    design = ScoreDesign(problem.log, problem.weights)
     beta = np.random.default_rng(0).normal(size=features.width)
     shaped = solve(SCOPE(potential=lambda states: features(states) @ beta), problem)
     expected = solve(PDIS(), problem).value + (LinearControl(design, features).gains @ beta).mean()

@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from gym_ope.inference import Concern, Estimate, Uncertainty
-from gym_ope.inference.betting import betting_lower_bound
-from gym_ope.inference.overlap import tail_shape
 from gym_ope.inference.returns import return_range
+from gym_ope.inference.uncertainty import betting_lower_bound
+from gym_ope.inference.weighted import tail_shape
 
 
 def test_a_plain_interval_is_students():

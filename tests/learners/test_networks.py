@@ -8,7 +8,7 @@ from scipy.special import expit, softmax
 from gym_ope.learners import network
 from gym_ope.learners.designs import Design
 from gym_ope.learners.likelihood import Columns
-from gym_ope.learners.optimiser import Soap
+from gym_ope.learners.network import Soap
 
 SMALL = Design("small", 16, 2, 256, 500, 1e-2, 0.0, lasso=1e-3)
 DEEP = Design("deep", 80, 3, 256, 300, 1e-2, 0.0)

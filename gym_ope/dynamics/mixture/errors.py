@@ -16,7 +16,8 @@ from gym_ope.batches import Array, concatenate, take
 from gym_ope.dynamics import Dynamics, Outcome, Query
 from gym_ope.dynamics.mixture.bound import Lipschitz
 from gym_ope.dynamics.mixture.index import NearestTransition, NeighbourIndex
-from gym_ope.dynamics.mixture.metric import Metric
+from gym_ope.dynamics.mixture.metric import Distance
+from gym_ope.dynamics.residuals import is_random
 from gym_ope.dynamics.stitching import Stitching
 from gym_ope.learners.cross_fitting import FOLDS
 
@@ -28,14 +29,6 @@ _THINNINGS = 1, 12, 10**9  # each ring is drawn from one site in so many
 _ENOUGH_ROWS = 16
 _NOISY = 0.25
 _INNER, _MIDDLE, _OUTER = (slice(ring * _RING, (ring + 1) * _RING) for ring in range(3))
-
-
-def is_random(index: NeighbourIndex, model: Dynamics) -> bool:
-    """Whether two draws differ, at any of a sample of logged rows."""
-    rng, stride = index.transitions.log.rng("two draws"), len(index.rows) // _PROBES + 1
-    probe = index.logged.take(slice(None, None, stride))._replace(members=None)
-    gaps = index.metric.between_outcomes(model.sample(probe, rng), model.sample(probe, rng))
-    return bool((gaps > 1e-9 * np.array([index.metric.spread, 1.0])).any())
 
 
 class Neighbourhoods:
@@ -177,7 +170,7 @@ class EstimatedErrors:
         return errors
 
 
-def _disagreement(metric: Metric, ensemble: Dynamics, query: Query) -> Array:
+def _disagreement(metric: Distance, ensemble: Dynamics, query: Query) -> Array:
     """(N, 2) mean distances between the predictions of one member and the next."""
     rows = np.tile(np.arange(len(query.steps)), FOLDS)
     members = np.arange(1, FOLDS + 1).repeat(len(query.steps))
@@ -194,7 +187,7 @@ def _held_out(
     parts = list(index.transitions.in_chunks(np.arange(len(index.rows))))
     draws = [
         Outcome(*concatenate([expert.sample(index.logged.take(p), rng) for p in parts]))
-        for _ in range(1 + is_random(index, expert))
+        for _ in range(1 + is_random(expert))
     ]
     first = draws[0]
     scores, spread = metric.energy_score(first, draws[-1], real)
@@ -210,7 +203,7 @@ class TrueErrors:
     def __init__(self, index: NeighbourIndex, experts: Sequence[Dynamics], truth: Dynamics) -> None:
         self._metric, self._experts, self._truth = index.metric, experts, truth
         self._rng = index.transitions.log.rng("true errors")
-        self._is_random = is_random(index, truth)
+        self._is_random = is_random(truth)
 
     def __call__(self, query: Query) -> Array:
         real, errors = self._draws(self._truth, query), []
@@ -226,6 +219,6 @@ class TrueErrors:
         return [model.sample(query, self._rng) for _ in range(_TRUE_DRAWS)]
 
 
-def _spread(metric: Metric, draws: list[Outcome]) -> Array | float:
+def _spread(metric: Distance, draws: list[Outcome]) -> Array | float:
     distances = [metric.between_outcomes(*pair) for pair in combinations(draws, 2)]
     return np.mean(distances, axis=0) if distances else 0.0

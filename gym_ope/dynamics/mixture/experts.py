@@ -11,11 +11,12 @@ from gym_ope.batches import Array, by_value, concatenate, map_leaves, take
 from gym_ope.dynamics import Dynamics, Outcome, Query, fit_dynamics
 from gym_ope.dynamics.fitting import models_of
 from gym_ope.dynamics.mixture.bound import Lipschitz
-from gym_ope.dynamics.mixture.errors import EstimatedErrors, TrueErrors, is_random
+from gym_ope.dynamics.mixture.errors import EstimatedErrors, TrueErrors
 from gym_ope.dynamics.mixture.index import NearestTransition, NeighbourIndex
-from gym_ope.dynamics.mixture.metric import Metric, make_metric
-from gym_ope.dynamics.replay import Windows
+from gym_ope.dynamics.mixture.metric import Distance, make_metric
+from gym_ope.dynamics.residuals import is_random
 from gym_ope.dynamics.stitching import Nearest
+from gym_ope.dynamics.validation import Windows
 from gym_ope.inference.uncertainty import error_of_mean
 from gym_ope.nuisance.log import Log
 
@@ -47,7 +48,7 @@ class Experts:
 
     @cached_property
     def is_random(self) -> bool:
-        return any(is_random(self.index, expert) for expert in self.models)
+        return any(is_random(expert) for expert in self.models)
 
 
 def _fit_models(log: Log, models: Sequence[Any] | None) -> tuple[Dynamics, ...]:
@@ -81,7 +82,7 @@ def fit_experts(
 
 def _estimated(log: Log, experts: Sequence[Dynamics], metric: Callable[..., Any] | None) -> Experts:
     index = NeighbourIndex(experts[0].transitions, make_metric(log, metric))
-    if type(index.metric) is not Metric:  # "nearest" measures in standard coordinates
+    if type(index.metric) is not Distance:  # "nearest" measures in standard coordinates
         experts = [NearestTransition(index) if isinstance(own, Nearest) else own for own in experts]
     errors = EstimatedErrors(index, experts)
     return Experts(experts, errors, errors.constants, index)

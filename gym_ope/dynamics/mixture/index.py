@@ -5,7 +5,7 @@ import numpy as np
 from gym_ope.batches import Array, by_value, some_rows, take
 from gym_ope.dynamics import Dynamics, Outcome, Query, fit_dynamics
 from gym_ope.dynamics.fitting import is_finite
-from gym_ope.dynamics.mixture.metric import Metric
+from gym_ope.dynamics.mixture.metric import Distance
 from gym_ope.dynamics.neighbours import Neighbours
 from gym_ope.dynamics.stitching import Nearest
 from gym_ope.dynamics.transitions import Transitions
@@ -22,7 +22,7 @@ class NeighbourIndex:
     `sites` numbers the site of each of `rows`, and `firsts` is each site's first place in `rows`.
     """
 
-    def __init__(self, transitions: Transitions, metric: Metric) -> None:
+    def __init__(self, transitions: Transitions, metric: Distance) -> None:
         self.transitions, self.metric, self.rows = transitions, metric, transitions.rows
         data, held_out = transitions.log.data, transitions.held_out_members[self.rows]
         observations, actions = take((data.observations, data.actions), self.rows)
@@ -53,14 +53,14 @@ class NeighbourIndex:
             places[rows] = seen[found]
         if self.metric.shortlist > 1:
             distances = self._measured(query, inputs, places)
-        other_action = self._inputs.cells[places] != inputs.cells[:, None]
+        other_action = self._inputs.action_index[places] != inputs.action_index[:, None]
         return distances + self.metric.spread * other_action, places
 
     def _measured(self, query: Query, inputs: Inputs, places: Array) -> Array:
         own, found = np.arange(len(places)).repeat(places.shape[1]), places.ravel()
         pair = take(query.observations, own), take(self.logged.observations, found)
         distances = self.metric.between(*pair)
-        if self.transitions.n_cells == 1:
+        if self.transitions.n_listed == 1:
             gaps = inputs.actions[own] - self._inputs.actions[found]
             distances = np.hypot(distances, np.linalg.norm(gaps, axis=1))
         return distances.reshape(places.shape)
@@ -74,7 +74,7 @@ class NeighbourIndex:
         examples = self.transitions.examples(self.rows, self._inputs, self.rows)
         seen = examples.rows_of(member)
         seen = seen[np.unique(self.sites[seen], return_index=True)[1]]
-        cells = by_value(self._inputs.cells[seen])
+        cells = by_value(self._inputs.action_index[seen])
         rng = self.transitions.log.rng("thinning")
         seen = np.concatenate([_thinned(seen[own], thinning, rng) for _, own in cells])
         kept = self.transitions.examples(self.rows[seen], self._inputs.take(seen), seen)

@@ -19,7 +19,7 @@ _CONTRACT = (
 )
 
 
-class Metric:
+class Distance:
     """Euclidean distance in standard coordinates. `spread` is a usual distance in the log."""
 
     # How many of the nearest points in `embed` must be measured to find the nearest state.
@@ -61,7 +61,7 @@ class Metric:
         """Learn whatever `embed` and `between` need from the sample of pairs."""
 
 
-class DiscreteMetric(Metric):
+class DiscreteMetric(Distance):
     """Any two different states are 1 apart. Among those, the nearest in number comes first."""
 
     shortlist = 2
@@ -73,7 +73,7 @@ class DiscreteMetric(Metric):
         return np.asarray(first != second, np.float64)[:, None]
 
 
-class OwnMetric(Metric):
+class OwnMetric(Distance):
     """A user's function. Searches shortlist by the weighted Euclidean distance most like it."""
 
     shortlist = 8
@@ -124,8 +124,8 @@ class OwnMetric(Metric):
         return np.asarray(distances, np.float64).reshape(count)
 
 
-def make_metric(log: Log, function: Callable[..., Any] | None) -> Metric:
+def make_metric(log: Log, function: Callable[..., Any] | None) -> Distance:
     if function is not None:
         return OwnMetric(log, function)
     is_discrete = isinstance(log.data.observation_space, spaces.Discrete)
-    return DiscreteMetric(log) if is_discrete else Metric(log)
+    return DiscreteMetric(log) if is_discrete else Distance(log)

@@ -16,7 +16,7 @@ _SMALL_ERROR = 0.01  # keeps a coordinate that all models get right from decidin
 _WORST_SHARE = 5.0
 
 
-class Replay(NamedTuple):
+class MultiStepError(NamedTuple):
     """`error` is the mean error of the states, as a share of that of assuming no change.
 
     Each step and coordinate counts alike. `reward_error` is the mean size of the error of a step's
@@ -48,16 +48,16 @@ class Windows:
         self.members = transitions.held_out_members[self.firsts]
 
 
-def replay(model: Dynamics) -> Replay:
+def multi_step_error(model: Dynamics) -> MultiStepError:
     """Start from logged states and take the logged actions, feeding predictions back in."""
-    return model.shared(_replay)
+    return model.shared(_multi_step_error)
 
 
-def _replay(model: Dynamics) -> Replay:
+def _multi_step_error(model: Dynamics) -> MultiStepError:
     transitions, encode = model.transitions, model.coordinates.encode
     data, windows = transitions.log.data, Windows(transitions)
     if not windows.rows:
-        return Replay(0.0, 0.0, 0.0)
+        return MultiStepError(0.0, 0.0, 0.0)
     observations = take(data.observations, windows.firsts)
     first, shares, reward_errors, wrong = encode(observations), [], [], 0
     for rows in windows.rows:
@@ -75,13 +75,13 @@ def _replay(model: Dynamics) -> Replay:
     misses = np.concatenate(reward_errors)
     error = np.average(shares, weights=[len(part) for part in reward_errors])
     size = np.abs(misses - misses.mean()).mean() / (data.rewards.std() or 1.0)
-    return Replay(float(error), float(size), wrong / len(misses))
+    return MultiStepError(float(error), float(size), wrong / len(misses))
 
 
 def step_error(model: Dynamics) -> float:
     """The held-out error of one step, as a share of its usual size: a geometric mean.
 
-    Under noise it is the fairer test: the logged actions responded to noise that a replay lacks.
+    It is the fairer test under noise, which the logged actions reacted to but a replay leaves out.
     """
     transitions, errors, changes = model.transitions, [], []
     for rows in transitions.in_chunks(transitions.some(transitions.has_successor, _SINGLE_STEPS)):
