@@ -41,14 +41,16 @@ plugins:
 
 nav:
   - Start: index.md
+  - Tutorials:
+      - tutorial-mujoco.md
+      - tutorial-patients.md
+      - tutorial-operations.md
   - Get a log:
       - logging.md
       - tables.md
       - log-format.md
   - Score policies:
-      - agents.md
       - policies.md
-      - results.md
       - intervals.md
       - comparing.md
       - questions.md

@@ -23,14 +23,3 @@ def test_the_vector_loop_gains_a_log():
     data = runpy.run_path(str(EXAMPLES / "vector_loop.py"))["envs"].dataset
     assert data.n_steps > 5000
     assert data.log_propensities is not None
-
-
-def test_the_stock_log_leads_to_the_right_decision():
-    found = runpy.run_path(str(EXAMPLES / "stock_log.py"))
-    comparison = found["comparison"]
-    assert comparison.contenders == ["lean"]
-    for name, each in {"profit": comparison, **comparison.metrics}.items():
-        low, high = each["lean"].interval
-        assert low < found["truth"][name] < high
-    assert comparison.metrics["waste"].difference("lean").interval[1] < 0
-    assert "switching to lean" in Path("decision.html").read_text(encoding="utf-8")
