@@ -65,7 +65,9 @@ def checked(problem: Problem, evidence: Evidence) -> Evidence:
 def of_the_log(log: Log, evidence: Evidence) -> Evidence:
     """In the log's clusters, and with what it has lost."""
     evidence = evidence.in_clusters(log.clusters)
-    if not log.is_censored or log.span is not None:
+    if log.span is not None:
+        return replace(evidence, unit=f"{log.data.horizon}-step block")
+    if not log.is_censored:
         return evidence
     share, name = float(1 - log.given.finished.mean()), log.censoring.name
     evidence = evidence.noting(share_lost=share, dropout_model=name or "by the step alone")

@@ -100,7 +100,11 @@ class Comparison(Mapping[Any, Estimate]):
         side = "may not differ from"
         if self._beats(best, BEHAVIOUR) or self._beats(BEHAVIOUR, best):
             side = "beats" if self.difference(best).value > 0 else "is worse than"
-        others = [str(name) for name in self.contenders if name != best]
+        others = [
+            f"{name}{'' if name in self._supported else ' (unsupported)'}"
+            for name in self.contenders
+            if name != best
+        ]
         rivals = ", ".join(others)
         if len(others) > 1 and len(rivals) > 60:
             rivals = f"{len(others)} other policies"

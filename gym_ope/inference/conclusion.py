@@ -177,15 +177,15 @@ def _rests_on_a_few(evidence: Evidence) -> bool:
 def _too_few(evidence: Evidence) -> Concern:
     """A small sample misses the largest weights and overstates its size, so the advice allows for
     its share of effective episodes to halve. A size that is unsupported predicts nothing."""
-    size, count = evidence.size, len(evidence.influence)
+    size, count, unit = evidence.size, len(evidence.influence), evidence.unit
     remedy = "Log with a policy nearer the target."
     share = size / count
     needed = ENOUGH_EPISODES * (2 - min(share, 0.9)) / share if share else inf
     is_telling = size >= min(TOO_FEW_EPISODES, count) - 1e-6
     if needed < (evidence.grows_until or (inf if is_telling else 0)):
         more = ceil(needed - count - 1e-6)
-        wanted = "1 more episode" if more == 1 else f"{more:,} more episodes"
+        wanted = f"1 more {unit}" if more == 1 else f"{more:,} more {unit}s"
         remedy = f"Log about {wanted}, or use a behaviour policy nearer the target."
-    subject = "The one episode is" if count == 1 else f"The {count:,} episodes are"
+    subject = f"The one {unit} is" if count == 1 else f"The {count:,} {unit}s are"
     text = f"{subject} worth {size:.1f} of the target's. {remedy}"
     return Concern("unsupported" if size < TOO_FEW_EPISODES - 1e-6 else "caution", text)

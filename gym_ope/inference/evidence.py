@@ -89,6 +89,7 @@ class Evidence:
         guess: The worth given to an episode that the log cannot show, if policies' guesses differ.
         rivals: Other evidence that is as plausible, which the interval also spans.
         size: About how many of the target's own episodes the log is worth.
+        unit: What messages call the log's episodes.
         grows_until: The number of episodes up to which `size` is known to grow in proportion.
         limits: The range of possible values.
         choices: Fingerprints of the target's actions, equal where two policies act alike.
@@ -102,6 +103,7 @@ class Evidence:
     influence: Array
     size: float
     clusters: Array | None = None
+    unit: str = "episode"
     grows_until: float | None = None
     replicates: Mapping[Any, Array] = field(default_factory=dict)
     doubts: Mapping[Any, Array] = field(default_factory=dict)
@@ -257,6 +259,7 @@ def difference(first: Evidence, second: Evidence) -> Evidence:
     return Evidence(
         **_combined(first, second, (1.0, -1.0), difference),
         size=min(first.size, second.size),
+        unit=first.unit,
         tails=tails,
         bounds=bounds,
         checks=(*first.checks, *second.checks),

@@ -226,7 +226,7 @@ class _Modified(Policy):
     def __init__(self, usual: BehaviourPolicy, data: Dataset, rule: Callable[..., Any]) -> None:
         from gym_ope.data.tables.rules import Translator
 
-        self._usual, self._rule = usual, rule
+        self._usual = usual
         self._translator = Translator(data, rule, named_layout(data))
         self.action_space, self.observation_space = usual.action_space, usual.observation_space
         self.uses_step = usual.uses_step or self._translator.uses_step
@@ -259,7 +259,7 @@ class _Modified(Policy):
     def _changed(self, rows: pd.DataFrame, steps: Array, natural: Array) -> Array:
         translator = self._translator
         usual = unpack(natural, translator.layout.actions, self.action_space)
-        answer = self._rule(
+        answer = translator.ask(
             rows.assign(**usual), **({"step": steps} if translator.uses_step else {})
         )
         if isinstance(answer, Mapping) or hasattr(answer, "columns"):

@@ -16,9 +16,11 @@ from gym_ope.batches import (
     distinct_rows,
     is_finite_space,
     leaves,
+    read_entries,
     some_rows,
     take,
 )
+from gym_ope.nuisance.columns import gap_entries, observation_columns
 from gym_ope.policies import Distribution
 from gym_ope.policies.distributions.discrete import MANY_ACTIONS, choices
 
@@ -40,6 +42,8 @@ def number_states(log: Log) -> States | None:
     """The log's states, or None where too many of them occur only once for a table to learn."""
     space, n_points = log.data.observation_space, log.data.n_steps + len(log.open_ends)
     if sum(leaf[0].size for leaf in leaves(log.data.observations)) > _WIDEST_STATE:
+        return None
+    if _has_stale_numbers(log):
         return None
     if not is_finite_space(space):
         sample = some_rows(log.data.n_steps, _SAMPLE, log.rng("states"))
@@ -110,6 +114,16 @@ def fingerprints(observations: Batch) -> Array:
         bits = (matrix + 0.0).view(np.uint64) ^ salts
         parts.append(hash_array(bits.ravel()).reshape(bits.shape).sum(axis=1))
     return np.concatenate(parts)
+
+
+def _has_stale_numbers(log: Log) -> bool:
+    """A number that was carried over a gap is no state, however often rounding makes it recur."""
+    data, measured = log.data, gap_entries(log.data)[0]
+    if log.is_one_step or not len(measured):
+        return False
+    columns = observation_columns(data)
+    numbers = read_entries(data.observations, [k for k in measured if columns[k].labels is None])
+    return any(len(np.unique(column)) > 2 for column in numbers.T)
 
 
 def _lone_share(codes: Array) -> float:

@@ -160,6 +160,20 @@ def test_rules_meet_stale_values_in_rollouts():
     assert np.array_equal(next_level == level, next_count == count + 1)
 
 
+def test_rounded_measurements_with_gaps_are_not_taken_for_a_table():
+    table = visits(3000, 0, steps=4, missing=0.4)[0].round({"level": 0})
+    gappy, whole = read(table), read(table.fillna({"level": 0}))
+    assert "a table" in gym_ope.evaluate(whole, as_rule(whole, often)).diagnostics["method"]
+    assert "gaps" in gym_ope.evaluate(gappy, as_rule(gappy, often)).diagnostics["method"]
+
+
+def test_a_rule_that_misnames_a_column_is_told_the_names(thinned):
+    usual = gym_ope.behaviour_policy(thinned)
+    for make in (thinned.policy_from_rows, usual.modified):
+        with pytest.raises(gym_ope.PolicyError, match=r"asked for 'Level'.*\['level'"):
+            gym_ope.evaluate(thinned, make(lambda rows: rows["Level"] > 0))
+
+
 def rolled(data, policy):
     posed = with_estimates(Problem(Log(data), policy))
     simulated = roll_out(posed, fit_dynamics(posed.log, "linear"), 1000).trajectories

@@ -37,12 +37,21 @@ class Translator:
     def rows(self, observations: Batch) -> pd.DataFrame:
         return pd.DataFrame(unpack(observations, self.layout.observations, self.observation_space))
 
+    def ask(self, rows: pd.DataFrame, **extra: Array) -> Any:
+        try:
+            return self.rule(rows, **extra)
+        except KeyError as error:
+            raise PolicyError(
+                f"The rule asked for {error}, and its rows have the columns {list(rows)}. They are "
+                "named as they were when the table was read."
+            ) from error
+
     def _decide(self, observations: Batch, **extra: Any) -> Array:
         space = self.observation_space
         single = np.ndim(leaves(observations)[0]) == len(leaf_spaces(space)[0].shape or ())
         batch = stack([observations], space) if single else observations
         rows, count = self.rows(batch), count_rows(batch)
-        answer = self.rule(rows, **{k: np.broadcast_to(v, count) for k, v in extra.items()})
+        answer = self.ask(rows, **{k: np.broadcast_to(v, count) for k, v in extra.items()})
         result = self.interpret(answer, count)
         return np.asarray(result[0] if single else result)
 
