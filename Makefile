@@ -30,7 +30,9 @@ bench: .venv/dev-installed $(PEERS)/installed
 	$(BIN)/python benchmarks/logging_speed.py
 	$(BIN)/python benchmarks/env_speed.py
 	$(BIN)/python benchmarks/speed_agents.py
+	$(BIN)/python benchmarks/speed_table.py
 	$(BIN)/python benchmarks/speed_interfaces.py
+	$(BIN)/python benchmarks/speed_features.py
 	$(BIN)/python benchmarks/speed_scale.py
 
 $(BIN)/pip:

@@ -2,14 +2,13 @@
 
 import copy
 import tempfile
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 from speed_tools import (
-    allocated_megabytes,
-    best_times,
     in_new_process,
     peer,
     print_head,
@@ -24,12 +23,12 @@ import gym_ope
 ENV, GAMMA, N_STEPS = "CartPole-v1", 0.99, 50_000
 
 
-def checkpoints():
-    model, policies = PPO("MlpPolicy", ENV, n_steps=1024, seed=0), []
+def checkpoints(env=ENV):
+    model, policies = PPO("MlpPolicy", env, n_steps=1024, seed=0), []
     for _ in range(20):
         model.learn(1024, reset_num_timesteps=False)
         policies.append(copy.copy(model))
-        policies[-1].policy = PPO("MlpPolicy", ENV).policy
+        policies[-1].policy = PPO("MlpPolicy", env).policy
         policies[-1].policy.load_state_dict(model.policy.state_dict())
     return policies
 
@@ -75,22 +74,32 @@ def against_d3rlpy(data, models):
         print_row(name, f"{truth:.1f}", *cells, f"{updates:,}", f"{theirs[0] / own[0]:.0f}")
 
 
-def comparing(name, data, targets, repeats=1):
+def comparing(name, data, targets):
+    """Against 20 calls that each fit their own models, which cost 20 times the last target's."""
     gym_ope.evaluate(data[:20], targets[0], gamma=GAMMA)
-    together, apart = best_times(
-        partial(gym_ope.compare, data, targets, gamma=GAMMA),
-        lambda: [gym_ope.evaluate(data, each, gamma=GAMMA) for each in targets],
-        repeats=repeats,
+    alone = replace(data)
+    first, later = (
+        timed(partial(gym_ope.evaluate, alone, target, gamma=GAMMA))[0]
+        for target in (targets[-1], targets[len(targets) // 2])
     )
-    megabytes = allocated_megabytes(partial(gym_ope.compare, data, targets, gamma=GAMMA))
-    cells = f"{apart:.2f} s", f"{together:.2f} s, {megabytes:.0f} MB", f"{apart / together:.1f}"
-    print_row(name, *cells)
+    together, comparison = timed(partial(gym_ope.compare, data, targets, gamma=GAMMA))
+    with tempfile.TemporaryDirectory() as folder:
+        report = timed(partial(comparison.report, Path(folder, "report.html")))[0]
+    cells = (f"{seconds:.2f} s" for seconds in (first, later, together, report))
+    print_row(name, *cells, f"{len(targets) * first / together:.1f}")
+
+
+def comparing_with_networks(env="Hopper-v5"):
+    models = checkpoints(env)
+    data = gym_ope.collect(env, models[-1], 1200, seed=0)
+    data = data[: np.searchsorted(data.offsets, 2 * N_STEPS)]
+    comparing(f"Hopper, {data.n_steps:,} steps, by networks", data, list(map(greedy, models)))
 
 
 def comparing_tables():
     safe = partial(gym_ope.reference_policy, "SparseGrid-v0", "safe")
     data = gym_ope.collect("SparseGrid-v0", safe(epsilon=0.5), 50_000, seed=0)
-    comparing("Tables on the sparse grid", data, [safe(epsilon=i / 40) for i in range(20)], 3)
+    comparing("The sparse grid, by a table", data, [safe(epsilon=i / 40) for i in range(20)])
 
 
 def main():
@@ -99,8 +108,10 @@ def main():
     data = data[: np.searchsorted(data.offsets, N_STEPS)]
     print(f"\n{data}")
     against_d3rlpy(data, models)
-    print_head("20 policies", "20 `evaluate` calls", "`compare`", "Times as fast")
-    comparing("Checkpoints on CartPole", data, list(map(greedy, models)))
+    first, later = "A first `evaluate`", "A later one, or callback"
+    print_head("20 policies", first, later, "`compare`", "Its report", "Times as fast")
+    comparing("CartPole, by a polynomial", data, list(map(greedy, models)))
+    comparing_with_networks()
     comparing_tables()
 
 

@@ -2,6 +2,7 @@
 
 import sys
 import tempfile
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -43,7 +44,7 @@ def times(folder, model, n_episodes):
         "`collect`": collecting,
         "`gym-ope collect`": command("collect", ENV, agent, *logging),
         "`gym-ope inspect`": command("inspect", log),
-        "`evaluate`": timed(partial(gym_ope.evaluate, data, greedy, gamma=GAMMA))[0],
+        "`evaluate`": timed(partial(gym_ope.evaluate, replace(data), greedy, gamma=GAMMA))[0],
         "`OffPolicyEvalCallback`, after its first call": callback_seconds(data, model),
         "`gym-ope evaluate`": command("evaluate", *scoring),
         "`comparison.report`": best_times(partial(comparison.report, page), repeats=2)[0],

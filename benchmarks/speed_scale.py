@@ -7,12 +7,14 @@ import sys
 import tempfile
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 from gymnasium.spaces import Discrete
 from speed_arrays import random_log
 from speed_tools import (
     allocated_megabytes,
+    best_times,
     in_new_process,
     print_head,
     print_row,
@@ -40,7 +42,7 @@ def cost(evaluator, data, target, gamma=GAMMA):
         return evaluator.evaluate(replace(data), target, gamma=gamma)
 
     megabytes = allocated_megabytes(run)
-    return timed(run)[0], megabytes
+    return best_times(run, repeats=1 if megabytes > 1000 else 2)[0], megabytes
 
 
 def growth(env, behaviour, target, n_episodes):
@@ -48,11 +50,13 @@ def growth(env, behaviour, target, n_episodes):
     assert data.n_steps >= SIZES[-1]
     logs = [data[: np.searchsorted(data.offsets, size)] for size in SIZES]
     del data
-    print_head(env, *(f"{size:,} steps" for size in SIZES))
+    print_head(env, *(f"{size:,} steps" for size in SIZES), "Worst growth")
     for evaluator in (kind() for kind in evaluator_classes()):
         evaluator.evaluate(logs[0][:20], target, gamma=GAMMA)
         costs = [cost(evaluator, log, target) for log in logs]
-        print_row(f"`{evaluator.name}`", *(f"{s:.3g} s, {mb:,.0f} MB" for s, mb in costs))
+        cells = (f"{seconds:.3g} s, {mb:,.0f} MB" for seconds, mb in costs)
+        growth = max(large[0] / small[0] for small, large in pairwise(costs))
+        print_row(f"`{evaluator.name}`", *cells, f"{growth:.1f}x")
 
 
 def finite():

@@ -17,7 +17,7 @@ from gym_ope.inference.joint import simultaneous_level
 from gym_ope.inference.uncertainty import Pair
 
 _FEW_RETURNS, _VAST = 30, 1e100
-_MOST_BOUNDS = 20_000  # with more distinct returns, neighbours share the widest of their bounds
+_MOST_BOUNDS = 4000  # with more distinct returns, neighbours share the widest of their bounds
 
 
 class _Steps(NamedTuple):

@@ -4,13 +4,24 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from copy import copy, deepcopy
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
-from gym_ope.batches import Array, Batch, chunks, count_rows, leaves, some_rows, take
+from gym_ope.batches import (
+    Array,
+    Batch,
+    by_value,
+    chunks,
+    count_rows,
+    distinct_rows,
+    leaves,
+    some_rows,
+    take,
+)
 from gym_ope.errors import PolicyError
 from gym_ope.learners.cross_fitting import Split
 from gym_ope.learners.encoder import WIDEST
@@ -131,7 +142,13 @@ class RidgeQ(QRegression):
     def __init__(self, log: Log, sample: TrainingRows) -> None:
         super().__init__(log, sample)
         self._inputs = self.for_actions(sample.states, sample.actions)
-        self._penalties = _PENALTIES
+        self._penalties, self._spectra = _PENALTIES, self._decompose()
+
+    def afresh(self) -> Self:
+        """For another target, with the same features and Gram matrices."""
+        other = copy(self)
+        other.rng = deepcopy(self.rng)
+        return other
 
     def increase_penalty(self) -> bool:
         """Raise the least penalty a hundredfold."""
@@ -198,19 +215,17 @@ class RidgeQ(QRegression):
         coefficients = (axes @ (rotated / (sizes + penalties[:, None]))[:, :, None])[:, :, 0]
         return np.asarray(coefficients.T.reshape(len(self._inputs[0]), -1), np.float32)
 
-    @cached_property
-    def _spectra(self) -> list[tuple[Array, Array]]:
+    def _decompose(self) -> list[tuple[Array, Array]]:
         """The eigenvalues (F, K) and eigenvectors of each model's Gram matrix, by kind of step."""
         width = len(self._inputs[0]) * len(self._inputs[1])
 
         def spectrum(weights: Array) -> tuple[Array, Array]:
             grams = np.zeros((weights.shape[1], width, width))
-            for rows in chunks(len(weights), width):
-                states, actions = (part[:, rows].T.astype(float) for part in self._inputs)
-                features = (states[:, :, None] * actions[:, None]).reshape(-1, width)
-                for gram, column in zip(grams, weights[rows].T, strict=True):
-                    used = features[column > 0]
-                    gram += used.T @ used
+            for _, fold in by_value(distinct_rows(weights > 0)[1]):  # These train the same models.
+                for rows in chunks(len(fold), width):
+                    states, actions = (part[:, fold[rows]].T.astype(float) for part in self._inputs)
+                    features = (states[:, :, None] * actions[:, None]).reshape(-1, width)
+                    grams[weights[fold[0]] > 0] += features.T @ features
             sizes, axes = np.linalg.eigh(grams)
             return np.maximum(sizes, 0), axes
 
@@ -276,13 +291,21 @@ class FittedQ(Values):
         self.problem, self.split, self._encode = problem, split, problem.state_inputs
         size = int(np.clip(_ROW_STEPS // data.horizon, _FEWEST_ROWS, _MOST_ROWS))
         self._rows = rows = some_rows(data.n_steps, size, log.rng("fitted q"))
-        training = split.training[data.episodes[rows]]
-        usual, last = (
-            np.asfortranarray(training * step_kind[rows, None], float)
-            for step_kind in log.step_masks
-        )
-        sample = TrainingRows(self._encode(rows), data.actions[rows], (usual, last))
-        self._learner = make_learner(log, sample)
+
+        def learner() -> QRegression:
+            training = split.training[data.episodes[rows]]
+            usual, last = (
+                np.asfortranarray(training * x[rows, None], float) for x in log.step_masks
+            )
+            sample = TrainingRows(self._encode(rows), data.actions[rows], (usual, last))
+            return make_learner(log, sample)
+
+        if make_learner is RidgeQ and not problem.policy.uses_memory:
+            if (key := split.training.tobytes()) not in log.ridges:
+                log.ridges[key] = learner()
+            self._learner: QRegression = log.ridges[key].afresh()
+        else:
+            self._learner = learner()
         self.name = self._learner.name
         self._continues = (log.successors[rows] >= 0)[:, None]
         self._next = np.where(self._continues[:, 0], log.successors[rows], rows)

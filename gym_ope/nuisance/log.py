@@ -145,6 +145,11 @@ class Log(Fits):
         return random_folds(self.units, count, self.rng("folds" + "+" * repeat))
 
     @cached_property
+    def ridges(self) -> dict[bytes, Any]:
+        """What fitted Q needs of each split of the episodes, whatever the target."""
+        return {}
+
+    @cached_property
     def clusters(self) -> Array | None:
         """Each episode's, numbered from 0."""
         return cluster_codes(self.data)
