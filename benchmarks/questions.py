@@ -64,6 +64,9 @@ def long_run(rng):
         yield found(f"{name}, a step", truth, gym_ope.evaluate(data, target, average=True))
         if name == "queue":
             yield found("queue, in all", truth * steps, gym_ope.evaluate(data, target))
+        else:
+            replayed = Auto(exogenous=[1, 2, 3]).evaluate(data, target, average=True)
+            yield found("battery, a step, with its prices exogenous", truth, replayed)
 
 
 def stock_truth():

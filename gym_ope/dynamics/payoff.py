@@ -82,6 +82,7 @@ class PayoffModel:
 
     def __init__(self, transitions: Transitions, train_mask: Array) -> None:
         train_mask = train_mask | ~train_mask.any()
+        self._ends = bool(transitions.log.data.terminated.any())
         self.ending = TerminationModel(transitions, train_mask)
         self._running, self._final = _rewards(transitions, train_mask)
 
@@ -90,7 +91,11 @@ class PayoffModel:
     ) -> str:
         """What it is, with these models in place of its own."""
         running, final = running or self._running.name, final or self._final.name
-        reward = running if running == final else f"{running}, and at an ending {final}"
+        reward = (
+            running
+            if running == final or not self._ends
+            else f"{running}, and at an ending {final}"
+        )
         return f"reward: {reward}; termination: {ending or self.ending.fit.name}"
 
     def __call__(

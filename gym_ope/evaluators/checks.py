@@ -66,7 +66,7 @@ def of_the_log(log: Log, evidence: Evidence) -> Evidence:
     """In the log's clusters, and with what it has lost."""
     evidence = evidence.in_clusters(log.clusters)
     if log.span is not None:
-        return replace(evidence, unit=f"{log.data.horizon}-step block")
+        return replace(evidence, unit="block")
     if not log.is_censored:
         return evidence
     share, name = float(1 - log.given.finished.mean()), log.censoring.name

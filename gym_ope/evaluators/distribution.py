@@ -1,7 +1,7 @@
 """The whole distribution of a policy's returns."""
 
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from gym_ope.evaluators.base import Evaluator, answer, solve
 from gym_ope.evaluators.checking import checker_of
 from gym_ope.evaluators.decisions import Simulated, simulated
 from gym_ope.evaluators.weighted import weighted_estimate
-from gym_ope.inference import Estimate
+from gym_ope.inference import Concern, Estimate
 from gym_ope.inference.conclusion import design_effect
 from gym_ope.inference.constants import ENOUGH_EPISODES
 from gym_ope.inference.distribution import ReturnDistribution, around_simulated
@@ -22,6 +22,12 @@ from gym_ope.nuisance.ratios import Ratios, weights_from
 from gym_ope.nuisance.stream import scored_log
 from gym_ope.parallel import thrifty_threads
 from gym_ope.policies.randomness import seeded_globals
+
+_NO_EPISODES = Concern(
+    "unsupported",
+    "A distribution of returns needs many episodes, and this log is a few long ones. "
+    "`evaluate(..., average=True)` gives the reward per step.",
+)
 
 
 def return_distribution(
@@ -43,7 +49,12 @@ def return_distribution(
     """
     log = scored_log(data, gamma, seed, reward)
     with closing(Problem(log, policy)) as problem, seeded_globals(log.seed), thrifty_threads():
-        return distribution_of(problem)
+        found = distribution_of(problem)
+    if not log.is_endless:
+        return found
+    return replace(
+        found, estimate=replace(found.estimate, concerns=(_NO_EPISODES, *found.estimate.concerns))
+    )
 
 
 def distribution_of(

@@ -34,7 +34,8 @@ NO_CONFOUNDING = Concern(
 _NO_POWER = Concern(
     "caution",
     "No test of the model has power here: the target differs too much from the behaviour, for too "
-    "long, for the log to show whether observations hide something. Log nearer the target.",
+    "long, for the log to show whether observations hide something. Log nearer the target, or name "
+    "any columns that actions cannot move, such as weather, in `Auto(exogenous=...)`.",
 )
 _UNBOUNDED = Concern(
     "unsupported",

@@ -25,7 +25,7 @@ from gym_ope.evaluators import (
 from gym_ope.evaluators.base import solve
 from gym_ope.inference import Evidence
 from gym_ope.inference.conclusion import NO_CONFOUNDING
-from gym_ope.nuisance.behaviour import Behaviour
+from gym_ope.nuisance.behaviour import BehaviourFit
 from gym_ope.nuisance.log import Log
 from gym_ope.nuisance.problem import Problem
 from tests.evaluators.logs import covers, log_of, one_step
@@ -308,7 +308,7 @@ def test_a_fitted_part_can_be_injected():
         Problem(Log(replace(data, log_propensities=None)), chance(1)),
         data.log_propensities,
     )
-    problem.log.behaviour = Behaviour("a protocol", halves, halves)
+    problem.log.behaviour = BehaviourFit("a protocol", halves, halves)
     estimate = solve(PDIS(), problem)
     assert estimate.value == pytest.approx(PDIS().evaluate(data, chance(1)).value)
     assert estimate.diagnostics["behaviour_model"] == "a protocol"

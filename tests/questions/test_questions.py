@@ -501,3 +501,9 @@ def test_the_report_opens_with_the_decision_and_states_each_reason_once(tmp_path
     for title in ("For whom", "Why often differs", "Calibration", "Covariate balance", "Overlap"):
         assert title in page
     assert "<b>" not in page
+
+
+def test_one_long_run_has_no_distribution_of_returns():
+    found = gym_ope.return_distribution(chain_log(0, 2500), always(1))
+    assert found.verdict == "unsupported"
+    assert "average=True" in found.estimate.reason

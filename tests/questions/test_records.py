@@ -396,3 +396,32 @@ def test_fits_are_kept_for_the_next_call_but_not_pickled(monkeypatch):
     after = evaluator.evaluate(data, always(1))
     assert after.diagnostics["model_value"] == pytest.approx(before.diagnostics["model_value"] + 5)
     assert after.value == pytest.approx(before.value, abs=0.05)
+
+
+def test_a_later_target_refits_no_features_of_fitted_q(monkeypatch):
+    data = from_steps(
+        lambda s, a, _: (0.5 * s + a[:, None], s[:, 0]), RNG(0).normal(size=(100, 1)), coin, 3, 0
+    )
+    alone = DR().evaluate(replace(data), always(0))
+    DR().evaluate(data, always(1))
+    monkeypatch.setattr("gym_ope.nuisance.fitted_q.RidgeQ._decompose", pytest.fail)
+    assert DR().evaluate(data, always(0)).interval == alone.interval
+
+
+@pytest.mark.parametrize("has_overlap", [True, False])
+def test_a_large_table_tells_misfit_propensities_from_a_lack_of_overlap(has_overlap):
+    rng = RNG(0)
+    x = rng.normal(size=(60_000, 3))
+    chances = 0.1 + 0.8 * (x[:, 0] > 0.5) * (x[:, 1] < 0.3)
+    treated = rng.random(len(x)) < chances * (has_overlap | (x[:, 2] < 1))
+    table = pd.DataFrame(x).add_prefix("x").assign(action=1 * treated)
+    table["outcome"] = chances + treated + rng.normal(size=len(x))
+    data = gym_ope.Dataset.from_dataframe(
+        table, episode=None, observations=["x0", "x1", "x2"], outcome="outcome"
+    )
+    estimate = gym_ope.evaluate(data, always(1))
+    assert covers(estimate, chances.mean() + 1)
+    assert width(estimate) < 0.08 if has_overlap else width(estimate) > 1
+    assert estimate.diagnostics["mass_outside_data"] == pytest.approx(
+        0 if has_overlap else 0.16, abs=0.06
+    )

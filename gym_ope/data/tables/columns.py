@@ -22,7 +22,7 @@ MAX_COLUMNS = 10_000
 TEXT = "string[pyarrow]"
 NO_VALUE = ("", "na", "n/a", "#n/a", "nan", "nat", "null", "<na>", "?")
 SAMPLE_ROWS = 64
-FILL_IN = "Fill it in."
+FILL_IN = "Fill it in. Remove only episodes that are no part of the study, or it may be biased."
 
 
 def name_key(name: str) -> str:
