@@ -34,6 +34,7 @@ _MOST_STEPS, _REPEATED_STEPS = 150_000, 30_000  # simulated in one trial, and in
 _LEAST_SHARE = 0.01
 _SETTLING = 1.4  # a width, as a multiple of a difference, that shows its sign 4 times in 5
 _ROUNDS = 4
+_TABLE_TRIALS = 5  # for each of a regression, which costs far more
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -245,7 +246,7 @@ class _Planner:
         repeats, widths = int(np.clip(_REPEATED_STEPS // steps, 1, 3)), []
         with closing(self._run.problem(self.now, self.now.ranking[0])) as leader:
             model, posed = checker_of(leader).dynamics, checker_of(leader).model.posed
-            for repeat in range(repeats):
+            for repeat in range(repeats * (_TABLE_TRIALS if checker_of(leader).uses_table else 1)):
                 joined = Dataset.concatenate(
                     [self._data, self._logged(policy, model, posed, count, repeat)]
                 )

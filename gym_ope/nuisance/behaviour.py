@@ -12,6 +12,8 @@ from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax, logsumexp
 
 from gym_ope.batches import Array, by_value, chunks, concatenate, some_rows, take
+from gym_ope.inference.constants import SUSPICIOUS
+from gym_ope.inference.weights import capped_exp
 from gym_ope.learners.cross_fitting import count_folds
 from gym_ope.learners.designs import sparse_design
 from gym_ope.learners.encoder import MOST_LEVELS
@@ -276,10 +278,9 @@ def _counts(log: Log, labels: Array, earlier: list[Array], *, by_step: bool) -> 
 def _calibration(logits: Array, labels: Array, allowed: Array) -> Model:
     """Draws logits towards the overall shares, or away, by the likeliest amount.
 
-    In a large log the misfit that is left would pass for a lack of overlap, so that gets curves.
+    If inverse weights then do not average 1, that misfit would pass for a lack of overlap. So each
+    action gets a monotone curve instead, where there are rows enough.
     """
-    if allowed.all() and np.bincount(labels).min() >= _ISOTONIC_ROWS:
-        return _isotonic(logits, labels)
     shares = np.log(np.bincount(labels) / len(labels))
     rows = slice(None, None, max(len(labels) * len(shares) // (4 * _MOST_ROWS), 1))
     sample = labels[rows], np.asfortranarray(np.broadcast_to(allowed, logits.shape)[rows])
@@ -287,6 +288,11 @@ def _calibration(logits: Array, labels: Array, allowed: Array) -> Model:
     sharpness = minimize_scalar(
         lambda x: -_chosen(shares + x * gaps, *sample).sum(), bounds=(0, 2), options={"xatol": 0.02}
     ).x
+    if allowed.all() and np.bincount(labels).min() >= _ISOTONIC_ROWS:
+        weights = capped_exp(-_chosen(shares + sharpness * (logits - shares), labels, allowed))
+        sums, squares = (np.bincount(labels, x) - len(labels) for x in (weights, weights**2))
+        if (sums**2 > SUSPICIOUS**2 * squares).any():
+            return _isotonic(logits, labels)
     return lambda raw: np.asarray(shares + sharpness * (raw - shares))
 
 

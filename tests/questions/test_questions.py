@@ -341,11 +341,12 @@ def test_following_a_plan_reaches_its_width_within_its_loss():
     }
     loss = (values[0.1] - values[0.6]) / 3
     plan = gym_ope.plan_logging(data, policies, width=2.0, max_loss=loss, gamma=0.98)
-    more = gym_ope.collect(env, plan.policy, plan.episodes, seed=1)
-    after = gym_ope.compare(gym_ope.Dataset.concatenate([data, more]), plan.policies, gamma=0.98)
+    logs = [gym_ope.collect(env, plan.policy, plan.episodes, seed=seed) for seed in range(1, 9)]
+    joined = (gym_ope.Dataset.concatenate([data, more]) for more in logs)
+    after = [gym_ope.compare(each, plan.policies, gamma=0.98) for each in joined]
     assert plan.current_width > 4
-    assert width(after.difference(0.1, 0.6)) == pytest.approx(2.0, rel=0.3)
-    assert values[0.1] - more.returns(0.98).mean() < 1.6 * loss
+    assert np.mean([width(x.difference(0.1, 0.6)) for x in after]) == pytest.approx(2.0, rel=0.3)
+    assert values[0.1] - np.mean([more.returns(0.98) for more in logs]) < 1.6 * loss
     assert gym_ope.plan_logging(data, policies, width=1e3, gamma=0.98).episodes == 0
 
 
