@@ -32,7 +32,7 @@ plugins:
               # Members that serve the library's other parts.
               - "!^(HEADINGS|cells|run|pessimistic_scores|log_weights|missing|floor|is_concluded|as_evidence|without_evidence)$"
               - "!^(to_latent|to_action|log_slope|bends|followed_by|mixed|is_lookup|agent_actions)$"
-              - "!^(chooser|handicaps|safeguarded|scores_every_episode|update_child_locals)$"
+              - "!^(chooser|penalties|safeguarded|prepared|on_stream|cuts_endless_logs|update_child_locals)$"
             show_bases: false
             show_if_no_docstring: true
             show_root_heading: true

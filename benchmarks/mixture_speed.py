@@ -14,7 +14,7 @@ from gym_ope.dynamics import simulate
 from gym_ope.dynamics.mixture.experts import fit_experts
 from gym_ope.evaluators import MCTSMoE
 from gym_ope.evaluators.base import solve
-from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.log import FittedLog
 from gym_ope.nuisance.problem import Problem
 from tests.evaluators.plain_mixture import plan_episodes
 
@@ -46,7 +46,7 @@ def main() -> None:
     print("| First expert | Planning | Plain | Ratio | Same choices | Whole call | Ratio |")
     print("|---" * 7 + "|")
     for evaluator in (MCTSMoE(), MCTSMoE(experts=["linear", "nearest"], switch_penalty=1)):
-        print(measure(evaluator, Problem(Log(data, 0.98), target)))
+        print(measure(evaluator, Problem(FittedLog(data, 0.98), target)))
 
 
 if __name__ == "__main__":

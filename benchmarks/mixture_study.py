@@ -19,7 +19,7 @@ import gym_ope
 from gym_ope import Dataset, as_policy, reference_policy
 from gym_ope.evaluators import IS, PDIS, Evaluator, GreedyMoE, MCTSMoE, ModelRollout
 from gym_ope.evaluators.base import solve
-from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.log import FittedLog
 from gym_ope.nuisance.problem import Problem
 
 GAP_HEIGHT = 0.0  # of Acrobot's tip, which starts at -2 and must reach 1
@@ -139,7 +139,7 @@ def methods(domain: Domain) -> dict[str, Evaluator]:
 def replicate(domain: Domain, evaluators: dict[str, Evaluator], seed: int) -> list[tuple]:
     """Each method's own value, corrected value, interval and CPU seconds, from shared fits."""
     data = gym_ope.collect(domain.env, domain.behaviour, domain.n_episodes, seed=seed)
-    problem, rows = Problem(Log(domain.damage(data), domain.gamma, seed), domain.target), []
+    problem, rows = Problem(FittedLog(domain.damage(data), domain.gamma, seed), domain.target), []
     for evaluator in evaluators.values():
         started = time.process_time()
         estimate = solve(evaluator, problem)

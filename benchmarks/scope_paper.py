@@ -18,7 +18,7 @@ from gym_ope.evaluators import DR, IS, MRDR, PDIS, SCOPE, Auto, Evaluator
 from gym_ope.evaluators.base import solve
 from gym_ope.evaluators.weighted import weighted_estimate
 from gym_ope.nuisance.fitted_q import FittedQ, RidgeQ
-from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.log import FittedLog
 from gym_ope.nuisance.problem import Problem
 
 GAMMA, EPSILON, EPISODES = 0.98, 0.3, 1000
@@ -81,7 +81,7 @@ def errors(evaluators, logs, episodes=EPISODES, density=0.0, horizon=100):
     truth, values = gym_ope.true_value(env, target, gamma=GAMMA), []
     for seed in range(logs):
         data = gym_ope.collect(env, behaviour, episodes, seed=seed)
-        problem = Problem(Log(data, GAMMA, seed), target)
+        problem = Problem(FittedLog(data, GAMMA, seed), target)
         values.append({name: solve(e, problem).value for name, e in evaluators.items()})
     return ((pd.DataFrame(values) - truth) ** 2).mean()
 

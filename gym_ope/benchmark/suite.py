@@ -12,7 +12,7 @@ from joblib import Parallel, delayed
 from gym_ope.benchmark.tasks import TASKS, Task
 from gym_ope.evaluators import Evaluator
 from gym_ope.evaluators.base import solve
-from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.log import FittedLog
 from gym_ope.nuisance.problem import Problem
 from gym_ope.recording import collect
 
@@ -64,7 +64,7 @@ def run_trials(
     datasets = (collect(task.env, task.behaviour, task.n_episodes, seed=seed) for seed in seeds)
     logs = Parallel(n_jobs)(
         delayed(_trial)(
-            Log(data, task.gamma, seed), task.targets, evaluators, seed, seed == seeds[0]
+            FittedLog(data, task.gamma, seed), task.targets, evaluators, seed, seed == seeds[0]
         )
         for seed, data in zip(seeds, datasets, strict=True)
     )
@@ -98,7 +98,7 @@ def _choice(trial: pd.DataFrame) -> pd.Series:
 
 
 def _trial(
-    log: Log,
+    log: FittedLog,
     targets: Mapping[str, Any],
     evaluators: Mapping[str, Evaluator[Any]],
     seed: int,
@@ -110,7 +110,7 @@ def _trial(
         shared = Problem(log, policy)
         for name, evaluator in evaluators.items():
             started = time.process_time()
-            problem = Problem(Log(log.data, log.gamma, seed), policy) if timed else shared
+            problem = Problem(FittedLog(log.data, log.gamma, seed), policy) if timed else shared
             estimate = solve(evaluator, problem)
             seconds = time.process_time() - started if timed else np.nan
             low, high = estimate.interval

@@ -59,9 +59,9 @@ def _describe(data: "gym_ope.Dataset", gamma: float, **known: str) -> Printout:
     from gym_ope.evaluators.base import behaviour_estimate
     from gym_ope.inference.comparison import aligned
     from gym_ope.nuisance import support
-    from gym_ope.nuisance.log import Log
+    from gym_ope.nuisance.log import FittedLog
 
-    log, logged = Log(data, gamma), data.log_propensities
+    log, logged = FittedLog(data, gamma), data.log_propensities
     logged = np.zeros(0) if logged is None else logged[~np.isnan(logged)]
     estimate, doubt = behaviour_estimate(log), support.disagreement(log)
     columns = () if data.layout is None else (*data.layout.observations, *data.layout.actions)

@@ -176,14 +176,14 @@ def demo(
     """Print each evaluator beside the exact value, on a grid."""
     from gym_ope.evaluators.base import solve
     from gym_ope.inference.comparison import aligned
-    from gym_ope.nuisance.log import Log
+    from gym_ope.nuisance.log import FittedLog
     from gym_ope.nuisance.problem import Problem
     from gym_ope.progress import track
 
     behaviour, target = (gym_ope.reference_policy(_DEMO_ENV, "safe", epsilon=e) for e in (0.3, 0.1))
     data = gym_ope.collect(_DEMO_ENV, behaviour, episodes, seed=seed)
     exact = gym_ope.true_value(_DEMO_ENV, target, gamma=_DEMO_GAMMA).value
-    problem = Problem(Log(data, _DEMO_GAMMA, seed), target)
+    problem = Problem(FittedLog(data, _DEMO_GAMMA, seed), target)
     estimates = [solve(kind(), problem) for kind in track(evaluator_classes(), "Evaluators")]
     estimates.sort(key=lambda estimate: estimate.interval[0] - estimate.interval[1])  # widest first
     rows = [("evaluator", "estimate", "exact", "error", "95% interval", "verdict")]

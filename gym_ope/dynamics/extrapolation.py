@@ -11,7 +11,7 @@ from gym_ope.dynamics.transitions import Transitions
 from gym_ope.inference import Bound
 from gym_ope.inference.constants import FAR, NOTICEABLE_MASS
 from gym_ope.inference.returns import ReturnRange
-from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.log import FittedLog
 
 _PROBES = 2000
 _MOST_ROWS = 200_000
@@ -63,7 +63,7 @@ class Extrapolation:
     `distance` is their mean distance from the log, as a multiple of a held-out row's.
     """
 
-    def __init__(self, log: Log, support: SupportDistance, trajectories: Dataset) -> None:
+    def __init__(self, log: FittedLog, support: SupportDistance, trajectories: Dataset) -> None:
         count = max(int(_MOST_STEPS / trajectories.lengths.mean()) + 1, _FEWEST_ROLLOUTS)
         self.chosen = some_rows(len(trajectories), count, log.rng("extrapolation"))
         self._rows = np.isin(trajectories.episodes, self.chosen)
@@ -80,7 +80,7 @@ class Extrapolation:
         # A rollout that leaves late counts for as much as discounting leaves to it.
         self.masses = np.diff(self._doubt, axis=1, prepend=0.0) @ log.discounts[: furthest.shape[1]]
 
-    def bound(self, log: Log, simulated_rewards: Array, error: float) -> Bound:
+    def bound(self, log: FittedLog, simulated_rewards: Array, error: float) -> Bound:
         """Doubt about a rollout grows with the square of the furthest that it has been.
 
         It first opens the rest of its return to about the logged ones, with one more reward of any
@@ -109,7 +109,7 @@ class Extrapolation:
         return Bound(below, above, float(self.masses.mean()))
 
 
-def _seen_returns(log: Log) -> ReturnRange:
+def _seen_returns(log: FittedLog) -> ReturnRange:
     """The range of the logged returns from each step or a later one, made twice as wide."""
     data, allowed = log.data, log.logged_returns
     if len(log.unfinished) and log.span is None:

@@ -19,7 +19,7 @@ from gym_ope.dynamics.stitching import Nearest, Tabular
 from gym_ope.dynamics.transitions import Transitions
 from gym_ope.dynamics.validation import multi_step_error
 from gym_ope.learners.scikit import is_regressor, scikit
-from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.log import FittedLog
 from gym_ope.nuisance.states import count_actions
 from gym_ope.parallel import Cache
 
@@ -31,7 +31,7 @@ NAMES = ("auto", *_FAMILIES, "neural", *_STITCHING)
 class Models:
     """The dynamics models of one log, and the parts that they share."""
 
-    def __init__(self, log: Log) -> None:
+    def __init__(self, log: FittedLog) -> None:
         self.transitions = Transitions(log)
         self.payoff = PayoffByStep(self.transitions)
         self._by_name = Cache(self._named)
@@ -108,7 +108,7 @@ class Models:
         return LearnedDynamics(TransitionModel(self.changes, _FAMILIES[name]), self.payoff)
 
 
-def _fit_own(model: Any, log: Log) -> Dynamics:
+def _fit_own(model: Any, log: FittedLog) -> Dynamics:
     models = models_of(log)
     if not is_regressor(model):
         return FunctionDynamics(models.transitions, model, models.payoff.given)
@@ -117,7 +117,7 @@ def _fit_own(model: Any, log: Log) -> Dynamics:
     return LearnedDynamics(TransitionModel(models.changes, family), models.payoff)
 
 
-def models_of(log: Log) -> Models:
+def models_of(log: FittedLog) -> Models:
     return log.shared(Models)
 
 
@@ -136,12 +136,12 @@ def is_learned(model: Any) -> bool:
     return model not in _STITCHING if isinstance(model, str) else is_regressor(model)
 
 
-def fit_dynamics(log: Log, model: Any = "auto") -> Dynamics:
+def fit_dynamics(log: FittedLog, model: Any = "auto") -> Dynamics:
     """The log keeps the result for the next caller."""
     check_model(model)
     return models_of(log).fit(model)
 
 
-def is_finite(log: Log) -> bool:
+def is_finite(log: FittedLog) -> bool:
     listed = count_actions(log.data.action_space) is not None
     return listed and log.states is not None and not log.knowledge.needs_regression

@@ -12,7 +12,7 @@ from gym_ope.dynamics.transitions import MOST_ROWS, Query, Transitions, state_en
 from gym_ope.nuisance.censoring import lost_rows
 from gym_ope.nuisance.columns import gap_entries, observation_columns
 from gym_ope.nuisance.features import narrow_encoder
-from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.log import FittedLog
 from gym_ope.nuisance.problem import Problem
 from gym_ope.policies import Context, Decision, Policy, decide
 
@@ -32,7 +32,7 @@ class Gaps:
         chances: At each logged row, the chance that each measurement is missing a step later.
     """
 
-    def __init__(self, log: Log) -> None:
+    def __init__(self, log: FittedLog) -> None:
         data, rng = log.data, log.rng("gaps")
         measured, self.counts = gap_entries(data)
         self._entries = np.setdiff1d(np.arange(width(data.observation_space)), self.counts)
@@ -100,7 +100,9 @@ class Gaps:
     def rounded(self, values: Array) -> Array:
         return np.where(self.is_whole, np.rint(values), values)
 
-    def _filter(self, log: Log, rows: Array, before: Array, after: Array, places: Array) -> None:
+    def _filter(
+        self, log: FittedLog, rows: Array, before: Array, after: Array, places: Array
+    ) -> None:
         """Regress each change where it was measured, run that over the gaps in place, and repeat.
 
         An error in one step's change adds up over a gap, so each round is damped by its length.
@@ -218,7 +220,7 @@ def with_estimates(problem: Problem) -> Problem:
     return Problem(log, _CarryingForward(problem.policy, log.gaps))
 
 
-def _estimated(log: Log) -> Log | None:
+def _estimated(log: FittedLog) -> FittedLog | None:
     data = log.data
     if not len(gap_entries(data)[0]) or log.is_one_step or log.states is not None:
         return None

@@ -12,7 +12,7 @@ from gym_ope.dynamics.stitching import Tabular
 from gym_ope.dynamics.transitions import MOST_ROWS, Transitions
 from gym_ope.inference.ladder import Balance, strongest
 from gym_ope.nuisance.features import RadialBasis
-from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.log import FittedLog
 
 _LAGS = 3
 _PRIOR_VISITS = np.geomspace(0.25, 1000, 13)
@@ -64,7 +64,7 @@ class Exogenous:
         return later, following
 
 
-def moved_by_actions(log: Log, entries: Array) -> Array:
+def moved_by_actions(log: FittedLog, entries: Array) -> Array:
     """For each entry, how plainly recent actions predict it, given the state, as a deviate."""
     data, rng = log.data, log.rng("exogenous test")
     rows = np.flatnonzero(data.final_observations_known | (np.roll(data.steps, -1) > 0))

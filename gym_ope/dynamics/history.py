@@ -11,7 +11,7 @@ from gym_ope.data import Dataset
 from gym_ope.dynamics.base import Dynamics, Outcome, Query
 from gym_ope.dynamics.fitting import is_finite, models_of
 from gym_ope.dynamics.gaps import with_estimates
-from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.log import FittedLog
 from gym_ope.nuisance.problem import Problem
 from gym_ope.policies import Context, Decision, Policy
 
@@ -31,7 +31,7 @@ _WORDS = {
 class History:
     """The columns that some `traces` add to an observation. Only "actions" has a length."""
 
-    def __init__(self, log: Log, traces: Mapping[str, int]) -> None:
+    def __init__(self, log: FittedLog, traces: Mapping[str, int]) -> None:
         self.traces, self._transitions = dict(traces), models_of(log).transitions
         logged = self._transitions.before(self._transitions.rows)
         # The first of some listed actions follows from the rest.
@@ -70,10 +70,10 @@ class History:
         )
 
 
-class HistoryLog(Log):
+class HistoryLog(FittedLog):
     """The `base` log with observations (observation, history)."""
 
-    def __init__(self, base: Log, history: History) -> None:
+    def __init__(self, base: FittedLog, history: History) -> None:
         data = base.data
         later = np.zeros((data.n_steps, history.width))
         earlier = later.copy()
@@ -112,7 +112,7 @@ def posed_like(posed: Problem, problem: Problem) -> Problem:
     return with_history(problem, posed.log.history.traces) or problem
 
 
-def as_logged(trajectories: Dataset, posed: Log, like: Dataset) -> Dataset:
+def as_logged(trajectories: Dataset, posed: FittedLog, like: Dataset) -> Dataset:
     """Episodes that were simulated in a view of a log, as the log itself would show them."""
     infos = {key: part for key, part in trajectories.infos.items() if key not in ("step", "row")}
     plain = _without_history(replace(trajectories, infos=infos), like)
@@ -178,7 +178,7 @@ def history_model(log: HistoryLog, model: object = "auto") -> Dynamics:
     return HistoryDynamics(log, models_of(log).fit(model))
 
 
-def _history_log(log: Log, *traces: tuple[str, int]) -> HistoryLog | None:
+def _history_log(log: FittedLog, *traces: tuple[str, int]) -> HistoryLog | None:
     if log.data.lengths.max() > _LONGEST_EPISODE:
         return None
     history = History(log, dict(traces))

@@ -38,7 +38,7 @@ from gym_ope.inference.constants import NOTICEABLE_MASS, SHARED_ERROR
 from gym_ope.inference.ladder import Balance, Residuals
 from gym_ope.inference.weights import capped_exp
 from gym_ope.nuisance.features import RadialBasis, time_basis
-from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.log import FittedLog
 from gym_ope.nuisance.problem import Problem
 from gym_ope.nuisance.states import number_actions
 
@@ -70,7 +70,7 @@ class Correction(NamedTuple):
 class Features:
     """Functions of the state, and of the state and action, on which weights balance the log."""
 
-    def __init__(self, log: Log) -> None:
+    def __init__(self, log: FittedLog) -> None:
         self._log, self._base = log, log.base if isinstance(log, HistoryLog) else log
         data, transitions = log.data, models_of(log).transitions
         most = min(MOST_ROWS, _MOST_VALUES // transitions.coordinates.size)
@@ -211,7 +211,7 @@ class Corrector:
         )
 
 
-def backed_up(log: Log, values: Array, steps: Array, outcome: Outcome) -> Array:
+def backed_up(log: FittedLog, values: Array, steps: Array, outcome: Outcome) -> Array:
     """`r + gamma V(s')` at these steps, for a V with these coefficients."""
     onward = (
         log.shared(Features).states(outcome.observations) @ values * _loadings(log, steps)[:, 1:]
@@ -282,7 +282,7 @@ def _state_misses(model: Dynamics) -> tuple[Array, Array]:
     return paid, onward
 
 
-def _experts_at(log: Log, simulated: Dataset, experts: Array) -> Array:
+def _experts_at(log: FittedLog, simulated: Dataset, experts: Array) -> Array:
     """For each checked row, the expert that the nearest simulated row used."""
     rows, transitions = log.shared(Features).rows, models_of(log).transitions
     if not np.ptp(experts):
@@ -293,7 +293,7 @@ def _experts_at(log: Log, simulated: Dataset, experts: Array) -> Array:
     return np.asarray(experts[some][search(transitions.before(rows).joined(), 1)[1][:, 0]])
 
 
-def _loadings(log: Log, steps: Array) -> Array:
+def _loadings(log: FittedLog, steps: Array) -> Array:
     """What each of a row's errors adds to its residual at these steps."""
     return np.column_stack([np.ones(len(steps)), log.gamma * time_basis(log, steps + 1)])
 
@@ -301,7 +301,7 @@ def _loadings(log: Log, steps: Array) -> Array:
 class _ValueRegression:
     """Ridge regression of simulated returns. Half of the episodes choose the penalty."""
 
-    def __init__(self, log: Log, simulated: Sequence[Dataset]) -> None:
+    def __init__(self, log: FittedLog, simulated: Sequence[Dataset]) -> None:
         features, rng, self._gamma = log.shared(Features), log.rng("values"), log.gamma
         self._parts: list[tuple[Array, Array, Array, Array]] = []
         grams: list[Any] = [0, 0]

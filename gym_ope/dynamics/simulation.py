@@ -11,7 +11,7 @@ from gym_ope.data import Dataset
 from gym_ope.dynamics.base import Dynamics, Outcome, Query
 from gym_ope.dynamics.fitting import models_of
 from gym_ope.learners.cross_fitting import FOLDS
-from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.log import FittedLog
 from gym_ope.nuisance.problem import Problem
 from gym_ope.policies import Context, decide
 from gym_ope.progress import track
@@ -45,7 +45,7 @@ class Rollouts(NamedTuple):
     returns: Array
 
     @classmethod
-    def of(cls, trajectories: Dataset, starts: Array, log: Log) -> "Rollouts":
+    def of(cls, trajectories: Dataset, starts: Array, log: FittedLog) -> "Rollouts":
         discounted = log.discounts[trajectories.steps] * trajectories.rewards
         return cls(trajectories, starts, np.bincount(trajectories.episodes, discounted))
 

@@ -11,7 +11,7 @@ from gym_ope.learners.cross_fitting import FOLDS, Examples, Inputs
 from gym_ope.learners.encoder import MOST_LEVELS, Encoder
 from gym_ope.nuisance.censoring import lost_rows
 from gym_ope.nuisance.features import narrow_encoder, telling_columns
-from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.log import FittedLog
 from gym_ope.nuisance.states import count_actions, number_actions
 
 MOST_ROWS = 20_000
@@ -39,7 +39,7 @@ class Query(NamedTuple):
         return np.zeros(len(self.steps), np.int64) if self.members is None else self.members
 
 
-def state_encoder(log: Log) -> Encoder:
+def state_encoder(log: FittedLog) -> Encoder:
     """Fitted on observations and next observations alike."""
     data = log.data
     most = max(_SAMPLE_VALUES // sum(leaf[0].size for leaf in leaves(data.observations)), 256)
@@ -51,7 +51,7 @@ def state_encoder(log: Log) -> Encoder:
 class Transitions:
     """The rows of a log, in groups that are left out together."""
 
-    def __init__(self, log: Log) -> None:
+    def __init__(self, log: FittedLog) -> None:
         self.log, self.coordinates, data = log, log.shared(state_encoder), log.data
         self.has_successor = data.final_observations_known | ~data.terminated
         self.has_successor[lost_rows(log.given)] = False

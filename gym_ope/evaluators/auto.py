@@ -10,9 +10,9 @@ from gym_ope.data import Dataset
 from gym_ope.data.dataset import PathName
 from gym_ope.dynamics.hints import moved_by_actions
 from gym_ope.dynamics.transitions import state_encoder
+from gym_ope.evaluators.allowances import concluded
 from gym_ope.evaluators.base import Evaluator
-from gym_ope.evaluators.checking import checker_of
-from gym_ope.evaluators.checks import concluded
+from gym_ope.evaluators.checker import checker_of
 from gym_ope.evaluators.streaming import give_whole_table
 from gym_ope.inference import Check, Estimate
 from gym_ope.inference.constants import SURPRISING
@@ -20,7 +20,7 @@ from gym_ope.learners.designs import Training
 from gym_ope.learners.scikit import is_regressor
 from gym_ope.nuisance.columns import entries_named, observation_columns
 from gym_ope.nuisance.knowledge import Knowledge, described_actions
-from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.log import FittedLog
 from gym_ope.nuisance.problem import Problem
 from gym_ope.nuisance.stream import Stream
 
@@ -83,11 +83,11 @@ class Auto(Evaluator[Estimate]):
             )
         _ = self._learners
 
-    def prepared(self, log: Log) -> Log:
+    def prepared(self, log: FittedLog) -> FittedLog:
         training = self._training
         given = self.simulator, self.exogenous, self.action_features, self.learner
         if all(each is None for each in given):
-            return log if training == log.training else log.shared(Log.informed, training)
+            return log if training == log.training else log.shared(FittedLog.informed, training)
         return log if log.knowledge.source is self else log.borrow(Auto._informed, self)
 
     def estimate(self, problem: Problem) -> Estimate:
@@ -105,7 +105,7 @@ class Auto(Evaluator[Estimate]):
     def _training(self) -> Training:
         return Training(self.effort, str(self.device))
 
-    def _informed(self, log: Log) -> Log:
+    def _informed(self, log: FittedLog) -> FittedLog:
         return log.informed(self._training, self._knowledge(log))
 
     @property
@@ -123,7 +123,7 @@ class Auto(Evaluator[Estimate]):
             learners["classifier" if is_classifier(learner) else "regressor"] = learner
         return learners
 
-    def _knowledge(self, log: Log) -> Knowledge:
+    def _knowledge(self, log: FittedLog) -> Knowledge:
         data, knowledge = log.data, Knowledge(self, self.simulator, **self._learners)
         if knowledge.classifier is not None and (
             log.has_propensities or not is_finite_space(data.action_space)

@@ -10,7 +10,7 @@ import numpy as np
 
 from gym_ope.data import Dataset
 from gym_ope.data.dataset import PathName
-from gym_ope.evaluators.checks import Result, checked_as_stated, concluded, of_the_log
+from gym_ope.evaluators.allowances import Result, checked_as_stated, concluded, of_the_log
 from gym_ope.evaluators.decisions import with_fitting_error
 from gym_ope.evaluators.long_run import behaviour_in_the_long_run, in_blocks, in_the_long_run
 from gym_ope.evaluators.streaming import mean_return
@@ -18,7 +18,7 @@ from gym_ope.inference import Estimate, Evidence
 from gym_ope.inference.segments import ComparedSegments, Segments
 from gym_ope.inference.weighted import Scorer
 from gym_ope.nuisance.columns import segment_members
-from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.log import FittedLog
 from gym_ope.nuisance.problem import Problem
 from gym_ope.nuisance.ratios import Ratios, weights_from
 from gym_ope.nuisance.stream import Stream, open_log
@@ -61,7 +61,7 @@ class Evaluator(ABC, Generic[Result]):
         with workers(n_jobs):
             return evaluate_on(self, open_log(data, gamma, seed, reward, average), policy, average)
 
-    def prepared(self, log: Log) -> Log:
+    def prepared(self, log: FittedLog) -> FittedLog:
         """The log with this evaluator's own settings for fitting."""
         return log
 
@@ -83,17 +83,19 @@ class Evaluator(ABC, Generic[Result]):
 
 
 def evaluate_on(
-    evaluator: Evaluator[Result], log: Log | Stream, policy: Any, average: bool = False
+    evaluator: Evaluator[Result], log: FittedLog | Stream, policy: Any, average: bool = False
 ) -> Result:
     """`evaluate` on an open log, which keeps what has been fitted for other policies."""
-    if isinstance(log, Log) and (average or log.is_endless):
+    if isinstance(log, FittedLog) and (average or log.is_endless):
         policy = Problem(log, policy).policy
         log = as_asked(evaluator, log, [policy], average)
     with closing(problem_on(evaluator, log, policy)) as problem:
         return replace(answer(evaluator, log, problem), starts=starts_of(log))
 
 
-def as_asked(evaluator: Evaluator[Any], log: Log, policies: Iterable[Policy], average: bool) -> Log:
+def as_asked(
+    evaluator: Evaluator[Any], log: FittedLog, policies: Iterable[Policy], average: bool
+) -> FittedLog:
     """A task that never resets is cut into blocks, for policies that read no clock."""
     timed = [each.description for each in policies if each.uses_step or each.uses_memory]
     if average and timed:
@@ -106,12 +108,12 @@ def as_asked(evaluator: Evaluator[Any], log: Log, policies: Iterable[Policy], av
     return log
 
 
-def problem_on(evaluator: Evaluator[Any], log: Log | Stream, policy: Any) -> Problem:
+def problem_on(evaluator: Evaluator[Any], log: FittedLog | Stream, policy: Any) -> Problem:
     with seeded_globals((sample := log.sample if isinstance(log, Stream) else log).seed):
         return Problem(evaluator.prepared(sample), policy)
 
 
-def answer(evaluator: Evaluator[Result], log: Log | Stream, problem: Problem) -> Result:
+def answer(evaluator: Evaluator[Result], log: FittedLog | Stream, problem: Problem) -> Result:
     """`solve`, and then what a fitted behaviour or a task that never resets adds."""
     if isinstance(log, Stream):
         return _solve_stream(evaluator, log, problem)
@@ -160,7 +162,7 @@ def finished(evaluator: Evaluator[Result], problem: Problem, found: Result | Evi
     )
 
 
-def behaviour_estimate(log: Log | Stream) -> Estimate:
+def behaviour_estimate(log: FittedLog | Stream) -> Estimate:
     """The logged return. Episodes that go on also stand for those that were lost."""
     if isinstance(log, Stream) and log.adds_up:
         evidence = mean_return(log)
@@ -171,7 +173,7 @@ def behaviour_estimate(log: Log | Stream) -> Estimate:
     )
 
 
-def _mean_return(log: Log) -> Evidence:
+def _mean_return(log: FittedLog) -> Evidence:
     ones = Ratios(np.zeros(log.data.n_steps))
     best, *rivals = (
         Scorer(weights_from(log, logs), log.data.rewards, log.gamma, log.returns).evidence(
@@ -192,5 +194,5 @@ class LoggedStarts:
         return kind(result, segment_members(self.data, by))
 
 
-def starts_of(log: Log | Stream) -> LoggedStarts | None:
-    return LoggedStarts(log.given) if isinstance(log, Log) and log.span is None else None
+def starts_of(log: FittedLog | Stream) -> LoggedStarts | None:
+    return LoggedStarts(log.given) if isinstance(log, FittedLog) and log.span is None else None

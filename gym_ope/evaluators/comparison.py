@@ -22,14 +22,14 @@ from gym_ope.evaluators.base import (
     problem_on,
     starts_of,
 )
-from gym_ope.evaluators.checking import checker_of
+from gym_ope.evaluators.checker import checker_of
 from gym_ope.evaluators.decisions import Simulated, simulated
 from gym_ope.evaluators.metrics import Outcomes, rescored_logs
 from gym_ope.inference import Estimate
 from gym_ope.inference.comparison import BEHAVIOUR, Comparison
 from gym_ope.inference.evidence import LOGGED
 from gym_ope.inference.explanation import Explanation
-from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.log import FittedLog
 from gym_ope.nuisance.problem import Problem
 from gym_ope.nuisance.stream import Stream, open_log
 from gym_ope.parallel import count_workers, spread, thrifty_threads, workers
@@ -84,13 +84,13 @@ def compare(
         for name, policy in named(policies).items():
             with blaming(name):
                 targets[name] = Problem(sample, policy).policy
-        if isinstance(log, Log):
+        if isinstance(log, FittedLog):
             log = sample = as_asked(evaluator, log, targets.values(), average)
         outcomes, streamed = Outcomes(rescored_logs(sample.given, metrics)), sample is not log
         run = Run(given, targets, gamma, seed, evaluator, data if streamed else None, sample, {})
         estimates = _score_all(log, outcomes, run)
 
-        def comparison(metric: str | None, own: Log | Stream, run: Run) -> Comparison:
+        def comparison(metric: str | None, own: FittedLog | Stream, run: Run) -> Comparison:
             starts = starts_of(own)
             found = {name: replace(estimates[name, metric], starts=starts) for name in targets}
             return Comparison(found, behaviour_estimate(own), run)
@@ -113,7 +113,7 @@ class Run(NamedTuple):
     seed: int | None
     evaluator: Evaluator[Any]
     streamed: Any
-    log: Log
+    log: FittedLog
     kept: dict[Any, Simulated]
 
     @property
@@ -157,7 +157,7 @@ def chosen_evaluator(evaluator: Evaluator[Any] | None) -> Evaluator[Any]:
     return Auto() if evaluator is None else evaluator
 
 
-def _score_all(log: Log | Stream, outcomes: Outcomes, run: Run) -> _Estimates:
+def _score_all(log: FittedLog | Stream, outcomes: Outcomes, run: Run) -> _Estimates:
     """The first policy fits what the others share. They then go to the workers with those fits."""
     score, listed = partial(_score, log, run.evaluator, outcomes), list(run.policies.items())
     # A stream's workers share out its pieces instead.
@@ -171,7 +171,7 @@ def _score_all(log: Log | Stream, outcomes: Outcomes, run: Run) -> _Estimates:
 
 
 def _score(
-    log: Log | Stream,
+    log: FittedLog | Stream,
     evaluator: Evaluator[Any],
     outcomes: Outcomes,
     targets: Iterable[tuple[Hashable, Policy]],

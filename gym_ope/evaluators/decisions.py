@@ -10,7 +10,7 @@ from gym_ope.data import Dataset
 from gym_ope.dynamics import Dynamics, Outcome
 from gym_ope.dynamics.residuals import backed_up
 from gym_ope.dynamics.simulation import roll_out
-from gym_ope.evaluators.checking import checker_of
+from gym_ope.evaluators.checker import checker_of
 from gym_ope.inference import Evidence, ladder
 from gym_ope.inference.constants import SHARED_ERROR
 from gym_ope.inference.uncertainty import Pair

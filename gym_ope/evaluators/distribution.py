@@ -10,7 +10,7 @@ from gym_ope.batches import Array
 from gym_ope.data import Dataset
 from gym_ope.evaluators.auto import Auto
 from gym_ope.evaluators.base import Evaluator, answer, solve
-from gym_ope.evaluators.checking import checker_of
+from gym_ope.evaluators.checker import checker_of
 from gym_ope.evaluators.decisions import Simulated, simulated
 from gym_ope.evaluators.weighted import weighted_estimate
 from gym_ope.inference import Concern, Estimate

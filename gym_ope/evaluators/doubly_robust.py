@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gym_ope.batches import Array, Batch
-from gym_ope.evaluators.checks import concluded
+from gym_ope.evaluators.allowances import concluded
 from gym_ope.evaluators.importance import WeightedEvaluator
 from gym_ope.evaluators.weighted import scorer
 from gym_ope.inference import Estimate

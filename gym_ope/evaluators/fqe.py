@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
+from gym_ope.evaluators.allowances import concluded
 from gym_ope.evaluators.base import Evaluator
-from gym_ope.evaluators.checking import checker_of, fitted_q_evidence
-from gym_ope.evaluators.checks import concluded
+from gym_ope.evaluators.checker import checker_of, fitted_q_evidence
 from gym_ope.evaluators.streaming import give_whole_table
 from gym_ope.inference import Estimate
 from gym_ope.nuisance.fitting import check_regressor, fit_chosen_values

@@ -14,7 +14,7 @@ from gym_ope.data.behaviour import ROUNDING
 from gym_ope.errors import LogError, PolicyError
 from gym_ope.inference.kernel import Control, episode_scores
 from gym_ope.inference.weights import Weights
-from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.log import FittedLog
 
 _BLOCK_ROWS = 2**18
 _MOST_UNROLLED = 16
@@ -37,7 +37,7 @@ def dr_value(
     >>> bool(np.isclose(dr_value(data, uniform, zero), data.returns().mean()))
     True
     """
-    log = Log(data, gamma)
+    log = FittedLog(data, gamma)
     if data.rewards_known is not None:
         raise LogError("dr_value needs every episode's outcome, and some are unknown. Use DR().")
     space, logged = data.action_space, data.log_propensities
@@ -60,7 +60,12 @@ def dr_value(
 
 
 def _score_sum(
-    log: Log, target: Array, q_table: Array, censoring: Array | None, block: slice, weighted: bool
+    log: FittedLog,
+    target: Array,
+    q_table: Array,
+    censoring: Array | None,
+    block: slice,
+    weighted: bool,
 ) -> float:
     data, offsets = log.data, log.data.offsets[block.start : block.stop + 1]
     assert isinstance(data.action_space, Discrete)

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
+from gym_ope.evaluators.allowances import Result, concluded
 from gym_ope.evaluators.base import Evaluator, finished
-from gym_ope.evaluators.checks import Result, concluded
 from gym_ope.evaluators.streaming import Weigher, weigh_all
 from gym_ope.evaluators.weighted import weighted_evidence
 from gym_ope.inference import Estimate, Evidence

@@ -17,13 +17,13 @@ from gym_ope.dynamics.fitting import models_of
 from gym_ope.dynamics.history import as_logged
 from gym_ope.dynamics.simulation import run_on, step_budget
 from gym_ope.errors import LogError
-from gym_ope.evaluators.checking import checker_of
+from gym_ope.evaluators.checker import checker_of
 from gym_ope.inference import Bound, Concern, Evidence
 from gym_ope.inference.constants import ENOUGH_EPISODES, FAR, SHARED_ERROR, SURPRISING
 from gym_ope.inference.evidence import OUTSIDE, deviations
 from gym_ope.inference.uncertainty import error_of_mean, shift_across
 from gym_ope.nuisance.censoring import lost_rows
-from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.log import FittedLog
 from gym_ope.nuisance.problem import Problem
 
 _SETTLING, _SETTLED = 2, 6  # blocks that a long rollout runs before, and while, it is counted
@@ -45,7 +45,7 @@ class Span(NamedTuple):
     logged: float | None
 
 
-def in_blocks(log: Log, average: bool) -> Log:
+def in_blocks(log: FittedLog, average: bool) -> FittedLog:
     """Of about sqrt(N) steps. Runs of them are clusters, which allows for dependence in time."""
     data = log.given
     if average and log.gamma != 1:
@@ -81,7 +81,7 @@ def in_blocks(log: Log, average: bool) -> Log:
         final_observations_known=True,
     )
 
-    blocks = Log(cut, log.gamma)
+    blocks = FittedLog(cut, log.gamma)
     blocks.seed, blocks.borrowed, blocks.is_endless = log.seed, log.borrowed, True
     scale = (1.0 if average else log.discounts.sum()) / blocks.discounts.sum()
     logged = float(log.episode_returns.mean()) if data.finished.all() and not average else None
@@ -136,7 +136,7 @@ def in_the_long_run(problem: Problem, evidence: Evidence) -> Evidence:
     )
 
 
-def behaviour_in_the_long_run(log: Log, evidence: Evidence) -> Evidence:
+def behaviour_in_the_long_run(log: FittedLog, evidence: Evidence) -> Evidence:
     span: Span = log.span
     scaled = evidence.times(span.scale)
     if span.discounts is None:

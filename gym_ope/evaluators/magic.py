@@ -6,8 +6,8 @@ import numpy as np
 from scipy.optimize import nnls
 
 from gym_ope.batches import Array
+from gym_ope.evaluators.allowances import concluded
 from gym_ope.evaluators.base import Evaluator
-from gym_ope.evaluators.checks import concluded
 from gym_ope.evaluators.weighted import scorer, weighted_evidence
 from gym_ope.inference import Estimate
 from gym_ope.inference.conclusion import interval_of

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gym_ope.batches import Array
+from gym_ope.evaluators.allowances import concluded
 from gym_ope.evaluators.base import Evaluator
-from gym_ope.evaluators.checking import checker_of
-from gym_ope.evaluators.checks import concluded
+from gym_ope.evaluators.checker import checker_of
 from gym_ope.inference import Estimate, Evidence
 from gym_ope.nuisance.problem import Problem
 

@@ -14,10 +14,10 @@ from gym_ope.dynamics import Dynamics, Outcome, Query
 from gym_ope.dynamics.payoff import Metrics
 from gym_ope.dynamics.residuals import misses_of
 from gym_ope.dynamics.simulation import queries
-from gym_ope.evaluators.checking import checked_simulation, checker_of
-from gym_ope.evaluators.simulated import SimulatedMetric
+from gym_ope.evaluators.checker import checked_simulation, checker_of
+from gym_ope.evaluators.rollout_evidence import SimulatedMetric
 from gym_ope.nuisance.columns import with_reward
-from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.log import FittedLog
 from gym_ope.nuisance.problem import Problem
 
 _MOST_METRICS = 100
@@ -39,10 +39,10 @@ class Outcomes:
     """One log's metrics, with what is fitted for them once for all policies."""
 
     def __init__(self, rescored: Mapping[str, Dataset]) -> None:
-        self._rescored, self._logs = rescored, dict[str, Log]()
+        self._rescored, self._logs = rescored, dict[str, FittedLog]()
         self._fits: dict[Dynamics, tuple[Metrics, Array]] = {}
 
-    def logs(self, log: Log) -> dict[str, Log]:
+    def logs(self, log: FittedLog) -> dict[str, FittedLog]:
         self._logs = self._logs or {name: log.rescored(x) for name, x in self._rescored.items()}
         return self._logs
 

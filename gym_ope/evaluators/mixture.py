@@ -15,9 +15,9 @@ from gym_ope.dynamics.history import as_logged
 from gym_ope.dynamics.mixture.bound import return_bounds
 from gym_ope.dynamics.mixture.experts import Experts, best_on_replays, fit_experts
 from gym_ope.dynamics.mixture.planner import Greedy, Planner, SingleExpert
+from gym_ope.evaluators.allowances import concluded
 from gym_ope.evaluators.base import Evaluator
-from gym_ope.evaluators.checking import checker_of
-from gym_ope.evaluators.checks import concluded
+from gym_ope.evaluators.checker import checker_of
 from gym_ope.evaluators.rollout import RolloutEstimate, chosen_model_evidence, with_needed_history
 from gym_ope.inference.conclusion import interval_of
 from gym_ope.nuisance.problem import Problem

@@ -18,7 +18,7 @@ from gym_ope.dynamics.history import as_logged, posed_like
 from gym_ope.dynamics.simulation import simulate
 from gym_ope.errors import PolicyError, printable
 from gym_ope.evaluators.base import Evaluator
-from gym_ope.evaluators.checking import checker_of
+from gym_ope.evaluators.checker import checker_of
 from gym_ope.evaluators.comparison import compare, named
 from gym_ope.inference.comparison import BEHAVIOUR, Comparison
 from gym_ope.inference.evidence import Verdict

@@ -11,10 +11,10 @@ from gym_ope.dynamics.fitting import is_learned
 from gym_ope.dynamics.history import HistoryLog, as_logged, history_model
 from gym_ope.dynamics.simulation import roll_out
 from gym_ope.dynamics.validation import multi_step_error
+from gym_ope.evaluators.allowances import concluded
 from gym_ope.evaluators.base import Evaluator
-from gym_ope.evaluators.checking import checked_simulation, checker_of, shortfall
-from gym_ope.evaluators.checks import concluded
-from gym_ope.evaluators.simulated import Simulation
+from gym_ope.evaluators.checker import checked_simulation, checker_of, shortfall
+from gym_ope.evaluators.rollout_evidence import Simulation
 from gym_ope.inference import Concern, Estimate, Evidence
 from gym_ope.inference.conclusion import interval_of
 from gym_ope.inference.evidence import OUTSIDE

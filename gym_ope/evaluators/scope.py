@@ -10,14 +10,14 @@ import numpy as np
 
 from gym_ope.batches import Array, Batch, leaves, stack, take
 from gym_ope.errors import LogError
-from gym_ope.evaluators.checks import concluded
+from gym_ope.evaluators.allowances import concluded
 from gym_ope.evaluators.importance import WeightedEvaluator
 from gym_ope.evaluators.weighted import scorer, weighted_evidence
 from gym_ope.inference import Estimate, Evidence
 from gym_ope.inference.kernel import Control
 from gym_ope.learners.cross_fitting import FOLDS, Split
 from gym_ope.nuisance.fitting import fit_values
-from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.log import FittedLog
 from gym_ope.nuisance.problem import Problem
 from gym_ope.nuisance.shaping import (
     GivenShaper,
@@ -83,7 +83,7 @@ def repeated_splits(
 
 
 def _score(
-    whole: Log, policy: Any, fitter: Fitter, normalised: bool, held_out: Iterable[Array]
+    whole: FittedLog, policy: Any, fitter: Fitter, normalised: bool, held_out: Iterable[Array]
 ) -> Splits:
     def one(held: Array) -> Splits:
         control = fit(Split(~held[:, None], np.zeros(len(held), np.int64)))

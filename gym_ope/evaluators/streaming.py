@@ -12,8 +12,8 @@ from functools import partial, reduce
 import numpy as np
 
 from gym_ope.batches import Array
-from gym_ope.evaluators.checking import checker_of
-from gym_ope.evaluators.table import summarise_table, table_evidence, table_scores
+from gym_ope.evaluators.checker import checker_of
+from gym_ope.evaluators.table_evidence import summarise_table, table_evidence, table_scores
 from gym_ope.evaluators.weighted import chance_of_any, untried_by_step
 from gym_ope.inference import Bound, Evidence
 from gym_ope.inference.evidence import UNTRIED
@@ -21,7 +21,7 @@ from gym_ope.inference.kernel import Control
 from gym_ope.inference.weighted import Scorer
 from gym_ope.inference.weights import Totals, Weights
 from gym_ope.nuisance.counts import TransitionCounts, count_transitions, counted_values
-from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.log import FittedLog
 from gym_ope.nuisance.problem import Problem
 from gym_ope.nuisance.ratios import weights_from
 from gym_ope.nuisance.stream import LogSummary, Stream
@@ -40,10 +40,10 @@ class Weigher:
     control: Callable[[Problem], Control | None] = lambda _: None
     whole_episode: bool = False
 
-    def totals(self, log: Log) -> Totals:
+    def totals(self, log: FittedLog) -> Totals:
         return self._weights(log).totals(len(self.whole.log_censoring))
 
-    def scores(self, totals: Totals, log: Log) -> tuple[Array, Array, Array, Array]:
+    def scores(self, totals: Totals, log: FittedLog) -> tuple[Array, Array, Array, Array]:
         """Normalised and plain scores, step sums, and this piece's share of the chance of an
         untried action: along the logged states, and then at each of the target's steps."""
         problem = None if self.policy is None else Problem(log, self.policy)
@@ -56,14 +56,14 @@ class Weigher:
         normalised, step_sums = scorer.normalised_terms(control)
         return normalised, scorer.scores(control), step_sums, untried
 
-    def means(self, totals: Totals, step_sums: Array, log: Log) -> Array:
+    def means(self, totals: Totals, step_sums: Array, log: FittedLog) -> Array:
         return self.scorer(log, totals).mean_terms(step_sums)
 
-    def scorer(self, log: Log, totals: Totals, problem: Problem | None = None) -> Scorer:
+    def scorer(self, log: FittedLog, totals: Totals, problem: Problem | None = None) -> Scorer:
         weights = self._weights(log, problem).within(totals, log.data.steps)
         return Scorer(weights, log.data.rewards, log.gamma, log.returns)
 
-    def _weights(self, log: Log, problem: Problem | None = None) -> Weights:
+    def _weights(self, log: FittedLog, problem: Problem | None = None) -> Weights:
         # Episodes that were cut off are made up for across the whole log, and not in each piece.
         logs, uncensored = self.whole.log_censoring[log.data.steps], copy(log)
         uncensored.unfinished = np.zeros(0, np.int64)
@@ -132,7 +132,7 @@ def _tabular(stream: Stream, sample: Problem) -> Evidence:
 
 
 def _table_scores(
-    counts: TransitionCounts, start_values: Array, occupancy: Occupancy, log: Log
+    counts: TransitionCounts, start_values: Array, occupancy: Occupancy, log: FittedLog
 ) -> Array:
     places = counts.places(log)
     by_row = Occupancy(*(part[places] for part in occupancy))

@@ -6,7 +6,7 @@ from math import inf
 import numpy as np
 
 from gym_ope.batches import Array
-from gym_ope.evaluators.checks import concluded
+from gym_ope.evaluators.allowances import concluded
 from gym_ope.inference import Bound, Estimate, Evidence
 from gym_ope.inference.evidence import UNTRIED
 from gym_ope.inference.kernel import Control

@@ -25,7 +25,7 @@ from gym_ope.parallel import spread
 from gym_ope.policies import ClippedGaussian, Context
 
 if TYPE_CHECKING:
-    from gym_ope.nuisance.log import Log
+    from gym_ope.nuisance.log import FittedLog
 
 _MOST_ROWS = 50_000
 _MOST_FOR_TREES = 100_000  # rows times actions; two actions need only one tree a round
@@ -67,7 +67,7 @@ class BehaviourFit(NamedTuple):
     classes: Array | None = None
 
 
-def fit_behaviour(log: Log) -> BehaviourFit:
+def fit_behaviour(log: FittedLog) -> BehaviourFit:
     """Fit several families, and rank them by held-out likelihood."""
     models, classes = dict[str, Fit](), None
     if isinstance(log.data.action_space, spaces.Box):
@@ -83,19 +83,19 @@ def fit_behaviour(log: Log) -> BehaviourFit:
     return BehaviourFit(best, fits[best], rival, models.get(best), classes)
 
 
-def _reader(log: Log) -> Predict:
+def _reader(log: FittedLog) -> Predict:
     """The encoded observation, and the clock."""
     encode, longest = log.encoder.encode, log.data.lengths.max()
     pace = 0.0 if log.is_endless else 1 / longest
     return lambda context: np.column_stack([encode(context.observations), pace * context.steps])
 
 
-def _logged(log: Log) -> Context:
+def _logged(log: FittedLog) -> Context:
     return Context(log.data.observations, log.data.steps)
 
 
 def _cross_fit(
-    log: Log, fit: Callable[[tuple[Array, Array]], Model], inputs: Array, targets: Array
+    log: FittedLog, fit: Callable[[tuple[Array, Array]], Model], inputs: Array, targets: Array
 ) -> Fit:
     """`fit` takes some of the `inputs` with their `targets`, and its model predicts the others.
 
@@ -129,7 +129,7 @@ def _cross_fit(
     return Fit(np.asarray(total / repeats), predict)
 
 
-def _probabilities(log: Log) -> tuple[dict[str, Array], dict[str, Fit], Array | None]:
+def _probabilities(log: FittedLog) -> tuple[dict[str, Array], dict[str, Fit], Array | None]:
     """Where joint actions are too many to list, each component is given the ones before it."""
     data, inputs = log.data, _reader(log)(_logged(log))
     listed = count_actions(data.action_space)
@@ -162,7 +162,7 @@ def _classes(actions: Array) -> tuple[Array, Array]:
 
 
 def _classifiers(
-    log: Log, inputs: Array, labels: Array, earlier: list[Array]
+    log: FittedLog, inputs: Array, labels: Array, earlier: list[Array]
 ) -> Iterator[tuple[str, Fit]]:
     from sklearn.ensemble import HistGradientBoostingClassifier
     from sklearn.linear_model import LogisticRegression
@@ -213,7 +213,7 @@ def _classifier(model: Any, n_classes: int, examples: tuple[Array, Array]) -> Mo
     return logits
 
 
-def _networks(log: Log, inputs: Array, labels: Array) -> Fit:
+def _networks(log: FittedLog, inputs: Array, labels: Array) -> Fit:
     """One network serves all the actions, where boosting needs trees for each."""
     from gym_ope.learners.likelihood import Columns
 
@@ -243,7 +243,7 @@ def _networks(log: Log, inputs: Array, labels: Array) -> Fit:
     return Fit(logits(inputs, 1 + folds), lambda context: logits(read(context), 0 * context.steps))
 
 
-def _counts(log: Log, labels: Array, earlier: list[Array], *, by_step: bool) -> Fit:
+def _counts(log: FittedLog, labels: Array, earlier: list[Array], *, by_step: bool) -> Fit:
     """Counts from the other folds, shrunk to the overall shares by the likeliest amount."""
     assert log.states is not None
     data, n_classes = log.data, int(labels.max()) + 1
@@ -311,7 +311,7 @@ def _chosen(logits: Array, labels: Array, allowed: Array) -> Array:
     return np.asarray(np.take_along_axis(chances, labels[:, None], axis=1)[:, 0])
 
 
-def mean_actions(log: Log) -> Fit:
+def mean_actions(log: FittedLog) -> Fit:
     """(N, A): the behaviour's mean Box action, by cross-fitted ridge regression."""
     data, rng, inputs = log.data, log.rng("densities"), _reader(log)(_logged(log))
     sample = inputs[some_rows(data.n_steps, 5000, rng)]
@@ -324,7 +324,7 @@ def mean_actions(log: Log) -> Fit:
     return _cross_fit(log, fit, inputs, data.actions.reshape(data.n_steps, -1).astype(float))
 
 
-def _densities(log: Log) -> Iterator[tuple[str, Array]]:
+def _densities(log: FittedLog) -> Iterator[tuple[str, Array]]:
     """Mixtures of clipped Gaussians for the held-out errors of `mean_actions`."""
     from sklearn.mixture import GaussianMixture
 

@@ -19,7 +19,7 @@ from gym_ope.data.layout import unpack
 from gym_ope.errors import LogError, PolicyError
 from gym_ope.nuisance.behaviour import Fit
 from gym_ope.nuisance.columns import named_layout, named_observations
-from gym_ope.nuisance.log import Log, kept_log
+from gym_ope.nuisance.log import FittedLog, kept_log
 from gym_ope.nuisance.states import count_actions, fingerprints, number_actions, numbered_actions
 from gym_ope.policies import Categorical, ClippedGaussian, Context, Decision, Distribution, Policy
 from gym_ope.policies.distributions import Sampled
@@ -75,7 +75,7 @@ def behaviour_policy(data: Dataset, *, seed: int | None = 0) -> BehaviourPolicy:
 class BehaviourPolicy(Policy):
     """At a logged observation it answers as the model that has not seen that episode."""
 
-    def __init__(self, log: Log) -> None:
+    def __init__(self, log: FittedLog) -> None:
         data, self._data = log.data, log.given
         self.action_space, self.observation_space = data.action_space, data.observation_space
         if isinstance(self.action_space, spaces.Box):

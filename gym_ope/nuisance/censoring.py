@@ -19,7 +19,7 @@ from gym_ope.learners.encoder import Encoder
 from gym_ope.nuisance.states import number_rows
 
 if TYPE_CHECKING:
-    from gym_ope.nuisance.log import Log
+    from gym_ope.nuisance.log import FittedLog
 
 _FEWEST_LOSSES = 10
 _MOST_ROWS = 20_000  # of each kind, to fit on
@@ -40,7 +40,7 @@ class Censoring(NamedTuple):
     name: str | None = None
 
 
-def fit_censoring(log: Log) -> Censoring:
+def fit_censoring(log: FittedLog) -> Censoring:
     """A model of who is cut off after each step, and one of whose outcome goes unrecorded."""
     data, known = log.data, log.given.rewards_known
     is_lost = np.zeros(data.n_steps, bool)
@@ -58,7 +58,7 @@ def fit_censoring(log: Log) -> Censoring:
     return Censoring(logs[0], rivals, name)
 
 
-def presence(log: Log) -> tuple[Array, Array]:
+def presence(log: FittedLog) -> tuple[Array, Array]:
     """How many rows each one stands for: on reaching its step, and in having a known reward."""
     data, known = log.data, log.given.rewards_known
     if not log.is_censored:
@@ -75,7 +75,7 @@ def presence(log: Log) -> tuple[Array, Array]:
 
 
 def _odds(
-    log: Log, rows: Array, is_lost: Array, strata: Array, *, is_last: bool
+    log: FittedLog, rows: Array, is_lost: Array, strata: Array, *, is_last: bool
 ) -> tuple[Array, str | None]:
     """(3, rows) odds `c_t exp(slope * f(x))`, and their rivals. f is a cross-fitted score.
 
@@ -102,7 +102,7 @@ def _odds(
     return relative * (n_lost / np.where(totals > 0, totals, np.inf))[:, strata], name
 
 
-def _held_out_scores(log: Log, rows: Array, lost: Array, is_last: bool) -> dict[str, Array]:
+def _held_out_scores(log: FittedLog, rows: Array, lost: Array, is_last: bool) -> dict[str, Array]:
     """Each family's log-odds, from models that have not seen the row's episode."""
     from sklearn.ensemble import HistGradientBoostingClassifier
     from sklearn.linear_model import LogisticRegression

@@ -7,7 +7,7 @@ import numpy as np
 
 from gym_ope.batches import Array, Batch, concatenate, count_rows, take
 from gym_ope.data import Dataset
-from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.log import FittedLog
 from gym_ope.nuisance.problem import Problem
 from gym_ope.nuisance.states import States, number_rows
 from gym_ope.nuisance.stream import Stream
@@ -24,7 +24,7 @@ class TransitionCounts:
     sums: Array
 
     @classmethod
-    def of_rows(cls, log: Log) -> "TransitionCounts":
+    def of_rows(cls, log: FittedLog) -> "TransitionCounts":
         """One entry for each row, so that equal ones are still to be `merged`."""
         data = log.data
         following = np.where(data.terminated, np.arange(data.n_steps), log.successors)
@@ -56,7 +56,7 @@ class TransitionCounts:
             concatenate([self.keys, other.keys]), np.hstack([self.sums, other.sums])
         )
 
-    def places(self, log: Log) -> Array:
+    def places(self, log: FittedLog) -> Array:
         """Which of these merged entries each row of `log` is."""
         rows = TransitionCounts.of_rows(log)
         examples, codes = rows.distinct
@@ -94,7 +94,7 @@ def counted_values(counts: TransitionCounts, sample: Problem) -> TabularValues |
         times=None,
         final_observations_known=True,
     )
-    log, (usual, last) = Log(data, sample.gamma), sample.log.step_masks
+    log, (usual, last) = FittedLog(data, sample.gamma), sample.log.step_masks
     log.seed, log.returns = sample.log.seed, sample.log.returns
     log.step_masks = ~is_last_step | usual.all(), is_last_step | last.all()
     log.states = number_rows(log.points)
@@ -102,5 +102,5 @@ def counted_values(counts: TransitionCounts, sample: Problem) -> TabularValues |
     return TabularValues(problem, log.everything, repeats) if is_tabular(problem) else None
 
 
-def _counted(log: Log) -> TransitionCounts:
+def _counted(log: FittedLog) -> TransitionCounts:
     return TransitionCounts.of_rows(log).merged()

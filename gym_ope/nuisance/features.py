@@ -26,7 +26,7 @@ from gym_ope.nuisance.states import count_actions, number_actions
 from gym_ope.policies import Distribution
 
 if TYPE_CHECKING:
-    from gym_ope.nuisance.log import Log
+    from gym_ope.nuisance.log import FittedLog
 
 _SAMPLE, _MOST_DIMENSIONS = 2000, 48
 DRAWS = 16
@@ -45,7 +45,7 @@ def narrow_encoder(
     return Encoder(sample, space, _MOST_DIMENSIONS, screen)
 
 
-def encode_observations(log: Log) -> Encoder:
+def encode_observations(log: FittedLog) -> Encoder:
     return narrow_encoder(
         log.data.observations,
         log.data.observation_space,
@@ -101,7 +101,7 @@ class ActionBasis:
     A value that is linear in these needs only their mean under a policy.
     """
 
-    def __init__(self, log: Log) -> None:
+    def __init__(self, log: FittedLog) -> None:
         self._space, actions = log.data.action_space, log.data.actions
         count = count_actions(self._space)
         self._listed, self._described = None, log.knowledge.action_features
@@ -134,14 +134,14 @@ class ActionBasis:
         return np.asarray(sum(weights[:, k, None] * self(actions[:, k]) for k in columns))
 
 
-def time_basis(log: Log, steps: Array, count: int = 4) -> Array:
+def time_basis(log: FittedLog, steps: Array, count: int = 4) -> Array:
     """Curves that rise from 0 at the horizon, each over a time scale of its own."""
     horizon = log.data.horizon
     scales = np.geomspace(0.5, log.discounts.sum(), min(count, horizon))
     return np.asarray(-np.expm1((steps[:, None] - horizon) / scales))
 
 
-def telling_columns(log: Log, encoder: Encoder) -> Array:
+def telling_columns(log: FittedLog, encoder: Encoder) -> Array:
     """The columns that pass a test of correlation, the strongest first.
 
     A column is tested against the reward, alone and times the action; against the ending; and,

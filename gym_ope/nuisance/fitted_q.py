@@ -32,7 +32,7 @@ from gym_ope.policies import Context, Distribution, decide
 from gym_ope.progress import track
 
 if TYPE_CHECKING:
-    from gym_ope.nuisance.log import Log
+    from gym_ope.nuisance.log import FittedLog
     from gym_ope.nuisance.problem import Problem
 
 _PENALTIES = np.geomspace(1e-4, 1e3, 15)[:, None, None]
@@ -60,7 +60,7 @@ class QRegression(ABC):
 
     name: str
 
-    def __init__(self, log: Log, sample: TrainingRows) -> None:
+    def __init__(self, log: FittedLog, sample: TrainingRows) -> None:
         self.log, self.sample = log, sample
         self.action_basis = log.action_basis
         self.rng = log.rng("learner")
@@ -96,7 +96,7 @@ class QRegression(ABC):
 class ScikitQ(QRegression):
     """Any scikit-learn regressor, on the encoded state and action."""
 
-    def __init__(self, log: Log, sample: TrainingRows, regressor: Any) -> None:
+    def __init__(self, log: FittedLog, sample: TrainingRows, regressor: Any) -> None:
         super().__init__(log, sample)
         self.regressor, self.name = regressor, type(regressor).__name__
         self._inputs = self.for_actions(sample.states, sample.actions)[0][0]
@@ -118,7 +118,7 @@ class ScikitQ(QRegression):
         return values
 
 
-def suits_ridge(log: Log) -> bool:
+def suits_ridge(log: FittedLog) -> bool:
     """Whether there are few enough columns and actions to give each pair a coefficient."""
     n_pairs = log.encoder.width * log.action_basis.width
     return n_pairs <= _MOST_COEFFICIENTS and log.encoder.size <= WIDEST
@@ -139,7 +139,7 @@ class RidgeQ(QRegression):
 
     name = "ridge on radial features"
 
-    def __init__(self, log: Log, sample: TrainingRows) -> None:
+    def __init__(self, log: FittedLog, sample: TrainingRows) -> None:
         super().__init__(log, sample)
         self._inputs = self.for_actions(sample.states, sample.actions)
         self._penalties, self._spectra = _PENALTIES, self._decompose()
@@ -285,7 +285,7 @@ class FittedQ(Values):
         self,
         problem: Problem,
         split: Split,
-        make_learner: Callable[[Log, TrainingRows], QRegression] = RidgeQ,
+        make_learner: Callable[[FittedLog, TrainingRows], QRegression] = RidgeQ,
     ) -> None:
         log, data = problem.log, problem.data
         self.problem, self.split, self._encode = problem, split, problem.state_inputs

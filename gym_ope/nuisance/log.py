@@ -58,7 +58,7 @@ class Fits:
                 delattr(self, name)
 
 
-class Log(Fits):
+class FittedLog(Fits):
     """A `Dataset`, a discount and a seed, with all that is fitted to them for any target.
 
     A point is a place where a policy decides: the N logged rows, and then the final observation
@@ -295,13 +295,13 @@ class Log(Fits):
         return self.data.offsets[np.argsort(-lengths, kind="stable")], running
 
 
-def kept_log(data: Dataset, gamma: float, seed: int | None) -> Log:
-    """The `Log` that a `Dataset` was last used as, with its fits, if the settings are the same."""
+def kept_log(data: Dataset, gamma: float, seed: int | None) -> FittedLog:
+    """The `FittedLog` that a `Dataset` was last used as, if the settings are the same."""
     if not isinstance(data, Dataset) or seed is None:
-        return Log(data, gamma, seed)
+        return FittedLog(data, gamma, seed)
     if data.fits.get("settings") != (gamma, seed):
-        data.fits.update(log=Log(replace(data), gamma, seed), settings=(gamma, seed))
-    log: Log = data.fits["log"]
+        data.fits.update(log=FittedLog(replace(data), gamma, seed), settings=(gamma, seed))
+    log: FittedLog = data.fits["log"]
     log.borrowed.clear()
     return log
 

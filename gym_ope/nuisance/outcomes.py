@@ -20,7 +20,7 @@ from gym_ope.nuisance.features import DRAWS, RadialBasis
 from gym_ope.parallel import spread
 
 if TYPE_CHECKING:
-    from gym_ope.nuisance.log import Log
+    from gym_ope.nuisance.log import FittedLog
     from gym_ope.nuisance.problem import Problem
 
 _MOST_ROWS = 100_000
@@ -47,7 +47,7 @@ class _Fold(NamedTuple):
 class OutcomeModel:
     """Non-negative least squares on held-out rewards weighs ridges and boosted trees."""
 
-    def __init__(self, log: Log) -> None:
+    def __init__(self, log: FittedLog) -> None:
         self._log, self._mean, data = log, float(log.data.rewards.mean()), log.data
         self.name, self._folds, self._logged = "a constant", list[_Fold](), np.zeros(len(data))
         if len(data) < 2 * FOLDS:
@@ -130,7 +130,7 @@ def _fit(families: dict[str, _Family], examples: tuple[Array, Array, Array]) -> 
     return fits
 
 
-def _families(log: Log) -> dict[str, _Family]:
+def _families(log: FittedLog) -> dict[str, _Family]:
     from sklearn.ensemble import HistGradientBoostingRegressor
 
     if (own := log.knowledge.regressor) is not None:

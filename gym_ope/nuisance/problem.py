@@ -12,7 +12,7 @@ from gym_ope.nuisance import support
 from gym_ope.nuisance.behaviour_policy import BehaviourPolicy, Probe, probing
 from gym_ope.nuisance.fitted_q import state_inputs
 from gym_ope.nuisance.fitting import fit_values, full_values
-from gym_ope.nuisance.log import Fits, Log
+from gym_ope.nuisance.log import Fits, FittedLog
 from gym_ope.nuisance.ratios import (
     action_weights,
     any_ratios,
@@ -41,18 +41,18 @@ class Problem(Fits):
     untried_mass = cached_property(support.untried_mass)
     pessimistic_scores = cached_property(pessimistic_scores)
 
-    def __init__(self, log: Log, policy: Any) -> None:
-        self.log: Log = log
+    def __init__(self, log: FittedLog, policy: Any) -> None:
+        self.log: FittedLog = log
         self.data: Dataset = log.data
         self.gamma: float = log.gamma
         self.policy: Policy = as_policy(policy, log.data.action_space).for_log(log.data)
 
     def restricted(self, episodes: Array) -> "Problem":
         """The same question, asked of some of the episodes."""
-        return Problem(Log(self.log.given[episodes], self.gamma, self.log.seed), self.policy)
+        return Problem(FittedLog(self.log.given[episodes], self.gamma, self.log.seed), self.policy)
 
-    def rescored(self, log: Log) -> "Problem":
-        """The same target on a `Log.rescored`."""
+    def rescored(self, log: FittedLog) -> "Problem":
+        """The same target on a `FittedLog.rescored`."""
         problem = Problem(log, self.policy)
         self.lend(problem, "_replay", "fitted_behaviour", "ratios", "any_ratios", "action_weights")
         self.lend(problem, "choices", "untried_probability", "untried_mass")

@@ -15,7 +15,7 @@ from gym_ope.inference.weights import Weights, capped_exp
 from gym_ope.nuisance import support
 
 if TYPE_CHECKING:
-    from gym_ope.nuisance.log import Log
+    from gym_ope.nuisance.log import FittedLog
     from gym_ope.nuisance.problem import Problem
 
 _FREQUENCY_DRAWS = 16
@@ -34,7 +34,7 @@ class Ratios:
     def exact(self) -> bool:
         return not (self.concerns or self.rivals)
 
-    def alternatives(self, log: Log) -> list[Array]:
+    def alternatives(self, log: FittedLog) -> list[Array]:
         """The rivals, and the ratios under each rival model of dropout."""
         if not log.is_censored:
             return list(self.rivals)
@@ -119,7 +119,7 @@ def step_weights(problem: Problem) -> Weights:
     return weights_from(problem.log, problem.ratios.logs)
 
 
-def weights_from(log: Log, log_ratios: Array, *, whole_episode: bool = False) -> Weights:
+def weights_from(log: FittedLog, log_ratios: Array, *, whole_episode: bool = False) -> Weights:
     """Products of ratios up to each step, or over each whole episode at all of its steps."""
     data = log.data
     if log.is_censored:

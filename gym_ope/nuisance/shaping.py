@@ -20,7 +20,7 @@ from gym_ope.nuisance.features import RadialBasis
 from gym_ope.nuisance.states import number_rows
 
 if TYPE_CHECKING:
-    from gym_ope.nuisance.log import Log
+    from gym_ope.nuisance.log import FittedLog
     from gym_ope.nuisance.problem import Problem
 
 _MOST_STATES = 128
@@ -35,7 +35,7 @@ Phi = Callable[[Batch], Array]
 class StateFeatures:
     """psi: a function of a batch of observations. Where states recur, it is asked once for each."""
 
-    log: Log
+    log: FittedLog
     function: Callable[[Batch], Array]
 
     def __call__(self, observations: Batch) -> Array:
@@ -66,11 +66,11 @@ class StateFeatures:
             yield rows, self(take(observations, rows))
 
 
-def state_features(log: Log, function: Callable[[Batch], Array] | None) -> StateFeatures:
+def state_features(log: FittedLog, function: Callable[[Batch], Array] | None) -> StateFeatures:
     return log.state_features if function is None else StateFeatures(log, function)
 
 
-def default_features(log: Log) -> StateFeatures:
+def default_features(log: FittedLog) -> StateFeatures:
     """A constant and a flag for each common state; or, if states do not recur, radial features."""
     if (states := log.states) is None:
         encode = log.encoder.encode
@@ -95,7 +95,7 @@ class ScoreDesign:
     The score gains `sum_t gamma^t (w_{t-1} v_t - w_t q_t)`, with w_{-1} = 1, whose mean is 0.
     """
 
-    def __init__(self, log: Log, weights: Weights) -> None:
+    def __init__(self, log: FittedLog, weights: Weights) -> None:
         data, self.log = log.data, log
         scale = weights.scale
         self.after = weights.scaled * (scale * log.discounts[: len(scale)])[data.steps]
@@ -236,7 +236,7 @@ class NeuralShaper(Shaper):
 
 
 def _train_potential(
-    log: Log, inputs: Array, gains: sparse.csr_array, scores: Array
+    log: FittedLog, inputs: Array, gains: sparse.csr_array, scores: Array
 ) -> Callable[[Array], Array]:
     """The phi that minimises the variance of `scores + gains @ phi(inputs)` over episodes."""
     from gym_ope.learners.network import Ensemble

@@ -25,7 +25,7 @@ from gym_ope.policies import Distribution
 from gym_ope.policies.distributions.discrete import MANY_ACTIONS, choices
 
 if TYPE_CHECKING:
-    from gym_ope.nuisance.log import Log
+    from gym_ope.nuisance.log import FittedLog
 
 _WIDEST_STATE = 256
 _SAMPLE = 4000
@@ -38,7 +38,7 @@ class States(NamedTuple):
     codes: Array
 
 
-def number_states(log: Log) -> States | None:
+def number_states(log: FittedLog) -> States | None:
     """The log's states, or None where too many of them occur only once for a table to learn."""
     space, n_points = log.data.observation_space, log.data.n_steps + len(log.open_ends)
     if sum(leaf[0].size for leaf in leaves(log.data.observations)) > _WIDEST_STATE:
@@ -116,7 +116,7 @@ def fingerprints(observations: Batch) -> Array:
     return np.concatenate(parts)
 
 
-def _has_stale_numbers(log: Log) -> bool:
+def _has_stale_numbers(log: FittedLog) -> bool:
     """A number that was carried over a gap is no state, however often rounding makes it recur."""
     data, measured = log.data, gap_entries(log.data)[0]
     if log.is_one_step or not len(measured):

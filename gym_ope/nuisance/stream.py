@@ -18,7 +18,7 @@ from gym_ope.errors import LogError
 from gym_ope.inference.returns import ReturnRange, extremes, return_range
 from gym_ope.inference.weights import count_lengths, log_censoring
 from gym_ope.nuisance.columns import with_reward
-from gym_ope.nuisance.log import Log, kept_log
+from gym_ope.nuisance.log import FittedLog, kept_log
 from gym_ope.nuisance.support import never_logged
 from gym_ope.parallel import spread
 from gym_ope.progress import track
@@ -38,8 +38,8 @@ class LogSummary:
     log_censoring: Array  # for each step of the longest episode
     has_propensities: bool
 
-    def log(self, data: Dataset) -> Log:
-        log = Log(data, self.gamma, self.seed)
+    def log(self, data: Dataset) -> FittedLog:
+        log = FittedLog(data, self.gamma, self.seed)
         log.returns = self.returns
         return log
 
@@ -65,8 +65,8 @@ class Stream:
         surveys = list(self._run(partial(_survey, gamma, seed, share), "Reading"))
         sample = Dataset.concatenate([each.sample for each in surveys if each.sample is not None])
         self._bounds = np.cumsum([0, *(each.by_length[0].sum() for each in surveys)])
-        self.whole = _whole(surveys, Log(sample, gamma, seed), seed)
-        self.sample: Log = self.whole.log(sample)
+        self.whole = _whole(surveys, FittedLog(sample, gamma, seed), seed)
+        self.sample: FittedLog = self.whole.log(sample)
 
     @property
     def adds_up(self) -> bool:
@@ -76,7 +76,7 @@ class Stream:
         return is_plain and not (log.is_censored and log.censoring.name)
 
     def each(
-        self, function: Callable[[Log], Result], description: str
+        self, function: Callable[[FittedLog], Result], description: str
     ) -> Iterator[tuple[slice, Result]]:
         """The episodes of each piece in turn, with what `function` gives for it in a worker."""
         results = self._run(partial(_on_log, function, self.whole), description)
@@ -94,7 +94,7 @@ def open_log(
     seed: int | None,
     reward: Any = None,
     whole: bool = False,
-) -> Log | Stream:
+) -> FittedLog | Stream:
     """A path is streamed if it makes several pieces, unless the log is needed `whole`."""
     if not isinstance(data, str | PathLike):
         return scored_log(data, gamma, seed, reward)
@@ -106,14 +106,14 @@ def open_log(
     return scored_log(load(data), gamma, seed, reward)
 
 
-def scored_log(data: Dataset, gamma: float, seed: int | None, reward: Any) -> Log:
+def scored_log(data: Dataset, gamma: float, seed: int | None, reward: Any) -> FittedLog:
     log = kept_log(data, gamma, seed)
     if isinstance(reward, str):  # A function may answer otherwise next time.
         return log.shared(_rescored, reward)
     return log if reward is None else _rescored(log, reward)
 
 
-def _rescored(log: Log, reward: Any) -> Log:
+def _rescored(log: FittedLog, reward: Any) -> FittedLog:
     return log.rescored(with_reward(log.given, reward))
 
 
@@ -130,7 +130,7 @@ class _Survey(NamedTuple):
 
 def _survey(gamma: float, seed: int, share: float, piece: Piece) -> _Survey:
     piece.verify()
-    log = Log(piece.read(), gamma, seed)
+    log = FittedLog(piece.read(), gamma, seed)
     data = log.data
     rng, last = log.rng(f"sample {piece.number}"), log.last_rows[data.finished]
     count = max(int(share * len(data) + rng.random()), int(piece.number == 0))
@@ -146,7 +146,7 @@ def _survey(gamma: float, seed: int, share: float, piece: Piece) -> _Survey:
     )
 
 
-def _whole(surveys: list[_Survey], sample: Log, seed: int) -> LogSummary:
+def _whole(surveys: list[_Survey], sample: FittedLog, seed: int) -> LogSummary:
     _, lengths, running, last, returns, terminates, absences, known = zip(*surveys, strict=True)
     by_length = np.zeros((2, max(each.shape[1] for each in lengths)), np.int64)
     for each in lengths:
@@ -169,7 +169,7 @@ def _in_all(absences: tuple[Any, ...]) -> Array | None:
     return everywhere if everywhere.any() else None
 
 
-def _on_log(function: Callable[[Log], Result], whole: LogSummary, piece: Piece) -> Result:
+def _on_log(function: Callable[[FittedLog], Result], whole: LogSummary, piece: Piece) -> Result:
     log = whole.log(piece.read())
     log.never_logged = whole.never_logged
     with closing(log):

@@ -15,14 +15,14 @@ from gym_ope.nuisance.features import DRAWS
 from gym_ope.nuisance.states import count_actions, number_actions
 
 if TYPE_CHECKING:
-    from gym_ope.nuisance.log import Log
+    from gym_ope.nuisance.log import FittedLog
     from gym_ope.nuisance.problem import Problem
 
 _CERTAIN = -1e-9  # a log-propensity that leaves nothing for other actions
 _CHOICES = 20_000
 
 
-def never_logged(log: Log) -> Array | None:
+def never_logged(log: FittedLog) -> Array | None:
     """A flag for each action that no row takes; None if there is no such action, or no list."""
     data = log.data
     if (count := count_actions(data.action_space)) is None:
@@ -51,7 +51,7 @@ def untried_probability(problem: Problem) -> Array | None:
     return chances if chances.max() > 1e-9 else None
 
 
-def _ruled_out(log: Log, actions: Array) -> Array:
+def _ruled_out(log: FittedLog, actions: Array) -> Array:
     """(N, K): whether the behaviour would not take each of K finite actions at the first N rows."""
     data, absent, rows = log.data, log.never_logged, slice(len(actions))
     table, logged = take((data.behaviour_probabilities, data.log_propensities), rows)
@@ -122,14 +122,14 @@ def untried_mass(problem: Problem) -> float:
     return float(1 - np.multiply.reduceat(1 - chances, problem.data.offsets[:-1]).mean())
 
 
-def may_hide_a_goal(log: Log, mass_outside: float) -> bool:
+def may_hide_a_goal(log: FittedLog, mass_outside: float) -> bool:
     """Whether the target often leaves a log that shows no ending, and no bound on rewards."""
     data = log.data
     is_open = data.reward_range is None and not data.terminated.any()
     return is_open and mass_outside > TOO_MUCH_MASS
 
 
-def disagreement(log: Log) -> Concern | None:
+def disagreement(log: FittedLog) -> Concern | None:
     """Whether the logged actions are likelier, or less likely, than the declared policy's own.
 
     If that policy chose them, each difference from a fresh draw is symmetric about 0.

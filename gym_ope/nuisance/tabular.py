@@ -16,7 +16,7 @@ from gym_ope.nuisance.values import Occupancy, Values, empty_control
 from gym_ope.policies import decide
 
 if TYPE_CHECKING:
-    from gym_ope.nuisance.log import Log
+    from gym_ope.nuisance.log import FittedLog
     from gym_ope.nuisance.problem import Problem
 
 _MOST_CELLS = 50_000_000  # states times steps, and states times actions
@@ -39,7 +39,7 @@ class Tabulation(NamedTuple):
     n_actions: int
 
 
-def tabulate(log: Log) -> Tabulation | None:
+def tabulate(log: FittedLog) -> Tabulation | None:
     """None where states do not recur, or actions cannot be listed."""
     data = log.data
     n_actions = count_actions(data.action_space)

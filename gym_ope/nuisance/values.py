@@ -11,7 +11,7 @@ from gym_ope.batches import Array, Batch
 from gym_ope.inference.kernel import Control
 
 if TYPE_CHECKING:
-    from gym_ope.nuisance.log import Log
+    from gym_ope.nuisance.log import FittedLog
 
 
 class Occupancy(NamedTuple):
@@ -51,11 +51,11 @@ class Values(Fitted, ABC):
         """Each row as seen by the model that scores its episode."""
 
 
-def empty_control(log: Log) -> Control:
+def empty_control(log: FittedLog) -> Control:
     return Control(np.zeros(log.data.n_steps), np.zeros(log.data.n_steps), np.zeros(len(log.data)))
 
 
-def bellman_residuals(log: Log, control: Control) -> Array:
+def bellman_residuals(log: FittedLog, control: Control) -> Array:
     """`r_t + gamma v_{t+1} - q_t` at each row."""
     following = np.roll(control.v, -1)
     following[log.last_rows] = control.cut

@@ -17,7 +17,7 @@ from gym_ope.dynamics.history import as_logged
 from gym_ope.dynamics.simulation import roll_out
 from gym_ope.inference import Estimate
 from gym_ope.nuisance.features import encode_observations
-from gym_ope.nuisance.log import Log, kept_log
+from gym_ope.nuisance.log import FittedLog, kept_log
 from gym_ope.nuisance.problem import Problem
 from gym_ope.nuisance.states import number_rows
 from gym_ope.policies.randomness import seeded_globals
@@ -260,7 +260,7 @@ class Projection:
         self, data: Dataset, columns: Sequence[str | int] | None, subject: Dataset | Array
     ) -> None:
         self._data, space = data, data.observation_space
-        self._encoder = encode_observations(Log(data)) if width(space) > _WIDEST else None
+        self._encoder = encode_observations(FittedLog(data)) if width(space) > _WIDEST else None
         if self._encoder is None:
             self._columns = (data.layout or Layout.unnamed(space, data.action_space)).observations
         else:

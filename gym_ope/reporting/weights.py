@@ -10,7 +10,7 @@ from gym_ope.evaluators.comparison import blaming
 from gym_ope.inference.constants import ENOUGH_EPISODES
 from gym_ope.inference.weights import Weights
 from gym_ope.nuisance.behaviour_policy import BehaviourPolicy
-from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.log import FittedLog
 from gym_ope.nuisance.problem import Problem
 from gym_ope.nuisance.ratios import step_weights
 from gym_ope.reporting import style
@@ -116,7 +116,7 @@ def draw_tails(weights: Mapping[Any, Weights], ax: "Axes") -> "Axes":
 
 
 def _weigh(data: Dataset, policies: Any, seed: int | None) -> dict[Any, Weights]:
-    log, weights = Log(data, seed=seed), {}
+    log, weights = FittedLog(data, seed=seed), {}
     for name, policy in style.named(policies, "target").items():
         with blaming(name):
             weights[name] = step_weights(Problem(log, policy))

@@ -14,7 +14,7 @@ from gym_ope.dynamics import Query, fit_dynamics, simulate
 from gym_ope.dynamics.local import kriging
 from gym_ope.dynamics.transitions import MOST_ROWS, state_encoder
 from gym_ope.learners.cross_fitting import Examples, Inputs
-from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.log import FittedLog
 from gym_ope.nuisance.problem import Problem
 from tests.dynamics.dynamics_logs import TWO, play, spring, spring_log, starts
 
@@ -26,7 +26,7 @@ def ask(states, action=1, step=0):
 
 
 def test_a_polynomial_law_is_recovered_exactly():
-    model, states = fit_dynamics(Log(spring_log())), starts(50, seed=9)
+    model, states = fit_dynamics(FittedLog(spring_log())), starts(50, seed=9)
     assert model.name == "a polynomial of degree 3"
     for guess, truth in zip(model.predict(ask(states)), spring(states, 1), strict=True):
         np.testing.assert_allclose(guess, truth, atol=1e-5)
@@ -39,7 +39,7 @@ def test_a_wavy_law_goes_to_a_local_family_that_adds_no_noise():
         after = np.column_stack([np.sin(14 * y) + 0.1 * actions, 0.9 * y + 0.05 * np.cos(9 * x)])
         return after, x, False
 
-    model, states = fit_dynamics(Log(play(wavy, starts(300), 8))), 0.5 * starts(50, seed=3)
+    model, states = fit_dynamics(FittedLog(play(wavy, starts(300), 8))), 0.5 * starts(50, seed=3)
     assert model.name == "local kriging"
     assert np.abs(model.sample(ask(states), RNG(0))[0] - wavy(states, 1)[0]).mean() < 5e-3
 
@@ -67,7 +67,10 @@ def test_noise_is_carried_where_it_occurs_and_only_there():
         noise = np.c_[0.2 * actions * rng.normal(size=len(states)), 0 * actions]
         return 0.5 * states + noise, states[:, 0] + rng.normal(0, 0.5, len(states)), False
 
-    model, states = fit_dynamics(Log(play(uneven, starts(300), 10))), 0.2 * starts(200, seed=5)
+    model, states = (
+        fit_dynamics(FittedLog(play(uneven, starts(300), 10))),
+        0.2 * starts(200, seed=5),
+    )
     loud, quiet = (model.spread(ask(states, action)) for action in (1, 0))
     sizes = loud.states.mean(axis=0) * model.coordinates.scale
     assert sizes == pytest.approx([0.2, 0.0], abs=0.025)
@@ -77,7 +80,7 @@ def test_noise_is_carried_where_it_occurs_and_only_there():
 
 def test_a_reward_that_is_pure_noise_keeps_its_mean_and_spread():
     data = spring_log(100)
-    model = fit_dynamics(Log(replace(data, rewards=RNG(0).normal(3, 2, data.n_steps))))
+    model = fit_dynamics(FittedLog(replace(data, rewards=RNG(0).normal(3, 2, data.n_steps))))
     rewards = model.sample(ask(data.observations), RNG(1)).rewards
     assert (rewards.mean(), rewards.std()) == pytest.approx((3, 2), abs=0.2)
 
@@ -87,7 +90,7 @@ def test_a_threshold_and_its_bonus_are_learned():
         after = states + 0.1 * actions[:, None] + 0.03
         return after, np.where(after[:, 0] > 1.5, 10.0, -1.0), after[:, 0] > 1.5
 
-    model = fit_dynamics(Log(play(walk, starts(100), 60)))
+    model = fit_dynamics(FittedLog(play(walk, starts(100), 60)))
     _, rewards, chances = model.predict(ask(np.array([[1.3, 1.0], [1.42, 1.0]])))
     assert (rewards, chances) == (pytest.approx([-1, 10], abs=1e-4), pytest.approx([0, 1]))
 
@@ -96,26 +99,26 @@ def test_a_random_ending_keeps_its_chance():
     def mortal(states, actions, rng):
         return *spring(states, actions)[:2], rng.random(len(states)) < 0.1
 
-    model = fit_dynamics(Log(play(mortal, starts(800), 30)))
+    model = fit_dynamics(FittedLog(play(mortal, starts(800), 30)))
     assert model.predict(ask(starts(100))).terminated.mean() == pytest.approx(0.1, abs=0.015)
 
 
 def test_a_reward_on_a_logarithmic_state_extrapolates():
     data = play(lambda s, a, _: (0.9 * s + 0.1 * a[:, None], 10 ** s[:, 0], False), starts(40), 9)
-    reward = fit_dynamics(Log(data)).predict(ask(np.array([[1.2, 0.0]]))).rewards
+    reward = fit_dynamics(FittedLog(data)).predict(ask(np.array([[1.2, 0.0]]))).rewards
     assert reward == pytest.approx([10**1.2], rel=1e-3)
 
 
 @pytest.mark.parametrize("model", ["auto", "nearest"])
 def test_a_final_reward_is_paid_only_at_the_last_step(model):
     data = spring_log()
-    fitted = fit_dynamics(Log(replace(data, rewards=50.0 * (data.steps == 19))), model)
+    fitted = fit_dynamics(FittedLog(replace(data, rewards=50.0 * (data.steps == 19))), model)
     paid = [fitted.predict(ask(starts(5), step=step)).rewards for step in (18, 19)]
     np.testing.assert_allclose(paid, [[0] * 5, [50] * 5], atol=1e-9)
 
 
 def test_nearest_matches_a_plain_search_and_is_held_out_by_episode():
-    log = Log(spring_log())
+    log = FittedLog(spring_log())
     data, model, states = log.data, fit_dynamics(log, "nearest"), starts(20, seed=4)
     for state, after in zip(states, model.predict(ask(states)).observations, strict=True):
         gaps = np.linalg.norm((data.observations - state) / model.coordinates.scale, axis=1)
@@ -130,7 +133,7 @@ def test_a_table_samples_logged_outcomes_and_pools_unseen_pairs():
         return (rng.random(len(states)) < 0.3).astype(int), 5.0 + states, False
 
     data = play(slip, np.zeros(500, int), 4, lambda s, _: 0 * s, space=spaces.Discrete(3))
-    model = fit_dynamics(Log(data))
+    model = fit_dynamics(FittedLog(data))
     drawn = model.sample(ask(np.zeros(20_000, int), 0), RNG(0)).observations
     logged = data.next_observations[data.observations == 0]
     assert drawn.mean() == pytest.approx(logged.mean(), abs=0.015)
@@ -142,7 +145,7 @@ def test_regressors_are_cloned_and_fitted_for_each_action():
     def turn(states, actions, rng=None):
         return states * np.where(actions, 0.9, -0.5).reshape(-1, 1), states[:, 0], False
 
-    log, own, states = Log(play(turn, starts(40), 5)), LinearRegression(), starts(9, seed=2)
+    log, own, states = FittedLog(play(turn, starts(40), 5)), LinearRegression(), starts(9, seed=2)
     for regressor, tolerance in [(own, 1e-9), (SVR(kernel="linear", epsilon=0.01), 0.02)]:
         guess = fit_dynamics(log, regressor).predict(ask(states, 0)).observations
         np.testing.assert_allclose(guess, -0.5 * states, atol=tolerance)
@@ -180,7 +183,7 @@ def one_row_that_broadcasts(state, action):
 )
 def test_the_ways_of_writing_a_function_agree(function):
     states = starts(2, seed=7)
-    outcome = fit_dynamics(Log(spring_log(10)), function).predict(ask(states))
+    outcome = fit_dynamics(FittedLog(spring_log(10)), function).predict(ask(states))
     for guess, truth in zip(outcome, spring(starts(2, seed=7), 1), strict=True):
         np.testing.assert_allclose(guess, truth, atol=1e-5)
     assert (states == starts(2, seed=7)).all()
@@ -197,7 +200,7 @@ def test_the_ways_of_writing_a_function_agree(function):
 )
 def test_a_bad_model_is_explained(model, message):
     with pytest.raises(ValueError, match=message):
-        fit_dynamics(Log(spring_log(5)), model).predict(ask(starts(3)))
+        fit_dynamics(FittedLog(spring_log(5)), model).predict(ask(starts(3)))
 
 
 def test_an_unstable_fit_stays_finite_and_an_angle_stays_on_its_circle():
@@ -205,7 +208,7 @@ def test_an_unstable_fit_stays_finite_and_an_angle_stays_on_its_circle():
         return np.c_[np.cos(states[:, 0]), np.sin(states[:, 0]), states[:, 1]]
 
     data = play(lambda s, a, _: (s * [1, 3] + [0.4, 0], s[:, 0], False), starts(30), 4, show=show)
-    model, states = fit_dynamics(Log(data), "linear"), data.observations[:10]
+    model, states = fit_dynamics(FittedLog(data), "linear"), data.observations[:10]
     for _ in range(1000):
         states = model.predict(ask(states)).observations
     assert np.abs(states).max() < 10 * np.abs(data.next_observations).max()
@@ -222,7 +225,7 @@ def test_coordinates_lose_nothing(seed, size):
         return stack([space.sample() for _ in states], space)
 
     data = play(spring, starts(20), 1, show=show, space=space)
-    coordinates = state_encoder(Log(data))
+    coordinates = state_encoder(FittedLog(data))
     again = coordinates.decode(coordinates.encode(data.observations), RNG(0))
     for copy, original in zip(leaves(again), leaves(data.observations), strict=True):
         assert copy.dtype == original.dtype
@@ -230,7 +233,7 @@ def test_coordinates_lose_nothing(seed, size):
 
 
 def test_a_large_log_is_fitted_on_a_sample():
-    model = fit_dynamics(Log(spring_log(1500)))
+    model = fit_dynamics(FittedLog(spring_log(1500)))
     assert len(model.regression.changes.rows) == MOST_ROWS
 
 
@@ -243,7 +246,7 @@ def test_lockstep_rollouts_match_a_plain_loop_with_memory_and_early_endings():
         return 1 - history[-1].action if step % 3 == 2 else int(state[1] > 0)
 
     data = spring_log(12)
-    problem = Problem(Log(data, 0.9), as_policy(policy, TWO))
+    problem = Problem(FittedLog(data, 0.9), as_policy(policy, TWO))
     model = fit_dynamics(problem.log, ending)
     rollouts = simulate(
         problem, lambda move: model.sample(move.query, RNG(0)), np.arange(12), RNG(0)
@@ -268,7 +271,7 @@ def test_noise_stops_at_a_wall_and_keeps_its_mean():
         return after, -after[:, 0], False
 
     data = play(stock, 3 + 3 * starts(100, 1), 20)
-    model = fit_dynamics(Log(data), "linear")
+    model = fit_dynamics(FittedLog(data), "linear")
     query = Query(np.full((40_000, 1), 0.5), np.zeros(40_000, int), np.zeros(40_000, int))
     drawn = model.sample(query, np.random.default_rng(0)).observations
     assert drawn.min() == pytest.approx(0, abs=1e-12)

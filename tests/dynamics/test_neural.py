@@ -14,7 +14,7 @@ from gym_ope.dynamics import Query, fit_dynamics
 from gym_ope.dynamics.fitting import models_of
 from gym_ope.evaluators import Auto
 from gym_ope.learners.designs import Training
-from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.log import FittedLog
 from tests.dynamics.dynamics_logs import TWO, play, starts
 
 RNG = np.random.default_rng
@@ -36,7 +36,7 @@ def physics():
 
 
 def test_deep_networks_learn_physics_far_better_than_any_ridge_and_know_their_error():
-    best, second = models_of(Log(physics())).ranked[:2]
+    best, second = models_of(FittedLog(physics())).ranked[:2]
     assert best.model.name == "deep networks"
     assert best.errors.error < second.errors.error / 2
     assert best.model.own_error > 0.3
@@ -61,7 +61,7 @@ def test_training_is_seeded_and_leaves_torch_as_it_was():
     before, found = torch.get_rng_state(), []
     for _ in range(2):
         with torch.no_grad():
-            log = Log(physics()).informed(Training(0.05))
+            log = FittedLog(physics()).informed(Training(0.05))
             found.append(fit_dynamics(log, "neural").predict(ask(starts(5, 12))).observations)
     assert np.array_equal(*found)
     assert torch.equal(before, torch.get_rng_state())
@@ -80,7 +80,7 @@ def patient(states, actions, rng):
 
 def test_each_column_of_a_record_keeps_its_own_kind():
     first = patient(starts(1500, 8), np.zeros(1500), RNG(0))[0]
-    model = fit_dynamics(Log(play(patient, first, 12)), "neural")
+    model = fit_dynamics(FittedLog(play(patient, first, 12)), "neural")
     states = np.tile([0.8, 0, 0, 2, 0.3, 0, 0, 0], (20_000, 1))
     after, rewards, ended = model.sample(ask(states), RNG(1))
     chance = 1 / (1 + np.exp(-1.6))
@@ -101,7 +101,7 @@ def test_a_sensor_at_its_limit_stays_there():
 
     first = sensed(starts(200, 13), np.zeros(200), None)[0]
     data = play(sensed, first, 15)
-    model = fit_dynamics(Log(data).informed(Training(0.5)), "neural")
+    model = fit_dynamics(FittedLog(data).informed(Training(0.5)), "neural")
     rows = np.flatnonzero((data.observations[:, 12] == 1) & (data.next_observations[:, 0] > 0))
     drawn = model.sample(model.held_out(rows), RNG(0)).observations[:, 12]
     assert np.isclose(drawn, 1, rtol=0, atol=1e-12).mean() > 0.95

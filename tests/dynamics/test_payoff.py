@@ -8,7 +8,7 @@ from gym_ope.dynamics.payoff import PayoffModel
 from gym_ope.dynamics.transitions import Transitions
 from gym_ope.learners.cross_fitting import Examples, Inputs
 from gym_ope.learners.trees import Tree
-from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.log import FittedLog
 from tests.dynamics.dynamics_logs import play, starts
 
 
@@ -30,7 +30,7 @@ def test_each_member_reads_its_own_trees_as_scikit_learn_does():
 
 def predictions(data, fresh):
     """The mean reward and the chance of ending at the rows of `fresh`, as learned from `data`."""
-    transitions = Transitions(Log(data))
+    transitions = Transitions(FittedLog(data))
     payoff, encode = (
         PayoffModel(transitions, np.ones(data.n_steps, bool)),
         transitions.coordinates.encode,

@@ -26,7 +26,7 @@ from gym_ope.evaluators.base import solve
 from gym_ope.inference import Evidence
 from gym_ope.inference.conclusion import NO_CONFOUNDING
 from gym_ope.nuisance.behaviour import BehaviourFit
-from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.log import FittedLog
 from gym_ope.nuisance.problem import Problem
 from tests.evaluators.logs import covers, log_of, one_step
 from tests.evaluators.test_known_faults import each
@@ -274,7 +274,7 @@ def test_advice_about_more_episodes_comes_true(evaluator, horizon, count, seed):
 
 def test_the_marginal_evaluators_are_the_means_of_their_scores():
     world = world_of(markov, horizon=4)
-    problem = Problem(Log(data := world.log(np.random.default_rng(0)), 0.9), world.targets[0])
+    problem = Problem(FittedLog(data := world.log(np.random.default_rng(0)), 0.9), world.targets[0])
     values = problem.held_out_values()
     ratio, q, _, next_v = values.occupancy
     assert solve(DualDICE(), problem).value == pytest.approx(ratio @ data.rewards / 200)
@@ -286,7 +286,7 @@ def test_the_marginal_evaluators_are_the_means_of_their_scores():
 def test_marginal_ratios_are_the_adjoint_of_fitted_q():
     """Ratios that solve the flow equations give the rewards the value that Q gives the starts."""
     world = world_of(markov, horizon=4)
-    problem = Problem(Log(data := world.log(np.random.default_rng(0)), 0.9), world.targets[0])
+    problem = Problem(FittedLog(data := world.log(np.random.default_rng(0)), 0.9), world.targets[0])
     start = problem.values.control.v[data.steps == 0].mean()
     assert problem.values.occupancy.ratio @ data.rewards / 200 == pytest.approx(start, rel=1e-3)
 
@@ -305,7 +305,7 @@ def test_a_flow_that_runs_away_is_solved_again(evaluator, seed):
 def test_a_fitted_part_can_be_injected():
     data = trial(0)
     problem, halves = (
-        Problem(Log(replace(data, log_propensities=None)), chance(1)),
+        Problem(FittedLog(replace(data, log_propensities=None)), chance(1)),
         data.log_propensities,
     )
     problem.log.behaviour = BehaviourFit("a protocol", halves, halves)

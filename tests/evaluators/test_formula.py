@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from gym_ope.evaluators import DR, FQE, IS, MRDR, PDIS, SCOPE
 from gym_ope.evaluators.base import solve
 from gym_ope.evaluators.weighted import scorer
-from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.log import FittedLog
 from gym_ope.nuisance.problem import Problem
 from tests.evaluators.logs import log_of, plain_estimate, random_episodes
 
@@ -35,7 +35,7 @@ def test_doubly_robust_agrees_with_its_recursion():
     rng = np.random.default_rng(0)
     behaviour, target = rng.dirichlet([3, 3], (2, 3))
     episodes = random_episodes(rng, behaviour, 30, 5)
-    problem = Problem(Log(log_of(episodes, 3), 0.9), target)
+    problem = Problem(FittedLog(log_of(episodes, 3), 0.9), target)
     q, v, _ = problem.held_out_values().control
     total, row = 0.0, len(q)
     for episode in reversed(episodes):
@@ -51,7 +51,7 @@ def test_self_normalised_influence_is_the_derivative_in_an_episode():
     rng = np.random.default_rng(1)
     behaviour, target = rng.dirichlet([5, 5], (2, 3))
     episodes = random_episodes(rng, behaviour, 6, 5)
-    value, influence = scorer(Problem(Log(log_of(episodes, 3), 0.9), target)).normalised(None)
+    value, influence = scorer(Problem(FittedLog(log_of(episodes, 3), 0.9), target)).normalised(None)
     for episode, expected in zip(episodes, influence, strict=True):
         nudged = plain_estimate([*episodes * 500, episode], target, 0.9, weighted=True)
         assert (nudged - value) * 3001 == pytest.approx(expected, rel=0.01, abs=1e-3)

@@ -9,8 +9,8 @@ import pytest
 import gym_ope
 from gym_ope.errors import UnknownProbabilitiesError
 from gym_ope.evaluators import DR, FQE, IS, PDIS, SCOPE, Auto, GreedyMoE, MCTSMoE, ModelRollout
-from gym_ope.evaluators.checking import checker_of
-from gym_ope.nuisance.log import Log
+from gym_ope.evaluators.checker import checker_of
+from gym_ope.nuisance.log import FittedLog
 from gym_ope.nuisance.problem import Problem
 from tests.evaluators.logs import covers, log_of, one_step
 from tests.evaluators.test_known_faults import DIRECT, WEIGHTED, each
@@ -188,7 +188,7 @@ def test_a_declared_bound_that_only_endings_approach_counts_once():
 
 def test_a_control_variate_that_only_adds_noise_is_left_out_of_the_check():
     data = gym_ope.collect(GRID, safe(0.5), 300, seed=0)
-    problem = Problem(Log(data, 0.98), safe(0.4))
+    problem = Problem(FittedLog(data, 0.98), safe(0.4))
     problem.held_out_values().control.q[:] = np.random.default_rng(0).normal(0, 1e3, data.n_steps)
     plain = PDIS(weighted=True).evaluate(data, safe(0.4), gamma=0.98)
     assert checker_of(problem).weighted.value == pytest.approx(plain.value)

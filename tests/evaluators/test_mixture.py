@@ -15,7 +15,7 @@ from gym_ope.dynamics import Query
 from gym_ope.dynamics.mixture.experts import fit_experts
 from gym_ope.evaluators import GreedyMoE, MCTSMoE, ModelRollout
 from gym_ope.evaluators.base import solve
-from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.log import FittedLog
 from gym_ope.nuisance.problem import Problem
 from tests.dynamics.dynamics_logs import play
 
@@ -77,7 +77,7 @@ def test_errors_are_held_out_residuals_and_lipschitz_constants_times_distance():
         return after + 0.3 * (states > 1), rewards - 2 * (states[:, 0] > 1)
 
     data = log_of(scattered(100))
-    fitted = fit_experts(Log(data), [wrong_above_one, "nearest"], euclidean)
+    fitted = fit_experts(FittedLog(data), [wrong_above_one, "nearest"], euclidean)
     errors = fitted.errors(query([[-0.5], [1.9], [14.0]]))
     assert errors[:, 0] == pytest.approx(np.array([[0, 0], [0.3, 2], [0.3, 2]]), abs=1e-6)
     gap = 14 - data.observations[data.actions == 1].max()
@@ -88,7 +88,7 @@ def test_errors_are_held_out_residuals_and_lipschitz_constants_times_distance():
 @pytest.mark.parametrize("seed", range(3))
 def test_noise_does_not_pass_for_a_slope(seed):
     data = log_of(scattered(300), noise=0.3, seed=seed)
-    fitted = fit_experts(Log(data), ["linear", "nearest"], euclidean)
+    fitted = fit_experts(FittedLog(data), ["linear", "nearest"], euclidean)
     linear, nearest = fitted.errors(query([[-12.0], [14.0]]))[:, :, 0].T
     assert nearest == pytest.approx([5, 5], rel=0.4)
     assert (linear < nearest / 2).all()
@@ -99,7 +99,7 @@ def test_a_model_that_memorises_the_log_is_not_taken_for_exact():
     from sklearn.tree import DecisionTreeRegressor
 
     data = log_of(scattered(30))
-    fitted = fit_experts(Log(data), [DecisionTreeRegressor(), "linear"])
+    fitted = fit_experts(FittedLog(data), [DecisionTreeRegressor(), "linear"])
     tree, linear = fitted.errors(query(data.observations[data.actions == 1])).mean(axis=0)[:, 0]
     assert tree > 100 * linear
 
@@ -115,7 +115,7 @@ def test_the_right_spread_beats_the_right_mean(is_told):
 
     experts = [with_noise(0.0), with_noise(0.5), with_noise(2.0)]
     data = log_of(scattered(200), noise=0.5)
-    fitted = fit_experts(Log(data), experts, euclidean, experts[1] if is_told else None)
+    fitted = fit_experts(FittedLog(data), experts, euclidean, experts[1] if is_told else None)
     silent, right, loud = fitted.errors(query(scattered(300) / 2)).mean(axis=0)[:, 0]
     for error, size in [(silent, 0.0), (loud, 2.0)]:
         exact = (np.sqrt(2 * (size**2 + 0.5**2)) - size - 0.5) / np.sqrt(np.pi)
@@ -280,7 +280,7 @@ def test_an_agent_on_cartpole_is_worth_what_it_earns():
 def test_stochastic_processes_keep_up_with_the_best_model(env_id, options, name, n_episodes):
     env = gym.make(env_id, **options)
     data = gym_ope.collect(env, reference_policy(env, name, epsilon=0.4), n_episodes, seed=0)
-    problem = Problem(Log(data), reference_policy(env, name))
+    problem = Problem(FittedLog(data), reference_policy(env, name))
     planned, single = solve(MCTSMoE(n_rollouts=4000), problem), solve(ModelRollout(), problem)
     noise = planned.trajectories.returns().std() / np.sqrt(4000)
     assert planned.value == pytest.approx(single.value, abs=5 * noise)

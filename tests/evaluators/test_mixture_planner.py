@@ -14,7 +14,7 @@ from gym_ope.dynamics.mixture.experts import fit_experts
 from gym_ope.dynamics.mixture.search import MISSING, BatchedUCT, NewNodes
 from gym_ope.evaluators import GreedyMoE, MCTSMoE, ModelRollout
 from gym_ope.evaluators.base import solve
-from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.log import FittedLog
 from gym_ope.nuisance.problem import Problem
 from tests.evaluators.plain_mixture import every_sequence, plan_episodes
 
@@ -26,7 +26,7 @@ def navigation(n_episodes=10, seed=0, **options):
 
 
 def plain(evaluator, data, policy, gamma):
-    problem = Problem(Log(data, gamma), policy)
+    problem = Problem(FittedLog(data, gamma), policy)
     given = evaluator.experts, evaluator.metric, evaluator.true_model, evaluator.lipschitz
     return problem, fit_experts(problem.log, *given)
 
@@ -128,7 +128,7 @@ def test_on_navigation_planning_beats_greed_and_both_experts(seed, is_told):
     env, data, target = navigation(20, seed, start_variation=0.1, noise=0.02)
     experts = [env.crude_model, "nearest"]
     options = {"experts": experts, "true_model": env.transition if is_told else None}
-    problem = Problem(Log(data), target)
+    problem = Problem(FittedLog(data), target)
     others = [GreedyMoE(**options), *(ModelRollout(model=model) for model in experts)]
     least = min(simulation_error(other, problem) for other in others)
     for planner in (MCTSMoE(**options), MCTSMoE(switch_penalty=1, **options)):

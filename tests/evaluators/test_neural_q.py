@@ -7,7 +7,7 @@ from gymnasium import spaces
 import gym_ope
 from gym_ope.benchmark.baselines import NeuralFQE
 from gym_ope.nuisance.fitting import fit_chosen_values
-from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.log import FittedLog
 from gym_ope.nuisance.problem import Problem
 from tests.dynamics.dynamics_logs import TWO, play, starts
 
@@ -19,7 +19,7 @@ def drift(states, actions, rng=None):
 @pytest.mark.parametrize("gamma", [1.0, 0.8])
 def test_q_matches_the_exact_values_at_every_step(gamma):
     data = play(drift, starts(400, 1), 8)
-    problem = Problem(Log(data, gamma), lambda _: 1)
+    problem = Problem(FittedLog(data, gamma), lambda _: 1)
     values = fit_chosen_values(problem, problem.log.folds(2), "neural").control.v
     left = 8 - data.steps
     exact = [

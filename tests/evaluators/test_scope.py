@@ -6,7 +6,7 @@ import pytest
 import gym_ope
 from gym_ope.evaluators import DR, FQE, IS, MRDR, PDIS, SCOPE, DoubleRL
 from gym_ope.evaluators.base import solve
-from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.log import FittedLog
 from gym_ope.nuisance.problem import Problem
 from gym_ope.nuisance.shaping import LinearControl, ScoreDesign, least_variance
 from tests.evaluators.logs import covers
@@ -29,7 +29,7 @@ def test_error_and_coverage_over_many_logs():
     pool = gym_ope.collect(GRID, BEHAVIOUR, 80 * 300, seed=1)
     paper = SCOPE(train_share=0.3, baseline=False)
     evaluators = [SCOPE(), paper, PDIS(), IS(weighted=True), DR(), MRDR(), FQE(), DoubleRL()]
-    problems = [Problem(Log(pool[i::80], 0.98, i), TARGET) for i in range(80)]
+    problems = [Problem(FittedLog(pool[i::80], 0.98, i), TARGET) for i in range(80)]
     results = [[solve(evaluator, problem) for problem in problems] for evaluator in evaluators]
     scope, split, pdis, *_ = (np.mean([(e.value - TRUTH) ** 2 for e in row]) for row in results)
     assert scope < min(pdis / 100, split)
@@ -68,7 +68,7 @@ def test_the_closed_form_minimises_the_variance():
 
 
 def test_gains_are_what_a_potential_adds_to_the_scores(data):
-    problem = Problem(Log(data, 0.98), TARGET)
+    problem = Problem(FittedLog(data, 0.98), TARGET)
     features = problem.log.state_features
     design = ScoreDesign(problem.log, problem.weights)
     beta = np.random.default_rng(0).normal(size=features.width)
@@ -113,6 +113,8 @@ def test_bad_options_are_explained(data, options, message):
 @pytest.mark.parametrize("kind", [MRDR, SCOPE])
 def test_normalising_does_not_spoil_a_fitted_control(kind):
     behaviour, target = (gym_ope.reference_policy(GRID, "safe", epsilon=e) for e in (0.5, 0.3))
-    problem = Problem(Log(gym_ope.collect("DenseGrid-v0", behaviour, 2000, seed=0), 0.97), target)
+    problem = Problem(
+        FittedLog(gym_ope.collect("DenseGrid-v0", behaviour, 2000, seed=0), 0.97), target
+    )
     plain, normalised = (solve(kind(weighted=w), problem).standard_error for w in (False, True))
     assert normalised < 1.5 * plain

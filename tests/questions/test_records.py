@@ -33,7 +33,7 @@ from gym_ope.evaluators.base import behaviour_estimate
 from gym_ope.inference.conclusion import NO_CONFOUNDING
 from gym_ope.inference.confounding import e_value
 from gym_ope.inference.evidence import deviations
-from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.log import FittedLog
 from gym_ope.nuisance.problem import Problem
 from tests.questions.worlds import (
     RNG,
@@ -81,7 +81,7 @@ def test_dropout_that_the_log_explains_is_corrected(evaluator, thinned):
 
 
 def test_so_are_the_behaviours_own_value_and_the_distribution(thinned):
-    assert covers(own := behaviour_estimate(Log(thinned)), true_value())
+    assert covers(own := behaviour_estimate(FittedLog(thinned)), true_value())
     assert width(own) < 0.7
     returns = gym_ope.return_distribution(thinned, as_rule(thinned, expit))
     whole = read(visits(50_000, 1)[0]).returns()
@@ -91,7 +91,9 @@ def test_so_are_the_behaviours_own_value_and_the_distribution(thinned):
 
 def test_cuts_at_random_get_kaplan_and_meiers_weights():
     table = visits(2000, 0)[0]
-    log = Log(data := read(table[table["step"] <= RNG(0).integers(8, size=2000)[table["episode"]]]))
+    log = FittedLog(
+        data := read(table[table["step"] <= RNG(0).integers(8, size=2000)[table["episode"]]])
+    )
     assert log.censoring.name is None
     for step in range(1, 4):
         share = np.sum(data.lengths > step) / np.sum(data.lengths >= step)
@@ -100,12 +102,12 @@ def test_cuts_at_random_get_kaplan_and_meiers_weights():
 
 def test_a_state_after_a_cut_is_drawn_from_like_rows():
     table = visits(3000, 0, dropout=0.3)[0]
-    log = Log(read(table))
+    log = FittedLog(read(table))
     rows = log.last_rows[log.unfinished]
     before, after = log.data.observations[rows, 0], log.data.next_observations[rows, 0]
     noise = after - 0.9 * before + 0.5 * log.data.actions[rows]
     assert (noise.mean(), noise.std()) == pytest.approx((0, 0.4), abs=0.05)
-    whole = Log(read(table.assign(level=table["level"].round().clip(-1, 1).astype(int))))
+    whole = FittedLog(read(table.assign(level=table["level"].round().clip(-1, 1).astype(int))))
     assert set(whole.data.next_observations) == {-1, 0, 1}
     assert np.array_equal(whole.afresh().data.next_observations, whole.data.next_observations)
 
@@ -175,7 +177,7 @@ def test_a_rule_that_misnames_a_column_is_told_the_names(thinned):
 
 
 def rolled(data, policy):
-    posed = with_estimates(Problem(Log(data), policy))
+    posed = with_estimates(Problem(FittedLog(data), policy))
     simulated = roll_out(posed, fit_dynamics(posed.log, "linear"), 1000).trajectories
     return as_logged(simulated, posed.log, data)
 
@@ -224,7 +226,7 @@ def test_every_evaluator_respects_clusters(evaluator):
 def test_folds_hold_whole_clusters_unless_models_adjust_for_them():
     table = visits(300, 0)[0]
     for observations, n_pairs in ((["level"], 12), (["level", "site"], 60)):
-        log = Log(read(table, cluster="site", observations=observations))
+        log = FittedLog(read(table, cluster="site", observations=observations))
         assert len({*zip(log.clusters, log.folds().scorer, strict=True)}) >= 0.9 * n_pairs
         assert len({*zip(log.clusters, log.folds().scorer, strict=True)}) <= n_pairs
 

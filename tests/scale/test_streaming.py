@@ -17,7 +17,7 @@ from gym_ope.evaluators import DR, FQE, IS, MAGIC, MRDR, PDIS, SCOPE, Auto
 from gym_ope.evaluators.base import evaluate_on
 from gym_ope.evaluators.comparison import behaviour_estimate
 from gym_ope.nuisance import stream as streams
-from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.log import FittedLog
 from tests.evaluators.logs import covers, log_of, random_episodes
 from tests.scale.logs import GAMMA, cut_short, grid_log, grid_policy, stored, stream_of
 
@@ -74,7 +74,7 @@ def test_pieces_give_the_answers_of_the_loaded_log(kind, tmp_path):
         streamed = evaluate_on(evaluator, stream, TARGET)
         assert "random" not in streamed.diagnostics.get("method", "")
         assert_same(streamed, evaluator.evaluate(data, TARGET, gamma=GAMMA))
-    assert_same(behaviour_estimate(stream), behaviour_estimate(Log(data, GAMMA)))
+    assert_same(behaviour_estimate(stream), behaviour_estimate(FittedLog(data, GAMMA)))
 
 
 @settings(max_examples=8)

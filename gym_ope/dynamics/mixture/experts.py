@@ -18,7 +18,7 @@ from gym_ope.dynamics.residuals import is_random
 from gym_ope.dynamics.stitching import Nearest
 from gym_ope.dynamics.validation import Windows
 from gym_ope.inference.uncertainty import error_of_mean
-from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.log import FittedLog
 
 _NEGLIGIBLE = 1e-4  # a share of the usual distance
 _SIGNIFICANT = 3.0  # in standard errors
@@ -51,7 +51,7 @@ class Experts:
         return any(is_random(expert) for expert in self.models)
 
 
-def _fit_models(log: Log, models: Sequence[Any] | None) -> tuple[Dynamics, ...]:
+def _fit_models(log: FittedLog, models: Sequence[Any] | None) -> tuple[Dynamics, ...]:
     """By default, the best model of the whole log, and then the nearest logged transition."""
     if models is not None:
         return tuple(fit_dynamics(log, model) for model in models)
@@ -62,7 +62,7 @@ def _fit_models(log: Log, models: Sequence[Any] | None) -> tuple[Dynamics, ...]:
 
 
 def fit_experts(
-    log: Log,
+    log: FittedLog,
     models: Sequence[Any] | None,
     metric: Callable[..., Any] | None = None,
     true_model: Any = None,
@@ -80,7 +80,9 @@ def fit_experts(
     return experts
 
 
-def _estimated(log: Log, experts: Sequence[Dynamics], metric: Callable[..., Any] | None) -> Experts:
+def _estimated(
+    log: FittedLog, experts: Sequence[Dynamics], metric: Callable[..., Any] | None
+) -> Experts:
     index = NeighbourIndex(experts[0].transitions, make_metric(log, metric))
     if type(index.metric) is not Distance:  # "nearest" measures in standard coordinates
         experts = [NearestTransition(index) if isinstance(own, Nearest) else own for own in experts]

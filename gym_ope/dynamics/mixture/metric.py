@@ -10,7 +10,7 @@ from scipy.optimize import nnls
 from gym_ope.batches import Array, Batch, count_rows, leaves, take
 from gym_ope.dynamics import Outcome
 from gym_ope.dynamics.fitting import models_of
-from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.log import FittedLog
 
 _PAIRS = 1000
 _CONTRACT = (
@@ -25,7 +25,7 @@ class Distance:
     # How many of the nearest points in `embed` must be measured to find the nearest state.
     shortlist = 1
 
-    def __init__(self, log: Log) -> None:
+    def __init__(self, log: FittedLog) -> None:
         self._coordinates = models_of(log).transitions.coordinates
         rows = log.rng("pairs").integers(count_rows(log.points), size=(2, _PAIRS))
         self._pairs = take(log.points, rows[0]), take(log.points, rows[1])
@@ -78,7 +78,7 @@ class OwnMetric(Distance):
 
     shortlist = 8
 
-    def __init__(self, log: Log, function: Callable[..., Any]) -> None:
+    def __init__(self, log: FittedLog, function: Callable[..., Any]) -> None:
         self._function = function
         super().__init__(log)
 
@@ -124,7 +124,7 @@ class OwnMetric(Distance):
         return np.asarray(distances, np.float64).reshape(count)
 
 
-def make_metric(log: Log, function: Callable[..., Any] | None) -> Distance:
+def make_metric(log: FittedLog, function: Callable[..., Any] | None) -> Distance:
     if function is not None:
         return OwnMetric(log, function)
     is_discrete = isinstance(log.data.observation_space, spaces.Discrete)

@@ -1,4 +1,4 @@
-"""What holds for any method's evidence, whatever that method knows itself."""
+"""What any method's evidence must allow for: untried actions, dropout, clusters and drift."""
 
 from dataclasses import replace
 from math import inf
@@ -12,7 +12,7 @@ from gym_ope.inference.constants import NOTICEABLE_MASS, TOO_MUCH_MASS
 from gym_ope.inference.evidence import LOGGED, OUTSIDE, UNTRIED
 from gym_ope.inference.segments import drift
 from gym_ope.inference.uncertainty import Pair, shift_across
-from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.log import FittedLog
 from gym_ope.nuisance.problem import Problem
 from gym_ope.nuisance.support import may_hide_a_goal
 
@@ -62,7 +62,7 @@ def checked(problem: Problem, evidence: Evidence) -> Evidence:
     return replace(evidence, meets_untried=meets_untried)
 
 
-def of_the_log(log: Log, evidence: Evidence) -> Evidence:
+def of_the_log(log: FittedLog, evidence: Evidence) -> Evidence:
     """In the log's clusters, and with what it has lost."""
     evidence = evidence.in_clusters(log.clusters)
     if log.span is not None:

@@ -21,7 +21,7 @@ from gym_ope.inference import Bound, Concern, Evidence, ladder
 from gym_ope.inference.constants import ENSEMBLE_ERROR, NOTICEABLE_MASS, TOO_MUCH_MASS
 from gym_ope.inference.evidence import EXPLAINED, MODELLED, OUTSIDE, UNTRIED, Tail, typical_weight
 from gym_ope.inference.uncertainty import Pair, shift_across
-from gym_ope.nuisance.log import Log
+from gym_ope.nuisance.log import FittedLog
 from gym_ope.nuisance.problem import Problem
 from gym_ope.nuisance.ratios import lacking_mass
 
@@ -139,7 +139,12 @@ def rollout_evidence(
 
 
 def unseen_starts(
-    log: Log, value: float, influence: Array, count: int, returns: Array, is_fitted: bool = True
+    log: FittedLog,
+    value: float,
+    influence: Array,
+    count: int,
+    returns: Array,
+    is_fitted: bool = True,
 ) -> Tail:
     """Where starts vary, one that the log lacks may give the least or the most of these `returns`.
 
@@ -154,7 +159,7 @@ def unseen_starts(
     return Tail.of(varies / count, (value - returns.min(), returns.max() - value), influence)
 
 
-def unseen_steps(log: Log, ratios: Array, residuals: Array, exactness: float = 0.0) -> Tail:
+def unseen_steps(log: FittedLog, ratios: Array, residuals: Array, exactness: float = 0.0) -> Tail:
     """A step that the target relies on may err as much as any has, and pay what is declared.
 
     An exact model does not lean on the few rows nearest the target, but on all episodes alike.
@@ -198,7 +203,7 @@ def _untried_mass(problem: Problem, model: Dynamics) -> float:
     return lacking_mass(problem)
 
 
-def _limits(log: Log, simulated: Dataset) -> Pair:
+def _limits(log: FittedLog, simulated: Dataset) -> Pair:
     """A side has no known bound where rewards well past the logged ones make part of the value."""
     (low, high), logged = log.returns.possible, log.data.rewards
     if log.data.reward_range is not None:

@@ -15,14 +15,14 @@ from gym_ope.dynamics.gaps import with_estimates
 from gym_ope.dynamics.history import HistoryLog, history_model, with_history
 from gym_ope.dynamics.simulation import roll_out
 from gym_ope.dynamics.validation import multi_step_error
-from gym_ope.evaluators.simulated import (
+from gym_ope.evaluators.rollout_evidence import (
     SimulatedMetric,
     Simulation,
     outside_the_data,
     redrawn_actions,
     rollout_evidence,
 )
-from gym_ope.evaluators.table import (
+from gym_ope.evaluators.table_evidence import (
     MOST_TESTED,
     clustered_surprises,
     table_evidence,

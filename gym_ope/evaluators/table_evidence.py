@@ -8,7 +8,7 @@ from scipy.special import digamma
 
 from gym_ope.batches import Array
 from gym_ope.data import Dataset
-from gym_ope.evaluators.simulated import unseen_starts, unseen_steps
+from gym_ope.evaluators.rollout_evidence import unseen_starts, unseen_steps
 from gym_ope.inference import Bound, Evidence
 from gym_ope.inference.constants import SHARED_ERROR
 from gym_ope.inference.evidence import OUTSIDE, UNTRIED, Tail
