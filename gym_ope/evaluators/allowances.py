@@ -105,8 +105,8 @@ def _bounded(problem: Problem, evidence: Evidence) -> Evidence:
     """Rewards that the log gives no scale for leave the limits open."""
     log, limits, bounds = problem.log, evidence.limits, dict(evidence.bounds)
     # An action's rewards in nearby states say what it can pay, but only if states have neighbours.
-    is_unexplored = log.never_logged is not None or log.states is not None
-    if untried_actions_matter(evidence) and is_unexplored and log.data.reward_range is None:
+    is_open = untried_actions_matter(evidence) and log.data.reward_range is None
+    if is_open and (log.never_logged is not None or log.states is not None):
         limits = (-inf, inf)
     # Where states recur, it is paths that the log lacks, and their rewards are known.
     if may_hide_a_goal(log, outside := evidence.mass(OUTSIDE)) and log.states is None:

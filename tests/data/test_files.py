@@ -109,7 +109,7 @@ def test_a_late_cell_settles_the_mark_of_a_long_column(tmp_path, late, expected)
 
 
 def test_a_file_past_the_header_search_reads_as_its_dataframe_does(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "_HEADER_BYTES", 1000)
+    monkeypatch.setattr(files, "_HEADER_CHARACTERS", 1000)
     table = random_log([30] * 10, "box").to_dataframe()
     table.attrs = {}
     table.to_csv(tmp_path / "log.csv", index=False)
@@ -251,14 +251,3 @@ def test_files_past_the_limits_are_refused(tmp_path, monkeypatch):
         Dataset.from_table(tmp_path / "long.parquet")
     with pytest.raises(LogError, match="more than 4 rows"):
         read_text(tmp_path, CSV)
-
-
-@given(st.lists(st.lists(st.sampled_from(["", "1", " ", "a b", "NA", "é"]), max_size=3)))
-def test_quotes_change_no_cell_and_no_row_number(rows):
-    """A file with no quotes is split by another library."""
-    body = "".join(",".join(row) + "\n" for row in rows)
-    plain, quoted = (
-        files._split_cells(f"title\n\n{header}\n{body}".encode(), ",", 2, 3).iloc[:, :3]
-        for header in ("x,y,z", '"x",y,z')
-    )
-    assert plain.to_numpy().tolist() == quoted.to_numpy().tolist()

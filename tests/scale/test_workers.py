@@ -94,7 +94,8 @@ def test_dask_workers_read_the_parts_themselves(log, fitted, monkeypatch):
         joblib.parallel_config(backend="dask"),
     ):
         assert np.array_equal(results(log[0], -1), log[1])
-        assert np.array_equal(fitted_results(-1), fitted)
+        # Arrays arrive at other alignments, which changes the order of some sums.
+        assert fitted_results(-1) == pytest.approx(fitted, rel=0, abs=1e-10)
 
 
 STUCK = """
