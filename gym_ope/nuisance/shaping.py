@@ -155,20 +155,27 @@ def least_variance(gains: Array, scores: Array, *, one_se_rule: bool) -> Array:
     Leave-one-out error picks the penalty. Scores that already have a control variate call for
     the `one_se_rule`: the largest penalty, infinity included, within a standard error of the best.
     """
-    size = np.abs(gains).max(initial=0)
-    if len(scores) < _FEWEST_EPISODES or size < 1e-9:
+    size, count = max(gains.max(initial=0), -gains.min(initial=0)), len(scores)
+    if count < _FEWEST_EPISODES or size < 1e-9:
         return np.zeros(gains.shape[1])
-    centred, targets = (gains - gains.mean(axis=0)) / size, (scores - scores.mean()) / size
+    centred, targets = gains - gains.mean(axis=0), (scores - scores.mean()) / size
+    centred /= size
     spectrum, axes = np.linalg.eigh(centred.T @ centred)
     if spectrum[-1] <= 0:
         return np.zeros(gains.shape[1])
-    rotated = centred @ axes
     inverses = 1 / (np.maximum(spectrum, 0)[:, None] + spectrum[-1] * np.r_[np.inf, _PENALTIES])
-    fits = inverses * (targets @ rotated)[:, None]
-    leverage = rotated**2 @ inverses + 1 / len(scores)
-    errors = ((targets[:, None] - rotated @ fits) / np.maximum(1 - leverage, 1e-9)) ** 2
-    excess = errors - errors[:, [errors.mean(axis=0).argmin()]]
-    as_good = excess.mean(axis=0) <= one_se_rule * excess.std(axis=0) / np.sqrt(len(scores))
+    fits, errors = (
+        inverses * (targets @ centred @ axes)[:, None],
+        np.empty((count, len(inverses.T))),
+    )
+    for rows in chunks(count, 512):  # These stay in the processor's cache.
+        rotated = centred[rows] @ axes
+        room = np.maximum(1 - rotated**2 @ inverses - 1 / count, 1e-9)
+        errors[rows] = ((targets[rows, None] - rotated @ fits) / room) ** 2
+    errors -= errors[:, [errors.mean(axis=0).argmin()]]
+    means = errors.mean(axis=0)
+    variances = np.maximum(np.einsum("np,np->p", errors, errors) / count - means**2, 0)
+    as_good = means <= one_se_rule * np.sqrt(variances / count)
     return np.asarray(-axes @ fits[:, as_good.argmax()])
 
 
