@@ -35,7 +35,7 @@ class LinearLearner(RidgeQ):
     """Q is linear in the row and the column, for each action."""
 
     def state_basis(self, encoded):
-        cells = self.log.encoder(np.arange(12))
+        cells = self.log.encoder.encode(np.arange(12))
         return coordinates((2 * encoded @ cells.T - (cells**2).sum(axis=1)).argmax(axis=1))
 
 
