@@ -12,8 +12,6 @@ from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax, logsumexp
 
 from gym_ope.batches import Array, by_value, chunks, concatenate, some_rows, take
-from gym_ope.inference.constants import SUSPICIOUS
-from gym_ope.inference.weights import capped_exp
 from gym_ope.learners.cross_fitting import count_folds
 from gym_ope.learners.designs import sparse_design
 from gym_ope.learners.encoder import MOST_LEVELS
@@ -30,7 +28,6 @@ if TYPE_CHECKING:
 _MOST_ROWS = 50_000
 _MOST_FOR_TREES = 100_000  # rows times actions; two actions need only one tree a round
 _FOLDS = 3
-_ISOTONIC_ROWS = 1000  # of every action, below which a monotone curve overfits
 _FEW_INPUTS = 8  # beyond which the lasso grows
 _REPEATED_ROWS, _MOST_REPEATS = 6000, 6
 _PLAUSIBLE_GAP = 0.02  # in log-likelihood a step
@@ -276,11 +273,7 @@ def _counts(log: FittedLog, labels: Array, earlier: list[Array], *, by_step: boo
 
 
 def _calibration(logits: Array, labels: Array, allowed: Array) -> Model:
-    """Draws logits towards the overall shares, or away, by the likeliest amount.
-
-    If inverse weights then do not average 1, that misfit would pass for a lack of overlap. So each
-    action gets a monotone curve instead, where there are rows enough.
-    """
+    """Draws logits towards the overall shares, or away, by the likeliest amount."""
     shares = np.log(np.bincount(labels) / len(labels))
     rows = slice(None, None, max(len(labels) * len(shares) // (4 * _MOST_ROWS), 1))
     sample = labels[rows], np.asfortranarray(np.broadcast_to(allowed, logits.shape)[rows])
@@ -288,22 +281,7 @@ def _calibration(logits: Array, labels: Array, allowed: Array) -> Model:
     sharpness = minimize_scalar(
         lambda x: -_chosen(shares + x * gaps, *sample).sum(), bounds=(0, 2), options={"xatol": 0.02}
     ).x
-    if allowed.all() and np.bincount(labels).min() >= _ISOTONIC_ROWS:
-        weights = capped_exp(-_chosen(shares + sharpness * (logits - shares), labels, allowed))
-        sums, squares = (np.bincount(labels, x) - len(labels) for x in (weights, weights**2))
-        if (sums**2 > SUSPICIOUS**2 * squares).any():
-            return _isotonic(logits, labels)
     return lambda raw: np.asarray(shares + sharpness * (raw - shares))
-
-
-def _isotonic(logits: Array, labels: Array) -> Model:
-    """With these chances, each action's inverse weights average 1 wherever it is ever taken."""
-    from sklearn.isotonic import IsotonicRegression
-
-    rows = slice(None, None, max(len(labels) // (2 * _MOST_ROWS), 1))
-    curve = partial(IsotonicRegression, y_min=1 / len(labels[rows]), out_of_bounds="clip")
-    curves = [curve().fit(own, labels[rows] == k) for k, own in enumerate(logits[rows].T)]
-    return lambda raw: np.log([own.predict(x) for own, x in zip(curves, raw.T, strict=True)]).T
 
 
 def _chosen(logits: Array, labels: Array, allowed: Array) -> Array:
