@@ -76,8 +76,3 @@ def plain_estimate(episodes, target, gamma, *, whole=False, weighted=False, pote
     if weighted:
         weights /= weights.mean(axis=0)
     return starts.mean() + (weights * terms).sum(axis=1).mean()
-
-
-def covers(estimate, truth):
-    low, high = estimate.interval
-    return low <= truth <= high

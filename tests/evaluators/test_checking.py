@@ -28,7 +28,8 @@ from gym_ope.inference.conclusion import NO_CONFOUNDING
 from gym_ope.nuisance.behaviour import BehaviourFit
 from gym_ope.nuisance.log import FittedLog
 from gym_ope.nuisance.problem import Problem
-from tests.evaluators.logs import covers, log_of, one_step
+from tests.coverage import covers
+from tests.evaluators.logs import log_of, one_step
 from tests.evaluators.test_known_faults import each
 
 TWO = Discrete(2)
@@ -123,8 +124,7 @@ def test_a_model_that_ignores_the_action_is_corrected(evaluator):
     estimate, truth = study(world_of(markov), evaluator)
     own = estimate.diagnostics["model_value"]
     assert abs(estimate.value - truth) < abs(own - truth) / 2
-    assert covers(estimate, truth)
-    assert np.isfinite(estimate.interval).all()
+    assert covers(estimate, truth, within=0.8 * np.ptp(estimate.limits))
 
 
 def test_a_better_model_earns_a_narrower_interval():

@@ -12,7 +12,8 @@ from gym_ope.evaluators import DR, FQE, IS, PDIS, SCOPE, Auto, GreedyMoE, MCTSMo
 from gym_ope.evaluators.checker import checker_of
 from gym_ope.nuisance.log import FittedLog
 from gym_ope.nuisance.problem import Problem
-from tests.evaluators.logs import covers, log_of, one_step
+from tests.coverage import admits, covers
+from tests.evaluators.logs import log_of, one_step
 from tests.evaluators.test_known_faults import DIRECT, WEIGHTED, each
 
 GRID = "SparseGrid-v0"
@@ -41,7 +42,7 @@ def test_an_action_never_logged_may_pay_anything(evaluator):
 def test_a_deterministic_behaviour_supports_no_other_policy(evaluator):
     data, target = gym_ope.collect(GRID, safe(0), 300, seed=0), safe(0.6)
     estimate = evaluator.evaluate(data, target, gamma=0.98)
-    assert covers(estimate, gym_ope.true_value(GRID, target, gamma=0.98))
+    assert admits(estimate, gym_ope.true_value(GRID, target, gamma=0.98))
     assert estimate.verdict == "unsupported"
 
 
@@ -55,8 +56,8 @@ def test_an_action_withheld_in_some_contexts(evaluator, logged):
     chances = np.where(allowed, 0.5, 1.0) if logged else None
     data = one_step(contexts, actions, 1.0 * actions, gym.spaces.Discrete(2), propensities=chances)
     estimate = evaluator.evaluate(data, lambda _: 1)
-    assert covers(estimate, 0.6)  # Where it was withheld, it might pay anything from 0 to 1.
-    assert covers(estimate, 1.0)
+    assert admits(estimate, 0.6)  # Where it was withheld, it might pay anything from 0 to 1.
+    assert admits(estimate, 1.0)
 
 
 @each(WEIGHTED + DIRECT + SIMULATING)
@@ -83,7 +84,7 @@ def test_a_partial_return_does_not_count_as_a_whole_one(evaluator):
 def test_a_log_of_only_unfinished_episodes_cannot_tell(evaluator):
     episodes = [[(0, i % 2, 1.0, 0.5), (0, i // 2 % 2, 1.0, 0.5)] for i in range(100)]
     estimate = evaluator.evaluate(log_of(episodes, horizon=10, cut=range(100)), [[0.5, 0.5]])
-    assert covers(estimate, 9.99)
+    assert admits(estimate, 9.99)
     assert estimate.verdict == "unsupported"
 
 
@@ -98,7 +99,7 @@ def test_actions_that_disagree_with_the_declared_policy(evaluator):
     estimate = evaluator.evaluate(env.dataset, safe(0.4), gamma=0.98)
     assert estimate.verdict == "unsupported"
     assert any("disagree" in warning for warning in estimate.warnings)
-    assert covers(estimate, gym_ope.true_value(GRID, safe(0.4), gamma=0.98))
+    assert admits(estimate, gym_ope.true_value(GRID, safe(0.4), gamma=0.98))
 
 
 def test_a_target_that_only_samples():
@@ -166,7 +167,7 @@ def test_a_goal_that_the_log_never_reaches_is_allowed_for(evaluator):
 
     truth = gym_ope.true_value(env, pump, n_episodes=5)
     assert data.rewards.max() <= 0 < truth
-    assert covers(evaluator.evaluate(data, pump), truth)
+    assert admits(evaluator.evaluate(data, pump), truth)
 
 
 def test_noise_does_not_move_the_mean_of_a_bounded_reward():

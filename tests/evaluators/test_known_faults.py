@@ -7,7 +7,8 @@ from sklearn.ensemble import ExtraTreesRegressor
 
 import gym_ope
 from gym_ope.evaluators import DR, FQE, IS, MAGIC, MRDR, PDIS, SCOPE, Auto, DoubleRL, DualDICE
-from tests.evaluators.logs import covers, log_of, one_step
+from tests.coverage import admits, covers
+from tests.evaluators.logs import log_of, one_step
 
 NORMALISED = [kind(weighted=True) for kind in (IS, PDIS, DR, MRDR, SCOPE)]
 WEIGHTED = [IS(), PDIS(), DR(), MRDR(), SCOPE(), *NORMALISED, MAGIC()]
@@ -105,7 +106,7 @@ def cartpole():
 def test_cartpole_intervals_cover_greedy_targets(evaluator, cartpole):
     data, targets = cartpole
     for policy, truth in targets:
-        assert covers(evaluator.evaluate(data, policy, gamma=0.99), truth)
+        assert admits(evaluator.evaluate(data, policy, gamma=0.99), truth)
 
 
 @each([FQE(), FQE(regressor="neural"), Auto()])

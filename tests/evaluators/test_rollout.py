@@ -12,6 +12,7 @@ import gym_ope
 from gym_ope import as_policy
 from gym_ope.evaluators import ModelRollout
 from gym_ope.inference.conclusion import NO_CONFOUNDING
+from tests.coverage import admits, covers
 from tests.dynamics.dynamics_logs import TWO, play, spring, spring_log, starts, towards_half
 
 TARGET = as_policy(towards_half, TWO, batched=True)
@@ -24,10 +25,6 @@ def value_of(step, first, horizon, choose=towards_half, gamma=1.0, **options):
 
 def always(action):
     return as_policy(lambda _: action, TWO)
-
-
-def covers(estimate, truth):
-    return estimate.interval[0] <= truth <= estimate.interval[1]
 
 
 def test_an_exact_model_gives_the_value_of_the_logged_starts():
@@ -106,7 +103,7 @@ def test_a_true_function_needs_no_coverage_but_a_fitted_model_does():
     assert trusted.concerns == (NO_CONFOUNDING,)
     fitted = ModelRollout().evaluate(data, always(1))
     assert (fitted.value, fitted.verdict) == (pytest.approx(5), "unsupported")
-    assert covers(fitted, 505)
+    assert admits(fitted, 505)
 
 
 def test_a_cliff_beyond_the_data_widens_the_interval():
@@ -119,7 +116,7 @@ def test_a_cliff_beyond_the_data_widens_the_interval():
 
     data = play(cliff, 0.3 * starts(50, 1), 30, homing)
     estimate = ModelRollout().evaluate(data, always(1))
-    assert covers(
+    assert admits(
         estimate, value_of(cliff, 0.3 * starts(50, 1), 30, lambda s: np.ones(len(s), int))
     )
     assert estimate.verdict == "unsupported"
@@ -212,7 +209,7 @@ def test_images_are_simulated():
 def test_tiny_logs_give_a_number_and_an_honest_interval(model, count, horizon):
     estimate = ModelRollout(model=model).evaluate(play(spring, starts(count), horizon), TARGET)
     assert np.isfinite(estimate.value)
-    assert covers(estimate, value_of(spring, starts(2000, seed=9), horizon))
+    assert admits(estimate, value_of(spring, starts(2000, seed=9), horizon))
 
 
 @pytest.mark.parametrize("model", MODELS, ids=str)

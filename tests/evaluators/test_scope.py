@@ -9,7 +9,7 @@ from gym_ope.evaluators.base import solve
 from gym_ope.nuisance.log import FittedLog
 from gym_ope.nuisance.problem import Problem
 from gym_ope.nuisance.shaping import LinearControl, ScoreDesign, least_variance
-from tests.evaluators.logs import covers
+from tests.coverage import covers
 
 GRID = "SparseGrid-v0"
 BEHAVIOUR, TARGET = (gym_ope.reference_policy(GRID, "safe", epsilon=e) for e in (0.3, 0.1))

@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 import gym_ope
 from gym_ope.evaluators import DR, FQE, PDIS, SCOPE, Auto
-from tests.evaluators.logs import covers
+from tests.coverage import admits
 from tests.evaluators.test_known_faults import DIRECT, WEIGHTED, each
 
 BOX = spaces.Box(-2, 2, (1,), np.float64)
@@ -141,5 +141,5 @@ def test_a_log_may_mix_behaviours_of_which_some_are_unknown():
         data = gym_ope.Dataset.concatenate([known, other])
         for evaluator in (PDIS(weighted=True), DR(), FQE()):
             estimate = evaluator.evaluate(data, target, gamma=0.98)
-            assert covers(estimate, truth)
+            assert admits(estimate, truth)
             assert evaluator == PDIS(weighted=True) or abs(estimate.value - truth) < 0.3

@@ -15,12 +15,12 @@ import gym_ope
 from gym_ope.evaluators import DR, PDIS, Auto
 from gym_ope.policies import Context, replay
 from gym_ope.policies.blend import Blend
+from tests.coverage import covers
 from tests.questions.worlds import (
     RNG,
     always,
     as_rule,
     coin,
-    covers,
     from_steps,
     often,
     read,

@@ -35,12 +35,12 @@ from gym_ope.inference.confounding import e_value
 from gym_ope.inference.evidence import deviations
 from gym_ope.nuisance.log import FittedLog
 from gym_ope.nuisance.problem import Problem
+from tests.coverage import covers
 from tests.questions.worlds import (
     RNG,
     always,
     as_rule,
     coin,
-    covers,
     from_steps,
     often,
     read,
@@ -297,7 +297,7 @@ def test_usual_care_except_covers_and_carries_the_error_of_its_fit():
         data = read(visits(500, seed)[0])
         usual = gym_ope.behaviour_policy(data)
         found = gym_ope.compare(data, {"usual": usual, "spare": usual.modified(spare)})
-        hits += covers(found.difference("spare", simultaneous=False), gain)
+        hits += covers(found.difference("spare", simultaneous=False), gain, within=0.25)
         errors.append(found.difference("usual").value)
         assert "fitted behaviour" in found["spare"].evidence.doubts
     assert hits >= 9
@@ -353,7 +353,7 @@ def test_doses_can_be_shifted():
     gain = gym_ope.compare(
         data, {"more": usual.modified(lambda rows: rows["action_0"] + 0.3)}
     ).difference("more")
-    assert covers(gain, 0.9)
+    assert covers(gain, 0.9, within=0.5)
     assert width(gain) < 1
     assert usual.calibration()["observed"].to_numpy() == pytest.approx(
         usual.calibration()["predicted"], abs=0.05

@@ -87,10 +87,5 @@ def always(action, space=None):
     )
 
 
-def covers(found, truth):
-    low, high = found.interval
-    return np.isfinite([low, high]).all() and low <= truth <= high
-
-
 def width(found):
     return found.interval[1] - found.interval[0]

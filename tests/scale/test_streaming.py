@@ -18,7 +18,8 @@ from gym_ope.evaluators.base import evaluate_on
 from gym_ope.evaluators.comparison import behaviour_estimate
 from gym_ope.nuisance import stream as streams
 from gym_ope.nuisance.log import FittedLog
-from tests.evaluators.logs import covers, log_of, random_episodes
+from tests.coverage import covers
+from tests.evaluators.logs import log_of, random_episodes
 from tests.scale.logs import GAMMA, cut_short, grid_log, grid_policy, stored, stream_of
 
 TARGET = grid_policy(0.3)
