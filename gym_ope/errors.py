@@ -1,5 +1,7 @@
 """The errors that users may want to catch. Every message names the cause and the remedy."""
 
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from unicodedata import category
 
 _JOINERS = "\u200c\u200d"  # Persian, Indic scripts and emoji are spelled with them.
@@ -32,3 +34,14 @@ class PolicyError(_InputError):
 
 class UnknownProbabilitiesError(PolicyError):
     """The policy can be sampled, but the probability of a given action is not known."""
+
+
+@contextmanager
+def blaming(name: Hashable) -> Iterator[None]:
+    """Put the policy's name before its errors."""
+    try:
+        yield
+    except PolicyError as error:
+        if not str(error).startswith(f"{name} is "):
+            error.args = (f"{name}: {error}",)
+        raise

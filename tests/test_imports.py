@@ -60,3 +60,16 @@ def test_the_api_reference_lists_every_exported_name():
     listed = {line.rpartition(".")[2] for line in page.splitlines() if line.startswith(":::")}
     modules = gym_ope, gym_ope.evaluators, gym_ope.reporting, gym_ope.benchmark
     assert {name for module in modules for name in module.__all__} - listed == {"envs"}
+
+
+def test_results_show_themselves_with_only_what_lies_below_them(tmp_path):
+    lines, loaded = run(f"""
+from gym_ope import Comparison, Estimate
+from gym_ope.inference import Uncertainty
+old, new = (Estimate(value=x, uncertainties=(Uncertainty(x, 0.1),)) for x in (1.0, 2.0))
+comparison = Comparison(dict(new=new), old)
+page = comparison.report({str(tmp_path / "out.html")!r}).read_text(encoding="utf-8")
+print("<table" in new._repr_html_(), "Best: new" in comparison._repr_html_(), "<img" in page)
+""")
+    assert lines == ["True True True"]
+    assert not {"gym_ope.evaluators", "gym_ope.reporting"} & loaded

@@ -12,7 +12,7 @@ import gymnasium as gym
 import typer
 
 import gym_ope
-from gym_ope.errors import LogError, PolicyError
+from gym_ope.errors import LogError, PolicyError, blaming
 
 if TYPE_CHECKING:
     from gym_ope.evaluators import Evaluator
@@ -188,7 +188,6 @@ class PolicyOptions:
     def for_log(
         self, sources: list[str], data: "gym_ope.Dataset", rule: bool, seed: int
     ) -> list["gym_ope.Policy"]:
-        from gym_ope.evaluators.comparison import blaming
         from gym_ope.policies.convert import load_object
         from gym_ope.progress import track
 

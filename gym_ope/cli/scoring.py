@@ -108,7 +108,7 @@ def compare(
 ) -> Printout:
     """Rank several policies, and the one that made the log."""
     if report is not None:
-        from gym_ope.reporting.page import report_path
+        from gym_ope.display.page import report_path
 
         report_path(report)  # A wrong name fails before the work is done.
     is_whole = bool(question.by or explain)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from gym_ope.batches import Array
 from gym_ope.data import storage
 from gym_ope.data.episodes import Episodes, percent
+from gym_ope.data.summary import describe_log
 from gym_ope.errors import printable
 
 if TYPE_CHECKING:
@@ -138,9 +139,9 @@ class Dataset(Episodes):
         return f"Dataset({source}{', '.join(parts)})"
 
     def _repr_html_(self) -> str:
-        from gym_ope.reporting.markup import dataset_html
+        from gym_ope.display.markup import summary_html
 
-        return dataset_html(self)
+        return summary_html("Dataset", describe_log(self).items())
 
 
 def load(path: PathName) -> Dataset:

@@ -1,8 +1,8 @@
 """Rank several policies on one log."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from os import PathLike, fspath
@@ -12,7 +12,7 @@ import numpy as np
 
 from gym_ope.data import Dataset
 from gym_ope.data.dataset import PathName
-from gym_ope.errors import PolicyError
+from gym_ope.errors import PolicyError, blaming
 from gym_ope.evaluators.auto import Auto
 from gym_ope.evaluators.base import (
     Evaluator,
@@ -147,6 +147,12 @@ class Run(NamedTuple):
                 problem or self.problem(comparison, name), self.kept.get(name), name, *gain
             )
 
+    def exhibits(self, comparison: Comparison, leader: Hashable) -> dict[str, Any]:
+        from gym_ope.evaluators.exhibits import exhibits
+
+        with seeded_globals(self.log.seed), thrifty_threads():
+            return exhibits(comparison, self, leader)
+
 
 def chosen_evaluator(evaluator: Evaluator[Any] | None) -> Evaluator[Any]:
     if evaluator is not None and not isinstance(evaluator, Evaluator):
@@ -210,14 +216,3 @@ def named(policies: Mapping[Any, Any] | Iterable[Any]) -> dict[Hashable, Any]:
     if BEHAVIOUR in policies:
         raise PolicyError(f"The name {BEHAVIOUR!r} is that of the log's own policy. Use another.")
     return dict(policies)
-
-
-@contextmanager
-def blaming(name: Hashable) -> Iterator[None]:
-    """Put the policy's name before its errors."""
-    try:
-        yield
-    except PolicyError as error:
-        if not str(error).startswith(f"{name} is "):
-            error.args = (f"{name}: {error}",)
-        raise

@@ -19,7 +19,7 @@ from gym_ope.dynamics.simulation import simulate
 from gym_ope.errors import PolicyError, printable
 from gym_ope.evaluators.base import Evaluator
 from gym_ope.evaluators.checker import checker_of
-from gym_ope.evaluators.comparison import compare, named
+from gym_ope.evaluators.comparison import Run, compare, named
 from gym_ope.inference.comparison import BEHAVIOUR, Comparison
 from gym_ope.inference.evidence import Verdict
 from gym_ope.inference.joint import Difference
@@ -122,7 +122,7 @@ class _Planner:
         self.now = self._compare(
             data, policies if len(policies) > 1 else {**policies, self._name: usual}
         )
-        assert self.now.run is not None
+        assert isinstance(self.now.run, Run)
         self._run, self.log = self.now.run, self.now.run.log
         if self.log.span is not None:
             raise ValueError(

@@ -5,23 +5,51 @@ from functools import cached_property
 from itertools import combinations
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
+from gym_ope.batches import Array
 from gym_ope.errors import printable
 from gym_ope.inference.confounding import e_value
 from gym_ope.inference.estimate import Estimate, readable, required
 from gym_ope.inference.evidence import Evidence
 from gym_ope.inference.joint import Difference, Joint, simultaneous_level
+from gym_ope.inference.report import write_report
 from gym_ope.inference.uncertainty import Pair
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from gym_ope.evaluators.comparison import Run
     from gym_ope.inference.explanation import Explanation
     from gym_ope.inference.segments import ComparedSegments
 
 BEHAVIOUR = "(behaviour)"
+
+
+class _Log(Protocol):
+    @property
+    def episode_returns(self) -> Array: ...
+
+    @property
+    def has_propensities(self) -> bool: ...
+
+
+class Origin(Protocol):
+    """The run of `compare` behind a comparison. It holds the log and the policies."""
+
+    @property
+    def log(self) -> _Log: ...
+
+    @property
+    def streamed(self) -> Any:
+        """The path of a log that was read in pieces, and otherwise None."""
+
+    @property
+    def is_average(self) -> bool: ...
+
+    def explain(self, comparison: "Comparison", name: Hashable) -> "Explanation": ...
+
+    def exhibits(self, comparison: "Comparison", leader: Hashable) -> dict[str, Any]:
+        """The sections of the report that need the log, by their names in its template."""
 
 
 class Comparison(Mapping[Any, Estimate]):
@@ -50,7 +78,7 @@ class Comparison(Mapping[Any, Estimate]):
     )
 
     def __init__(
-        self, estimates: Mapping[Any, Estimate], behaviour: Estimate, run: "Run | None" = None
+        self, estimates: Mapping[Any, Estimate], behaviour: Estimate, run: Origin | None = None
     ) -> None:
         self.behaviour, self.run = behaviour, run
         self.metrics: dict[str, Comparison] = {}
@@ -228,8 +256,6 @@ class Comparison(Mapping[Any, Estimate]):
         in those segments. The plots ask the policies for
         their actions again, so write the report before training a model further.
         """
-        from gym_ope.reporting.page import write_report
-
         return write_report(self, path, notes or {}, by)
 
     def __repr__(self) -> str:
@@ -242,9 +268,9 @@ class Comparison(Mapping[Any, Estimate]):
         return "\n".join([table, *map(printable, [self.conclusion, *doubts]), *tables])
 
     def _repr_html_(self) -> str:
-        from gym_ope.reporting.markup import comparison_html
+        from gym_ope.display.markup import render
 
-        return comparison_html(self)
+        return render("comparison", comparison=self)
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle leaves out the log and the policies."""

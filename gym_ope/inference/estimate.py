@@ -235,9 +235,10 @@ class Estimate:
         return "\n".join(map(printable, lines))
 
     def _repr_html_(self) -> str:
-        from gym_ope.reporting.markup import estimate_html
+        from gym_ope.display.markup import summary_html
 
-        return estimate_html(self)
+        title, *lines = repr(self).split("\n  ")
+        return summary_html(title, [line.partition(": ")[::2] for line in lines])
 
     @property
     def _worst_first(self) -> list[Concern]:

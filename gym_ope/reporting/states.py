@@ -11,6 +11,8 @@ from gymnasium import spaces
 from gym_ope.batches import Array, Batch, concatenate, is_finite_space, some_rows, take
 from gym_ope.data import Column, Dataset, Layout
 from gym_ope.data.layout import unpack, width
+from gym_ope.display import style
+from gym_ope.display.style import label
 from gym_ope.dynamics import fit_dynamics
 from gym_ope.dynamics.gaps import with_estimates
 from gym_ope.dynamics.history import as_logged
@@ -21,8 +23,6 @@ from gym_ope.nuisance.log import FittedLog, kept_log
 from gym_ope.nuisance.problem import Problem
 from gym_ope.nuisance.states import number_rows
 from gym_ope.policies.randomness import seeded_globals
-from gym_ope.reporting import style
-from gym_ope.reporting.style import label
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

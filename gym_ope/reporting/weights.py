@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gym_ope.data import Dataset
-from gym_ope.evaluators.comparison import blaming
+from gym_ope.display import style
+from gym_ope.display.style import label, labels
+from gym_ope.errors import blaming
 from gym_ope.inference.constants import ENOUGH_EPISODES
 from gym_ope.inference.weights import Weights
 from gym_ope.nuisance.behaviour_policy import BehaviourPolicy
 from gym_ope.nuisance.log import FittedLog
 from gym_ope.nuisance.problem import Problem
 from gym_ope.nuisance.ratios import step_weights
-from gym_ope.reporting import style
-from gym_ope.reporting.style import label, labels
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -12,7 +12,7 @@ from gym_ope import Dataset, LogError, load
 from gym_ope.data import Column, LogWriter
 from gym_ope.data.header import fingerprint
 from gym_ope.data.pieces import plan_pieces
-from gym_ope.reporting.markup import describe_log
+from gym_ope.data.summary import describe_log
 from tests.data.clinic import frame, read, study
 from tests.data.logs import assert_same, random_log
 

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from matplotlib import pyplot
 
 import gym_ope
+from gym_ope.display.style import breadth, labels
 from gym_ope.errors import printable
 from gym_ope.evaluators import PDIS, SCOPE, GreedyMoE
 from gym_ope.inference import Concern, Estimate, Uncertainty
@@ -23,7 +24,6 @@ from gym_ope.reporting import (
     plot_rollouts,
     plot_weight_tail,
 )
-from gym_ope.reporting.style import breadth, labels
 from tests.decisions.support import GAMMA, GRID, bandit_log, grid_log, picking_one, safe
 from tests.reporting.support import COST, NAMES, WARD, WARDS, keyed, odd_table
 

@@ -35,6 +35,10 @@ def axes(ax: "Axes | None", size: tuple[float, float] = SIZE) -> "Axes":
     return ax
 
 
+def size_for(n_rows: int) -> tuple[float, float]:
+    return SIZE[0], 1.0 + min(0.3 * n_rows, 2.0 + 0.2 * n_rows)
+
+
 def line_styles() -> Iterator[dict[str, Any]]:
     colours, dashes = (BLUE, ORANGE, GREEN, PINK, SKY, RED), ("-", "--", "-.", ":", (0, (6, 1)))
     for colour, dash in zip(cycle(colours), cycle(dashes)):

@@ -1,53 +1,13 @@
-"""HTML for notebooks, and the templates that the report shares with them."""
+"""What a log holds, in words, for notebooks and reports."""
 
-import re
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
-from jinja2 import Environment, PackageLoader, StrictUndefined
-from markupsafe import Markup, escape
 
 from gym_ope.data.episodes import Episodes, percent
 from gym_ope.data.layout import Column
+from gym_ope.display.style import label
 from gym_ope.errors import printable
-from gym_ope.reporting.style import label
-
-if TYPE_CHECKING:
-    from gym_ope.inference import Estimate
-    from gym_ope.inference.comparison import Comparison
-
-_TEMPLATES = Environment(
-    loader=PackageLoader("gym_ope.reporting"),
-    autoescape=True,
-    undefined=StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-)
-
-
-def _prose(text: str) -> Markup:
-    """Escaped text, with what stands between backticks set as code."""
-    return Markup(re.sub("`([^`]+)`", r"<code>\1</code>", str(escape(printable(text)))))
-
-
-_TEMPLATES.filters.update(printable=printable, prose=_prose)
-
-
-def render(template: str, **values: Any) -> str:
-    return _TEMPLATES.get_template(f"{template}.html").render(**values)
-
-
-def comparison_html(comparison: "Comparison") -> str:
-    return render("comparison", comparison=comparison)
-
-
-def estimate_html(estimate: "Estimate") -> str:
-    title, *lines = repr(estimate).split("\n  ")
-    return render("summary", title=title, facts=[line.partition(": ")[::2] for line in lines])
-
-
-def dataset_html(data: Episodes) -> str:
-    return render("summary", title="Dataset", facts=describe_log(data).items())
 
 
 def describe_log(data: Episodes) -> dict[str, Any]:

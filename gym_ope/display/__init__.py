@@ -1,0 +1,1 @@
+"""Pages and figures, made from plain values. Results and logs show themselves with these."""
