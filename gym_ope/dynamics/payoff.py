@@ -13,8 +13,9 @@ from gym_ope.dynamics.base import Query
 from gym_ope.dynamics.noise import Noise, random_share
 from gym_ope.dynamics.transitions import Transitions
 from gym_ope.learners import bases
+from gym_ope.learners.bases import Basis
 from gym_ope.learners.cross_fitting import Examples, Inputs, Learner, Predictor
-from gym_ope.learners.ridge import Basis, ridge
+from gym_ope.learners.ridge import ridge
 from gym_ope.learners.scikit import constant, logistic, scikit
 from gym_ope.learners.selection import Candidate, Chosen, best, viewed
 from gym_ope.learners.trees import Tree
@@ -180,7 +181,7 @@ def _ending_families(examples: Examples, by_name: dict[str, Array]) -> Iterator[
 def _logistic_ending(
     basis: Callable[[Examples], Basis], penalty: float, examples: Examples
 ) -> Predictor:
-    return logistic(examples, basis(examples).features, penalty)
+    return logistic(examples, basis(examples), penalty)
 
 
 class RewardModel:
@@ -203,8 +204,9 @@ class RewardModel:
         examples = examples_at(transitions, *sample, scaled)
         (fit,) = best(examples, _reward_families(transitions, examples, by_name), _EXACT)
         columns = fit.columns if len(fit.columns) else by_name["the state"]
-        share = random_share(viewed(examples, columns), fit.residuals)
-        self._fit, self._noise = fit, Noise(examples.inputs, share * fit.residuals)
+        residuals = fit.residuals(examples)
+        share = random_share(viewed(examples, columns), residuals)
+        self._fit, self._noise = fit, Noise(examples.inputs, share * residuals)
         self.name, self.error = fit.name, fit.loss * self._scale**2
 
     def __call__(
@@ -326,7 +328,7 @@ def _ridge(basis: Callable[[Examples], Basis]) -> Learner:
 def _logistic_reward(examples: Examples) -> Predictor:
     low, high = examples.targets.min(), examples.targets.max()
     flags = examples._replace(targets=1.0 * (examples.targets == high))
-    chances = logistic(flags, bases.polynomial(examples, 2).features, 1.0)
+    chances = logistic(flags, bases.polynomial(examples, 2), 1.0)
     return lambda inputs, members: np.asarray(low + (high - low) * chances(inputs, members))
 
 

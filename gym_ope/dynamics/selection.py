@@ -17,8 +17,9 @@ from gym_ope.dynamics.stitching import Nearest
 from gym_ope.dynamics.transitions import MOST_ROWS
 from gym_ope.dynamics.validation import MultiStepError, multi_step_error, step_error
 from gym_ope.learners import bases
+from gym_ope.learners.bases import Basis
 from gym_ope.learners.cross_fitting import Examples
-from gym_ope.learners.ridge import Basis, ridge
+from gym_ope.learners.ridge import ridge
 
 _EXACT = 1e-4  # a held-out error at which the search stops
 _CLOSE_ENOUGH = 3e-3  # and one at which no costly family is tried

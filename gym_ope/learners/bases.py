@@ -1,19 +1,28 @@
-"""Features for ridge regression. Each set starts with a constant, the actions and the states."""
+"""Features for regression. Each set starts with a constant, the actions and the states."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from itertools import combinations_with_replacement
 from math import comb
+from typing import Protocol
 
 import numpy as np
 
 from gym_ope.batches import Array
 from gym_ope.compiled import compiled
 from gym_ope.learners.cross_fitting import Examples, Inputs
-from gym_ope.learners.ridge import Basis
 
 MOST_FEATURES = 220
 _LINEAR_PENALTY = 1e-3
 _MARGIN = 0.25  # curved features stop changing this share of the logged range beyond it
+
+
+class Basis(Protocol):
+    """`features(inputs)` is (N, P), and `penalties` (P,) says how hard each one is shrunk."""
+
+    penalties: Array
+
+    def features(self, inputs: Inputs) -> Array: ...
 
 
 def count_terms(examples: Examples, degree: int) -> int:
@@ -21,7 +30,7 @@ def count_terms(examples: Examples, degree: int) -> int:
 
 
 def linear(examples: Examples) -> Basis:
-    return _extended(examples, lambda variables, out: None, np.zeros(0))
+    return _Extended(examples, None, np.zeros(0))
 
 
 def polynomial(examples: Examples, degree: int, margin: float = _MARGIN) -> Basis:
@@ -35,7 +44,17 @@ def polynomial(examples: Examples, degree: int, margin: float = _MARGIN) -> Basi
     places = {term: place for place, term in enumerate(terms)}
     factors = np.array([(places[term[:-1]], term[-1]) for term in terms[width:]])
     penalties = np.array([4.0 ** (len(term) - 2) for term in terms[width:]])
-    return _extended(examples, lambda x, out: _products(x, factors, out), penalties, margin)
+    return _Extended(examples, _Products(factors), penalties, margin)
+
+
+@dataclass(eq=False)
+class _Products:
+    """`factors` (K, 2) gives the earlier term and the variable whose product each term is."""
+
+    factors: Array
+
+    def __call__(self, x: Array, out: Array) -> None:
+        _products(x, self.factors, out)
 
 
 def radial(examples: Examples, width: float) -> Basis:
@@ -47,27 +66,39 @@ def radial(examples: Examples, width: float) -> Basis:
     centres = kmeans_plusplus(sample, count, random_state=0, n_local_trials=1)[0]
     sharpness = 0.5 / (width**2 * max(sample.var(axis=0).sum(), 1e-9))
     slopes = sharpness * np.vstack([2 * centres.T, -(centres**2).sum(axis=1), -np.ones(count)])
+    return _Extended(examples, _Bumps(slopes), np.full(count, 1e-2))
 
-    def bumps(x: Array, out: Array) -> None:
+
+@dataclass(eq=False)
+class _Bumps:
+    """`-|x - c|^2 = 2 x.c - |c|^2 - |x|^2`, which is linear in `(x, 1, |x|^2)`."""
+
+    slopes: Array
+
+    def __call__(self, x: Array, out: Array) -> None:
         lifted = np.column_stack([x, np.ones(len(x)), (x**2).sum(axis=1)])
-        np.exp(np.maximum(lifted @ slopes, -50), out=out)
-
-    return _extended(examples, bumps, np.full(count, 1e-2))
+        np.exp(np.maximum(lifted @ self.slopes, -50), out=out)
 
 
 def additive(examples: Examples) -> Basis:
-    """A curve for each variable alone: a parabola plus a broken line."""
+    """A curve for each variable alone: a parabola plus a linear spline."""
     sample = examples.variables(examples.inputs)
     count = max(min(MOST_FEATURES // sample.shape[1] - 2, 24), 1)
     shares = (1 - np.cos(np.linspace(0, np.pi, count + 2)[1:-1])) / 2  # closer near the ends
     knots = sample.min(axis=0)[:, None] + np.ptp(sample, axis=0)[:, None] * shares
+    return _Extended(examples, _Splines(knots), np.ones(knots.size + len(knots)))
 
-    def curves(x: Array, out: Array) -> None:
+
+@dataclass(eq=False)
+class _Splines:
+    """`x^2`, then `|x - knot|` for each of the (variables, K) knots."""
+
+    knots: Array
+
+    def __call__(self, x: Array, out: Array) -> None:
         out[:, : x.shape[1]] = x**2
-        gaps = x.repeat(count, axis=1)
-        np.abs(np.subtract(gaps, knots.ravel(), out=gaps), out=out[:, x.shape[1] :])
-
-    return _extended(examples, curves, np.ones(knots.size + len(knots)))
+        gaps = x.repeat(self.knots.shape[1], axis=1)
+        np.abs(np.subtract(gaps, self.knots.ravel(), out=gaps), out=out[:, x.shape[1] :])
 
 
 def exponential(examples: Examples, scales: Array) -> Basis:
@@ -75,12 +106,19 @@ def exponential(examples: Examples, scales: Array) -> Basis:
     states = examples.inputs.states[:, : len(scales)]
     rates = np.outer(scales, [1.0, np.log(10.0)])
     rates *= rates * np.ptp(states, axis=0)[:, None] < 50
-    tops = states.max(axis=0)[:, None]
+    powers = _Powers(rates, states.max(axis=0)[:, None])
+    return _Extended(examples, powers, np.full(rates.size, _LINEAR_PENALTY))
 
-    def powers(x: Array, out: Array) -> None:
-        out[:] = np.exp(rates * (x[:, : len(scales), None] - tops)).reshape(len(x), -1)
 
-    return _extended(examples, powers, np.full(rates.size, _LINEAR_PENALTY))
+@dataclass(eq=False)
+class _Powers:
+    """`exp(rate * (x - top))` for the (variables, 2) rates."""
+
+    rates: Array
+    tops: Array
+
+    def __call__(self, x: Array, out: Array) -> None:
+        out[:] = np.exp(self.rates * (x[:, : len(self.tops), None] - self.tops)).reshape(out.shape)
 
 
 def potential_change(examples: Examples, make_basis: Callable[[Examples], Basis]) -> Basis:
@@ -88,53 +126,69 @@ def potential_change(examples: Examples, make_basis: Callable[[Examples], Basis]
 
     A reward for progress, such as the distance gained on a goal, is such a change.
     """
-    width = examples.inputs.states.shape[1] // 2
+    before, _ = _before_and_after(examples.inputs)
+    curves = make_basis(examples._replace(inputs=before))
+    return _PotentialChange(linear(examples), curves, 1 + before.states.shape[1])
 
-    def half(inputs: Inputs, first: int) -> Inputs:
-        return Inputs(
-            inputs.states[:, first : first + width], inputs.actions[:, :0], inputs.action_index
-        )
 
-    plain, curves = linear(examples), make_basis(examples._replace(inputs=half(examples.inputs, 0)))
+class _PotentialChange:
+    def __init__(self, plain: Basis, curves: Basis, first_curve: int) -> None:
+        self._plain, self._curves, self._first_curve = plain, curves, first_curve
+        self.penalties = np.r_[plain.penalties, 1e-2 * curves.penalties[first_curve:]]
 
-    def features(inputs: Inputs) -> Array:
-        changes = curves.features(half(inputs, width)) - curves.features(half(inputs, 0))
-        return np.hstack([plain.features(inputs), changes[:, 1 + width :]])
-
-    return Basis(features, np.r_[plain.penalties, 1e-2 * curves.penalties[1 + width :]])
+    def features(self, inputs: Inputs) -> Array:
+        before, after = map(self._curves.features, _before_and_after(inputs))
+        return np.hstack([self._plain.features(inputs), (after - before)[:, self._first_curve :]])
 
 
 def with_moves(examples: Examples, make_basis: Callable[[Examples], Basis]) -> Basis:
     """For states (before, after, terminated): also how far each moves, which wear and fees cost."""
-    basis, width = make_basis(examples), examples.inputs.states.shape[1] // 2
-
-    def features(inputs: Inputs) -> Array:
-        moves = np.abs(inputs.states[:, width:-1] - inputs.states[:, :width])
-        return np.hstack([basis.features(inputs), moves])
-
-    return Basis(features, np.r_[basis.penalties, np.ones(width)])
+    return _WithMoves(make_basis(examples), examples.inputs.states.shape[1] // 2)
 
 
-def _extended(
-    examples: Examples,
-    fill: Callable[[Array, Array], None],
-    penalties: Array,
-    margin: float = _MARGIN,
-) -> Basis:
-    sample = examples.variables(examples.inputs)
-    room = margin * np.ptp(sample, axis=0)
-    low, high = sample.min(axis=0) - room, sample.max(axis=0) + room
-    first_state = 1 + examples.inputs.actions.shape[1]
-    n_plain = first_state + examples.inputs.given().shape[1]
+class _WithMoves:
+    def __init__(self, basis: Basis, width: int) -> None:
+        self._basis, self.penalties = basis, np.r_[basis.penalties, np.ones(width)]
 
-    def features(inputs: Inputs) -> Array:
-        out = np.empty((len(inputs.action_index), n_plain + len(penalties)))
-        out[:, 0], out[:, 1:first_state] = 1, inputs.actions
-        out[:, first_state:n_plain] = inputs.given()
-        fill(np.minimum(np.maximum(examples.variables(inputs), low), high), out[:, n_plain:])
+    def features(self, inputs: Inputs) -> Array:
+        before, after = _before_and_after(inputs)
+        return np.hstack([self._basis.features(inputs), np.abs(after.states - before.states)])
+
+
+def _before_and_after(inputs: Inputs) -> list[Inputs]:
+    width = inputs.states.shape[1] // 2
+    return [
+        Inputs(inputs.states[:, first : first + width], inputs.actions[:, :0], inputs.action_index)
+        for first in (0, width)
+    ]
+
+
+class _Extended:
+    """The linear features, and then those that `curves(variables, out)` writes."""
+
+    def __init__(
+        self,
+        examples: Examples,
+        curves: Callable[[Array, Array], None] | None,
+        penalties: Array,
+        margin: float = _MARGIN,
+    ) -> None:
+        sample = examples.variables(examples.inputs)
+        padding = margin * np.ptp(sample, axis=0)
+        self._low, self._high = sample.min(axis=0) - padding, sample.max(axis=0) + padding
+        self._curves, self._curves_in_actions = curves, examples.n_listed <= 1
+        n_linear = examples.inputs.actions.shape[1] + examples.inputs.given().shape[1]
+        self.penalties = np.r_[0.0, np.full(n_linear, _LINEAR_PENALTY), penalties]
+
+    def features(self, inputs: Inputs) -> Array:
+        given, first_state = inputs.given(), 1 + inputs.actions.shape[1]
+        first_curve = first_state + given.shape[1]
+        out = np.empty((len(given), len(self.penalties)))
+        out[:, 0], out[:, 1:first_state], out[:, first_state:first_curve] = 1, inputs.actions, given
+        if self._curves is not None:
+            x = inputs.joined() if self._curves_in_actions else given
+            self._curves(np.minimum(np.maximum(x, self._low), self._high), out[:, first_curve:])
         return out
-
-    return Basis(features, np.r_[0.0, np.full(n_plain - 1, _LINEAR_PENALTY), penalties])
 
 
 @compiled

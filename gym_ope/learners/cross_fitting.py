@@ -82,6 +82,9 @@ class Examples(NamedTuple):
         rows = np.flatnonzero(self.training[member, self.groups])
         return rows if len(rows) else np.arange(len(self.groups))
 
+    def member_rows(self) -> list[Array]:
+        return [self.rows_of(member) for member in range(len(self.training))]
+
     @property
     def held_out_members(self) -> Array:
         return np.asarray(1 + self.groups)

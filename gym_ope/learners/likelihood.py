@@ -1,6 +1,7 @@
 """Networks that give each column of a table its own likelihood."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -38,9 +39,16 @@ class Columns:
     ) -> None:
         self._width = width = numbers.shape[1]
         sizes = inputs.shape[1], 2 * width + flags.shape[1]
-        self._networks = networks = Ensemble(
-            len(training_rows), sizes, design, device, seed, items=(n_items, len(inputs))
+        self._arguments = (
+            len(training_rows),
+            sizes,
+            design,
+            device,
+            seed,
+            None,
+            (n_items, len(inputs)),
         )
+        self._networks = networks = Ensemble(*self._arguments)
         self._same = entries[:, None] == np.unique(entries)
         self._is_binary = self._same.sum(axis=0) == 1
         same, is_binary = networks.tensor(self._same), networks.tensor(self._is_binary)
@@ -79,6 +87,15 @@ class Columns:
         deviations = np.exp(_LOW + (_HIGH - _LOW) * expit(1 + spreads / 2))
         odds = np.exp(logits.clip(-_LARGEST_LOGIT, _LARGEST_LOGIT))
         return means, deviations, odds / ((odds @ self._same + self._is_binary) @ self._same.T)
+
+    def __getstate__(self) -> dict[str, Any]:
+        weights = [each.detach().cpu().numpy() for each in self._networks.weights]
+        return vars(self) | {"_networks": weights}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _networks=Ensemble(*state["_arguments"]))
+        for weights, kept in zip(self._networks.weights, state["_networks"], strict=True):
+            weights.data = self._networks.tensor(kept).clone()
 
 
 def _taken(table: Tensor, rows: Tensor) -> Tensor:

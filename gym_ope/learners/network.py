@@ -75,7 +75,7 @@ class Ensemble:
         self.levels = drawn(1, n_outputs, 0)
         hidden = (part for layer in self._hidden for part in layer)
         seeing = [*(weights for weights, _ in self._filters), *self._summary, *self._traits]
-        self._weights = [*self._first, *hidden, *seeing, self._last, self._linear, self.levels]
+        self.weights = [*self._first, *hidden, *seeing, self._last, self._linear, self.levels]
         self.input_sizes = self.tensor(np.ones((n_inputs, 1)))
         self._precision = _precision(self.device.type) if width > _NARROW else torch.float32
 
@@ -119,25 +119,25 @@ class Ensemble:
 
         With a held-out `score`, training stops once that stops falling, and the best is kept.
         """
-        design, scores, best = self.design, [], self._weights
-        optimiser = Soap(self._weights, None if design.is_sparse else self._precision)
+        design, scores, best = self.design, [], self.weights
+        optimiser = Soap(self.weights, None if design.is_sparse else self._precision)
         torch_threads(all_cores=design.width > _NARROW or bool(self._filters))
         with torch.enable_grad():
             for update in track(range(design.updates), description):
                 if score is not None and update % _ROUND == 0:
                     scores.append(score())
                     if scores[-1] <= min(scores):
-                        best = [each.detach().clone() for each in self._weights]
+                        best = [each.detach().clone() for each in self.weights]
                     elif len(scores) - np.argmin(scores) > _PATIENCE:
                         break
                 prior = sum(each.square().sum() / (2 * self._n_rows) for each in self._traits)
-                gradients = torch.autograd.grad(loss() + prior, self._weights)
+                gradients = torch.autograd.grad(loss() + prior, self.weights)
                 done = (update + 0.5) / design.updates
                 if design.is_sparse:
                     self._penalise(gradients, design.lasso * min(4 * done, 1))
                 rate = design.rate * min(done / _WARM_UP, (1 - done) / (1 - _WARM_UP))
                 optimiser.step(gradients, rate, design.decay)
-        for weights, kept in zip(self._weights, best, strict=True):
+        for weights, kept in zip(self.weights, best, strict=True):
             weights.data = kept.data
 
     def fit_apart(self, loss: Callable[[Self], Tensor], description: str) -> None:
@@ -147,7 +147,7 @@ class Ensemble:
             return self.fit(partial(loss, self), description)
         train = partial(self._fit_some, loss, description)
         parts = spread(train, np.array_split(self._members, count))
-        for weights, *shares in zip(self._weights, *parts, strict=True):
+        for weights, *shares in zip(self.weights, *parts, strict=True):
             weights.data = torch.cat(shares)
 
     def _fit_some(
@@ -155,10 +155,10 @@ class Ensemble:
     ) -> list[Tensor]:
         some = deepcopy(self)
         some.count, some._members = len(members), members
-        for weights in some._weights:
+        for weights in some.weights:
             weights.data = weights.data[members]
         some.fit(partial(loss, some), description)
-        return [weights.data for weights in some._weights]
+        return [weights.data for weights in some.weights]
 
     @torch.no_grad()
     def __call__(self, inputs: Array, members: Array) -> Array:

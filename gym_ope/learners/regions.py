@@ -45,10 +45,10 @@ class Regions:
     def _leaves(
         self, node: int, rows: Array, ranges: dict[int, tuple[float, float]]
     ) -> list[tuple[Array, dict[int, tuple[float, float]]]]:
-        tree = self._tree
-        if tree.children_left[node] < 0:
+        left, right = self._tree.children[node]
+        if left < 0:
             return [(rows, ranges)]
-        feature, threshold = tree.feature[node], tree.threshold[node]
+        feature, threshold = self._tree.columns[node], self._tree.thresholds[node]
         values = self._features[feature][2][rows]
         is_whole = (values % 1 == 0).all()
         digits = 2 - int(np.floor(np.log10(values.std() or 1)))
@@ -58,12 +58,8 @@ class Regions:
         if min(map(len, sides)) < 2:
             return [(rows, ranges)]
         leaves = [
-            *self._leaves(
-                tree.children_left[node], rows[is_low], ranges | {feature: (low, threshold)}
-            ),
-            *self._leaves(
-                tree.children_right[node], rows[~is_low], ranges | {feature: (threshold, high)}
-            ),
+            *self._leaves(left, rows[is_low], ranges | {feature: (low, threshold)}),
+            *self._leaves(right, rows[~is_low], ranges | {feature: (threshold, high)}),
         ]
         noise = np.sqrt(sum(side.var() / len(side) for side in sides))
         is_confirmed = abs(sides[0].mean() - sides[1].mean()) > _CONFIRMED * noise

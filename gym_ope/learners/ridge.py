@@ -1,25 +1,20 @@
 """Ridge regression on fixed features, with every refit solved from one pass over the rows."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 from scipy.linalg.lapack import dposv
 
 from gym_ope.batches import Array, by_value
 from gym_ope.compiled import compiled
+from gym_ope.learners.bases import Basis
 from gym_ope.learners.cross_fitting import FOLDS, Examples, Inputs, Predictor
 
 _STRENGTHS = (1e3, 1e0, 1e-2, 1e-4, 1e-6, 1e-9, 1e-12)  # times the number of rows
 _CAUTION = 1.4  # a factor on the degrees of freedom, without which GCV overfits few rows
-
-
-class Basis(NamedTuple):
-    """`features(inputs)` is (N, P), and `penalties` (P,) says how hard each one is shrunk."""
-
-    features: Callable[[Inputs], Array]
-    penalties: Array
 
 
 def ridge(examples: Examples, make_basis: Callable[[Examples], Basis]) -> Predictor:
@@ -28,10 +23,18 @@ def ridge(examples: Examples, make_basis: Callable[[Examples], Basis]) -> Predic
     Each target takes the two penalties that do best on held-out folds.
     """
     basis = make_basis(examples)
-    weights = _fit(examples, basis).swapaxes(2, 3).copy()
-    return lambda inputs, members: _apply(
-        basis.features(inputs), weights, members, inputs.action_index
-    )
+    return _Linear(basis, _fit(examples, basis).swapaxes(2, 3).copy())
+
+
+@dataclass(eq=False)
+class _Linear:
+    """`weights` is (members, listed actions, targets, P)."""
+
+    basis: Basis
+    weights: Array
+
+    def __call__(self, inputs: Inputs, members: Array) -> Array:
+        return _apply(self.basis.features(inputs), self.weights, members, inputs.action_index)
 
 
 def _fit(examples: Examples, basis: Basis) -> Array:

@@ -1,14 +1,15 @@
-"""Models from scikit-learn, each fitted for a member when that member is first asked."""
+"""Scikit-learn's models, fitted once for each member."""
 
 import warnings
-from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from scipy.special import expit
 
 from gym_ope.batches import Array, by_value
+from gym_ope.learners.bases import Basis
 from gym_ope.learners.cross_fitting import Examples, Inputs, Predictor
-from gym_ope.parallel import Cache
 
 
 def is_regressor(model: Any) -> bool:
@@ -38,42 +39,60 @@ def scikit(examples: Examples, regressor: Any, seed: int) -> Predictor:
         model = MultiOutputRegressor(model)
     joined = examples.inputs.joined()
 
-    @Cache
-    def fitted(member: int, action: int) -> Any:
-        rows = examples.rows_of(member)
-        own = rows[examples.inputs.action_index[rows] == action]
-        rows = own if len(own) >= max(3 * joined.shape[1], 30) else rows
+    def fit(rows: Array) -> Any:
         return clone(model).fit(joined[rows], targets[rows])
 
-    def predict(inputs: Inputs, members: Array) -> Array:
-        queries, results = inputs.joined(), np.empty((len(members), examples.targets.shape[1]))
-        for key, rows in by_value(members * examples.n_listed + inputs.action_index):
-            own = fitted(*divmod(key, examples.n_listed))
-            results[rows] = own.predict(queries[rows]).reshape(len(rows), -1)
-        return results
+    def by_action(rows: Array) -> list[Any]:
+        """Actions with few rows share a fit to all the rows."""
+        parts = [rows[examples.inputs.action_index[rows] == a] for a in range(examples.n_listed)]
+        fewest = max(3 * joined.shape[1], 30)
+        shared = fit(rows) if min(map(len, parts)) < fewest else None
+        return [fit(own) if len(own) >= fewest else shared for own in parts]
 
-    return predict
+    return _Regressors(list(map(by_action, examples.member_rows())), examples.targets.shape[1])
+
+
+@dataclass(eq=False)
+class _Regressors:
+    """`models[member][listed action]`"""
+
+    models: list[list[Any]]
+    n_targets: int
+
+    def __call__(self, inputs: Inputs, members: Array) -> Array:
+        queries, results = inputs.joined(), np.empty((len(members), self.n_targets))
+        n_listed = len(self.models[0])
+        for key, rows in by_value(members * n_listed + inputs.action_index):
+            model = self.models[key // n_listed][key % n_listed]
+            results[rows] = model.predict(queries[rows]).reshape(len(rows), -1)
+        return results
 
 
 def constant(examples: Examples) -> Predictor:
-    members = map(examples.rows_of, range(len(examples.training)))
     weights = np.ones(len(examples.groups)) if examples.weights is None else examples.weights
-    means = np.array([np.average(examples.targets[rows], 0, weights[rows]) for rows in members])
-    return lambda inputs, members: np.asarray(means[members])
+    means = [np.average(examples.targets[own], 0, weights[own]) for own in examples.member_rows()]
+    return _Constant(np.array(means))
 
 
-def logistic(examples: Examples, features: Callable[[Inputs], Array], penalty: float) -> Predictor:
+@dataclass(eq=False)
+class _Constant:
+    """`means` is (members, targets)."""
+
+    means: Array
+
+    def __call__(self, inputs: Inputs, members: Array) -> Array:
+        return np.asarray(self.means[members])
+
+
+def logistic(examples: Examples, features: Basis, penalty: float) -> Predictor:
     """The chance of a flag, by logistic regression on these features."""
-    from scipy.special import expit
     from sklearn.exceptions import ConvergenceWarning
     from sklearn.linear_model import LogisticRegression
 
-    design, flags = features(examples.inputs), examples.targets[:, 0]
+    design, flags = features.features(examples.inputs), examples.targets[:, 0]
     weights = np.ones(len(flags)) if examples.weights is None else examples.weights
 
-    @Cache
-    def coefficients(member: int) -> Array:
-        rows = examples.rows_of(member)
+    def fit(rows: Array) -> Array:
         if np.ptp(flags[rows]) == 0:
             return np.pad(60 * (flags[rows[:1]] - 0.5), (0, design.shape[1] - 1))
         model = LogisticRegression(C=1 / penalty, solver="newton-cholesky", tol=1e-6, max_iter=200)
@@ -82,10 +101,18 @@ def logistic(examples: Examples, features: Callable[[Inputs], Array], penalty: f
             model.fit(design[rows, 1:], flags[rows], sample_weight=weights[rows])
         return np.concatenate([model.intercept_, model.coef_[0]])
 
-    def predict(inputs: Inputs, members: Array) -> Array:
-        queries, logits = features(inputs), np.empty((len(members), 1))
-        for member, rows in by_value(members):
-            logits[rows, 0] = queries[rows] @ coefficients(member)
-        return np.asarray(expit(logits))
+    return _Logistic(features, list(map(fit, examples.member_rows())))
 
-    return predict
+
+@dataclass(eq=False)
+class _Logistic:
+    """Each member has (P,) `coefficients`."""
+
+    basis: Basis
+    coefficients: list[Array]
+
+    def __call__(self, inputs: Inputs, members: Array) -> Array:
+        features, logits = self.basis.features(inputs), np.empty((len(members), 1))
+        for member, rows in by_value(members):
+            logits[rows, 0] = features[rows] @ self.coefficients[member]
+        return np.asarray(expit(logits))

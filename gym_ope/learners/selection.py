@@ -18,12 +18,11 @@ class Candidate(NamedTuple):
 
 
 class Chosen(NamedTuple):
-    """A fit, with its held-out residuals for one `target` and their loss."""
+    """A fit, with its held-out loss for one `target`."""
 
     name: str
     columns: Array
     predictor: Predictor
-    residuals: Array
     loss: float
     target: int
 
@@ -32,6 +31,12 @@ class Chosen(NamedTuple):
 
     def every_target(self, inputs: Inputs, members: Array) -> Array:
         return self.predictor(_reading(inputs, self.columns), members)
+
+    def residuals(self, examples: Examples) -> Array:
+        """(N, 1) held-out errors on the examples that it was fitted to."""
+        return np.asarray(examples.targets - held_out(self.every_target, examples))[
+            :, [self.target]
+        ]
 
 
 def best(
@@ -54,7 +59,7 @@ def best(
         for target in unsettled:
             loss = total(examples.weights * residuals[:, target] ** 2) / len(residuals)
             if not fits[target] or loss * (1 + 0.5 / len(residuals) ** 0.5) < fits[target][-1].loss:
-                fit = Chosen(name, columns, predictor, residuals[:, [target]], loss, target)
+                fit = Chosen(name, columns, predictor, loss, target)
                 fits[target].append(fit)
         unsettled = [k for k in unsettled if fits[k][-1].loss > good_enough * fits[k][0].loss]
         if not unsettled:

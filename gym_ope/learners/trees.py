@@ -3,7 +3,7 @@
 A rollout asks at every step, and scikit-learn's cost for each call would outweigh the reading.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,65 +12,58 @@ from gym_ope.compiled import compiled
 from gym_ope.learners.cross_fitting import Examples, Inputs
 
 
-class _Nodes(NamedTuple):
-    """`children` (nodes, 2) is negative at a leaf, and `values` is (nodes, targets)."""
+class Nodes(NamedTuple):
+    """A row goes to a node's second child if its entry in `columns` is above the threshold.
+
+    `children` (nodes, 2) counts from the root and is negative at a leaf. `values` is
+    (nodes, targets).
+    """
 
     columns: Array
     thresholds: Array
     children: Array
     values: Array
 
+    def apply(self, inputs: Array, roots: Array | None = None) -> Array:
+        """The (N,) leaves of finite (N, D) inputs. `roots` (N,) picks among joined trees."""
+        roots = np.zeros(len(inputs), np.int64) if roots is None else roots
+        queries = np.ascontiguousarray(inputs, np.float32)  # as scikit-learn compares them
+        return _find_leaves(queries, roots, self.columns, self.thresholds, self.children)
 
-def grow_tree(inputs: Array, targets: Array, weights: Array | None, **limits: float) -> Any:
-    """The compiled structure of a regression tree. It reads float32, and checks nothing."""
+
+def grow_tree(inputs: Array, targets: Array, weights: Array | None, **limits: float) -> Nodes:
+    """One regression tree, within the `limits` of a `DecisionTreeRegressor`."""
     from sklearn.tree import DecisionTreeRegressor
 
-    tree = DecisionTreeRegressor(random_state=0, **limits)
-    return tree.fit(inputs, targets, sample_weight=weights).tree_
+    tree = DecisionTreeRegressor(random_state=0, **limits).fit(inputs, targets, weights).tree_
+    children = np.column_stack([tree.children_left, tree.children_right])
+    return Nodes(tree.feature.copy(), tree.threshold.copy(), children, tree.value[..., 0].copy())
 
 
 class Tree:
-    """Each member's tree is grown when that member is first asked."""
+    """A tree for each member."""
 
     def __init__(self, examples: Examples, **limits: int) -> None:
-        self._examples, self._limits = examples, limits
-        self._trees: list[_Nodes] = []
-        self._roots = np.full(len(examples.training), -1)
+        trees = [
+            grow_tree(own.inputs.joined(), own.targets, own.weights, **limits)
+            for own in map(examples.take, examples.member_rows())
+        ]
+        self._roots = np.cumsum([0, *(len(tree.columns) for tree in trees[:-1])])
+        self._nodes = Nodes(*map(np.concatenate, zip(*trees, strict=True)))
 
     def __call__(self, inputs: Inputs, members: Array) -> Array:
-        results = np.zeros((len(members), self._examples.targets.shape[1]))
-        if (missing := self._roots[members] < 0).any():
-            self._grow(np.unique(members[missing]))
-        if len(members):
-            queries = inputs.joined().astype(np.float32)
-            _read_leaves(queries, self._roots[members], *self._nodes, results)
-        return results
-
-    def _grow(self, members: Array) -> None:
-        for member in members:
-            own = self._examples.take(self._examples.rows_of(member))
-            grown = grow_tree(own.inputs.joined(), own.targets, own.weights, **self._limits)
-            children = np.column_stack([grown.children_left, grown.children_right])
-            self._roots[member] = sum(len(each.columns) for each in self._trees)
-            self._trees.append(
-                _Nodes(grown.feature, grown.threshold, children, grown.value[..., 0])
-            )
-        self._nodes = _Nodes(*map(np.concatenate, zip(*self._trees, strict=True)))
+        leaves = self._nodes.apply(inputs.joined(), self._roots[members])
+        return np.asarray(self._nodes.values[leaves])
 
 
 @compiled
-def _read_leaves(
-    queries: Array,
-    roots: Array,
-    columns: Array,
-    thresholds: Array,
-    children: Array,
-    values: Array,
-    results: Array,
-) -> None:
+def _find_leaves(
+    queries: Array, roots: Array, columns: Array, thresholds: Array, children: Array
+) -> Array:
+    leaves = np.empty(len(queries), np.int64)
     for row in range(len(queries)):
         node = roots[row]
         while children[node, 0] >= 0:
             node = roots[row] + children[node, int(queries[row, columns[node]] > thresholds[node])]
-        for target in range(values.shape[1]):
-            results[row, target] = values[node, target]
+        leaves[row] = node
+    return leaves
