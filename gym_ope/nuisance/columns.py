@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
@@ -13,12 +13,13 @@ from gym_ope.data import Column, Dataset, Layout
 from gym_ope.data.layout import in_leaf_order, unpack, width
 from gym_ope.errors import LogError
 
-if TYPE_CHECKING:
-    import pandas as pd
-
 MOST_SEGMENTS = 200
 _FEW_NUMBERS = 20  # more than this are cut at their quartiles
 _WIDEST = 2000  # columns; an image's pixels have no names worth listing
+_KNOWN_AT_START = {
+    *("episode", "step", "time", "cluster"),
+    *("observations", "masks", "behaviour_probabilities"),
+}
 
 
 def named_layout(data: Dataset) -> Layout:
@@ -49,30 +50,21 @@ def named_observations(data: Dataset, observations: Batch) -> dict[str, Array]:
     return unpack(observations, named_layout(data).observations, data.observation_space)
 
 
-def rows_frame(data: Dataset, rows: Array | slice, *, whole: bool) -> "pd.DataFrame":
-    """The observations, infos and cluster; if `whole`, also all that followed them."""
-    import pandas as pd
+def id_columns(data: Dataset) -> set[str]:
+    """The names of the columns that hold ids of episodes or clusters, also as observations."""
+    from gym_ope.data.tables.columns import name_key
 
-    layout, infos = named_layout(data), take(dict(data.infos), rows)
-    columns = {key: values for key, values in infos.items() if values.ndim == 1}
-    if data.clusters is not None:
-        columns[layout.names.get("cluster", "cluster")] = data.clusters[rows]
-    if whole:
-        later = named_observations(data, take(data.next_observations, rows))
-        columns |= {f"next_{name}": values for name, values in later.items()}
-        columns |= {"step": data.steps[rows], "terminated": data.terminated[rows]}
-        columns |= dict.fromkeys(
-            ["reward", layout.names.get("reward", "reward")], data.rewards[rows]
-        )
-        columns |= unpack(data.actions[rows], layout.actions, data.action_space)
-    return pd.DataFrame(columns | named_observations(data, take(data.observations, rows)))
+    layout = named_layout(data)
+    ids = {layout.names.get(role, role) for role in ("episode", "cluster")}
+    keys = {name_key(part) for name in ids for part in (name, *name.split("/"))}
+    return ids | {column.name for column in layout.observations if name_key(column.name) in keys}
 
 
 def with_reward(data: Dataset, reward: str | Callable[..., Any]) -> Dataset:
     """The log with another reward: a column, or a function of a DataFrame of its rows."""
     name = reward if isinstance(reward, str) else getattr(reward, "__name__", "the function")
     is_info = isinstance(reward, str) and reward in data.infos
-    values = data.infos[name] if is_info else _picked(data, slice(None), reward, "reward", True)
+    values = data.infos[name] if is_info else _picked(data, reward, "reward", at_start=False)
     if np.shape(values) != (data.n_steps,) or np.asarray(values).dtype.kind not in "biuf":
         raise LogError(
             f"The reward {name!r} gives {np.asarray(values).dtype} of shape {np.shape(values)}. "
@@ -110,16 +102,18 @@ def segment_members(data: Dataset, segment: Any) -> dict[Any, Array]:
 
     keys = []
     for part in segment if isinstance(segment, list | tuple) else [segment]:
-        values = _picked(data, data.offsets[:-1], part, "segment", False)
+        values = _picked(data, part, "segment", at_start=True)
         if np.shape(values) != (len(data),):
             raise LogError(
                 f"The segments have the shape {np.shape(values)}. Return one label for each of "
                 f"the {len(data):,} rows."
             )
         key = pd.Series(getattr(values, "array", values))
-        if isinstance(part, str) and key.dtype.kind in "iuf" and key.nunique() > _FEW_NUMBERS:
-            is_cluster = part == named_layout(data).names.get("cluster", "cluster")
-            key = key if is_cluster else pd.qcut(key, 4, duplicates="drop").map(str)
+        is_amount = isinstance(part, str) and key.dtype.kind in "iuf"
+        if is_amount and key.nunique() > _FEW_NUMBERS and part not in id_columns(data):
+            # The ends are open, because the least and greatest values are single episodes'.
+            edges = [-np.inf, *key.quantile([0.25, 0.5, 0.75]), np.inf]
+            key = pd.cut(key, edges, duplicates="drop").map(str)
         keys.append(key)
     groups = keys[0].groupby(keys if keys[1:] else keys[0], dropna=False, observed=True)
     if groups.ngroups > MOST_SEGMENTS:
@@ -166,13 +160,48 @@ def is_cluster_observed(data: Dataset) -> bool:
     return data.layout is not None and any(c.name == name for c in data.layout.observations)
 
 
-def _picked(data: Dataset, rows: Array | slice, choice: Any, keyword: str, whole: bool) -> Any:
-    frame = rows_frame(data, rows, whole=whole)
-    if callable(choice):
-        return choice(frame)
-    if not isinstance(choice, str) or choice not in frame:
-        raise _no_column(choice, keyword, list(frame))
-    return frame[choice]
+def _picked(data: Dataset, choice: Any, keyword: str, *, at_start: bool) -> Any:
+    """A column of `to_dataframe`, or a function of it, at every row or at the first ones.
+
+    Infos and a Dict's entries also go by their own keys.
+    """
+    import pandas as pd
+
+    from gym_ope.data.tables.columns import as_list
+    from gym_ope.data.tables.rules import in_row_order
+    from gym_ope.data.tables.writing import named_columns
+
+    rows = data.offsets[:-1] if at_start else slice(None)
+    own = {key: values[rows] for key, values in data.infos.items() if values.ndim == 1}
+    own |= named_observations(data, take(data.observations, rows))
+    layout = data.layout or Layout.unnamed(data.observation_space, data.action_space)
+    if width(data.observation_space) > _WIDEST:
+        layout = replace(layout, observations=())
+    exported, roles, _ = named_columns(data, layout, rows)
+    later = []
+    if at_start:
+        later = [name for role in roles.keys() - _KNOWN_AT_START for name in as_list(roles[role])]
+        exported = {name: values for name, values in exported.items() if name not in later}
+    else:
+        following = named_observations(data, data.next_observations)
+        aliases = {f"next_{name}": values for name, values in following.items()}
+        exported = {"reward": data.rewards, **aliases, **exported}
+    frame = pd.DataFrame(own | exported if callable(choice) else exported | own)
+    known, count = list(frame), len(frame)
+    try:
+        values = choice(frame) if callable(choice) else frame[str(choice)]
+    except (KeyError, AttributeError) as error:
+        name = getattr(error, "name", None) or next(iter(error.args), None)
+        if name in later:
+            raise LogError(
+                f"{name!r} follows from an episode's first action, which a policy may change, so "
+                "it cannot define a segment. Split by what was known before, such as observations."
+            ) from None
+        if callable(choice):
+            error.add_note(f"The rows have the columns {known[:30]}.")
+            raise
+        raise _no_column(choice, keyword, known) from None
+    return in_row_order(values, count, LogError)
 
 
 def _no_column(name: Any, keyword: str, known: list[str]) -> LogError:

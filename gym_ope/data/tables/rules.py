@@ -110,11 +110,23 @@ class _TimedRule(Translator):
         return self._decide(observations, step=step)
 
 
+def in_row_order(answer: Any, count: int, error: type[Exception]) -> Any:
+    """What a function returned for the rows 0, 1, ... pandas objects are matched by their index."""
+    if not isinstance(answer, pd.Series | pd.DataFrame) or len(answer) != count:
+        return answer
+    rows = pd.RangeIndex(count)
+    if not rows.isin(answer.index).all():
+        raise error(
+            f"The function returned a {type(answer).__name__} whose index is not that of its rows, "
+            "so its values cannot be matched to them. Keep the index, as `map` and `transform` "
+            "do, or return `.to_numpy()` if the values are in the rows' order."
+        )
+    return answer.reindex(rows)
+
+
 def _each_row(answer: Any, count: int) -> Array:
-    """One value for each row. A Series is matched to the rows by its index."""
-    if isinstance(answer, pd.Series) and len(answer) == count:
-        answer = answer.sort_index()
-    values = np.asarray(answer)
+    """One value for each row."""
+    values = np.asarray(in_row_order(answer, count, PolicyError))
     if values.shape not in ((), (count,), (count, 1)):
         raise PolicyError(
             f"The rule returned shape {values.shape} for {count} rows. Return one value for each "

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from gym_ope.batches import Array
+from gym_ope.batches import Array, take
 from gym_ope.data import header
 from gym_ope.data.episodes import Episodes
 from gym_ope.data.layout import Layout, flat_columns, unpack, width
@@ -22,7 +22,16 @@ def table_layout(data: Episodes) -> Layout:
 
 def to_frame(data: Episodes) -> pd.DataFrame:
     """`attrs` notes the spaces and each column's role, as plain JSON values."""
-    layout = table_layout(data)
+    columns, roles, infos = named_columns(data, table_layout(data))
+    frame = pd.DataFrame(columns, copy=True)
+    frame.attrs[header.KEY] = {**header.describe(data), "columns": roles, "infos": infos}
+    return frame
+
+
+def named_columns(
+    data: Episodes, layout: Layout, rows: Array | slice = slice(None)
+) -> tuple[dict[str, Array], dict[str, Any], dict[str, list[str]]]:
+    """The columns at these rows, their names by keyword, and the infos' names by key."""
     reserved = {column.name for column in (*layout.observations, *layout.actions)}
     columns: dict[str, Array] = {}
 
@@ -36,30 +45,33 @@ def to_frame(data: Episodes) -> pd.DataFrame:
         return names
 
     roles: dict[str, Any] = {}
-    for keyword, group in _groups(data, layout).items():
+    for keyword, group in _groups(data, layout, rows).items():
         names = add(group, own_names=keyword in ("observations", "action"))
         is_list = keyword in ("observations", "action") or len(names) > 1
         roles[keyword] = names if is_list else names[0]
-    infos = {key: add(_numbered(f"info_{key}", values)) for key, values in data.infos.items()}
-    frame = pd.DataFrame(columns, copy=True)
-    frame.attrs[header.KEY] = {**header.describe(data), "columns": roles, "infos": infos}
-    return frame
+    infos = {key: add(_numbered(f"info_{key}", values[rows])) for key, values in data.infos.items()}
+    return columns, roles, infos
 
 
-def _groups(data: Episodes, layout: Layout) -> dict[str, Mapping[str, Array]]:
-    """The columns for each keyword of `from_dataframe`."""
-    later = unpack(data.next_observations, layout.observations, data.observation_space)
+def _groups(data: Episodes, layout: Layout, rows: Array | slice) -> dict[str, Mapping[str, Array]]:
+    """The columns for each keyword of `from_dataframe`. A layout may leave observations out."""
+    now, later = (
+        unpack(take(batch, rows), layout.observations, data.observation_space)
+        if layout.observations
+        else {}
+        for batch in (data.observations, data.next_observations)
+    )
     logs = data.log_propensities
     is_plain = logs is not None and bool((np.abs(logs) < _LARGEST_EXPONENT).all())
     groups = {
-        "episode": {layout.names.get("episode", "episode"): data.episode_ids[data.episodes]},
-        "step": {"step": data.steps},
-        "observations": unpack(data.observations, layout.observations, data.observation_space),
-        "action": unpack(data.actions, layout.actions, data.action_space),
-        "reward": {layout.names.get("reward", "reward"): data.rewards},
+        "episode": {layout.names.get("episode", "episode"): data.episode_ids[data.episodes[rows]]},
+        "step": {"step": data.steps[rows]},
+        "observations": now,
+        "action": unpack(data.actions[rows], layout.actions, data.action_space),
+        "reward": {layout.names.get("reward", "reward"): data.rewards[rows]},
         "next_observations": {f"next_{name}": values for name, values in later.items()},
-        "masks": _numbered("mask", data.masks),
-        "cluster": _numbered(layout.names.get("cluster", "cluster"), data.clusters),
+        "masks": _numbered("mask", take(data.masks, rows)),
+        "cluster": _numbered(layout.names.get("cluster", "cluster"), take(data.clusters, rows)),
     }
     for keyword, values in {
         "terminated": data.terminated,
@@ -71,7 +83,7 @@ def _groups(data: Episodes, layout: Layout) -> dict[str, Mapping[str, Array]]:
         "reward_known": data.rewards_known,
         "time": data.times,
     }.items():
-        groups[keyword] = _numbered(keyword, values)
+        groups[keyword] = _numbered(keyword, take(values, rows))
     return {keyword: group for keyword, group in groups.items() if group}
 
 
