@@ -105,6 +105,10 @@ def compare(
     report: Annotated[
         Path | None, typer.Option(metavar="FILE.html", help="Also write a page to share.")
     ] = None,
+    identifiable: Annotated[
+        bool,
+        typer.Option("--identifiable", help="Let --report and --explain show single episodes."),
+    ] = False,
 ) -> Printout:
     """Rank several policies, and the one that made the log."""
     if report is not None:
@@ -121,8 +125,11 @@ def compare(
     with _suggesting_rule(targets.values(), example, rule):
         result = gym_ope.compare(data, targets, **options, **question.keywords)
     if report is not None:
-        notes = {"command": shlex.join(["gym-ope", *sys.argv[1:]])}
-        result.report(report, notes, by=question.by and split(question.by))
+        words = sys.argv[1:] if identifiable else [_masked(x, log, policies) for x in sys.argv[1:]]
+        notes = {"command": shlex.join(["gym-ope", *words])}
+        result.report(
+            report, notes, by=question.by and split(question.by), identifiable=identifiable
+        )
         print(f"Wrote {printable(report)}")
     fields = {
         "best": result.best,
@@ -137,10 +144,10 @@ def compare(
     question.add_segments(result, texts, fields)
     if explain:
         found = result.explain(result.best or result.ranking[0])
-        texts.append(str(found))
+        texts.append(found.text(identifiable=identifiable))
         fields["explanation"] = {"name": found.name} | {
             name: getattr(found, name).reset_index().to_dict("records")
-            for name in ("differences", "regions", "actions", "steps", "episodes")
+            for name in ("differences", "regions", "actions", "steps", *["episodes"] * identifiable)
         }
     return Printout("\n\n".join(texts), fields)
 
@@ -203,6 +210,22 @@ def demo(
         "estimates": list(map(_estimate_fields, estimates)),
     }
     return Printout(f"{story}\n\n{aligned(rows)}", fields)
+
+
+def _masked(word: str, log: Path, policies: list[str]) -> str:
+    """A word of the command, without the log's name, folders or a table's labels.
+
+    Policies are left as they are, because the report ranks them under those names.
+    """
+    if word.startswith("--") and "=" in word:
+        option, _, value = word.partition("=")
+        return f"{option}={_masked(value, log, policies)}"
+    if Path(word) == log:
+        return "LOG"
+    if word.lstrip().startswith("{"):
+        return "{...}"
+    is_path = len(Path(word).parts) > 1 and Path(word).parent.is_dir()
+    return Path(word).name if is_path and word not in policies else word
 
 
 def _opened(

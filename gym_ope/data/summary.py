@@ -10,7 +10,8 @@ from gym_ope.display.style import label
 from gym_ope.errors import printable
 
 
-def describe_log(data: Episodes) -> dict[str, Any]:
+def describe_log(data: Episodes, *, identifiable: bool = True) -> dict[str, Any]:
+    """The observations' labels are listed only if it may be `identifiable`: some name people."""
     logged = data.log_propensities
     known = 0 if logged is None else int(np.count_nonzero(~np.isnan(logged)))
     unfinished = np.count_nonzero(~data.finished)
@@ -29,7 +30,8 @@ def describe_log(data: Episodes) -> dict[str, Any]:
         "action space": _brief(data.action_space),
     }
     if data.layout is not None:
-        entries["observation columns"] = _brief(", ".join(map(_column, data.layout.observations)))
+        observed = (_column(c) if identifiable else c.name for c in data.layout.observations)
+        entries["observation columns"] = _brief(", ".join(observed))
         entries["action columns"] = _brief(", ".join(map(_column, data.layout.actions)))
     return {name: fact for name, fact in entries.items() if fact is not None}
 

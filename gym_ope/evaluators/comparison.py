@@ -137,21 +137,32 @@ class Run(NamedTuple):
         return problem
 
     def explain(
-        self, comparison: Comparison, name: Hashable, problem: Problem | None = None
+        self,
+        comparison: Comparison,
+        name: Hashable,
+        problem: Problem | None = None,
+        *,
+        identifiable: bool = True,
     ) -> Explanation:
         from gym_ope.evaluators.explaining import explain
 
         with seeded_globals(self.log.seed), thrifty_threads():
             gain = comparison.gain_evidence(name), comparison.difference(name)
             return explain(
-                problem or self.problem(comparison, name), self.kept.get(name), name, *gain
+                problem or self.problem(comparison, name),
+                self.kept.get(name),
+                name,
+                *gain,
+                identifiable,
             )
 
-    def exhibits(self, comparison: Comparison, leader: Hashable) -> dict[str, Any]:
+    def exhibits(
+        self, comparison: Comparison, leader: Hashable, identifiable: bool
+    ) -> dict[str, Any]:
         from gym_ope.evaluators.exhibits import exhibits
 
         with seeded_globals(self.log.seed), thrifty_threads():
-            return exhibits(comparison, self, leader)
+            return exhibits(comparison, self, leader, identifiable)
 
 
 def chosen_evaluator(evaluator: Evaluator[Any] | None) -> Evaluator[Any]:

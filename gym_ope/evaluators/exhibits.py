@@ -4,60 +4,70 @@ import hashlib
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+import pandas as pd
+
 from gym_ope.batches import is_finite_space
+from gym_ope.data import Dataset
 from gym_ope.data.header import fingerprint
 from gym_ope.data.storage import read_headers
 from gym_ope.data.summary import describe_log
 from gym_ope.display.page import Picture, image
+from gym_ope.display.privacy import FEWEST_EPISODES
 from gym_ope.display.style import label, size_for
 from gym_ope.evaluators.comparison import Run
 from gym_ope.evaluators.distribution import distribution_of
 from gym_ope.inference.comparison import Comparison
 from gym_ope.inference.explanation import Explanation, as_text
 from gym_ope.nuisance.behaviour_policy import BehaviourPolicy
+from gym_ope.nuisance.columns import shareable_observations
 from gym_ope.nuisance.problem import Problem
-from gym_ope.reporting.estimates import plot_explanation, plot_returns
+from gym_ope.reporting.estimates import draw_returns, plot_explanation
 from gym_ope.reporting.states import draw_coverage
-from gym_ope.reporting.weights import draw_sizes, draw_tails, plot_balance, plot_calibration
+from gym_ope.reporting.weights import draw_balance, draw_sizes, draw_tails, plot_calibration
 
 _MOST_ACTIONS = 12
 _LEADERS = 4
 
 
-def exhibits(comparison: Comparison, run: Run, leader: Any) -> dict[str, Any]:
+def exhibits(comparison: Comparison, run: Run, leader: Any, identifiable: bool) -> dict[str, Any]:
     """Sections by their names in the template. The leading policies are asked to act again."""
     names = list(dict.fromkeys([leader, *comparison.ranking]))[:_LEADERS]
     problems = {name: run.problem(comparison, name) for name in names}
     sections: dict[str, Any] = {
-        "evidence": list(_evidence_pictures(comparison, run, problems)),
+        "evidence": list(_evidence_pictures(comparison, run, problems, identifiable)),
         "leaders": _LEADERS,
-        "facts": _describe_run(run),
+        "facts": _describe_run(run, identifiable),
     }
     if run.streamed is None and comparison.difference(leader).verdict != "unsupported":
-        explanation = run.explain(comparison, leader, problems[leader])
-        sections["explanation"] = explanation.tables()
-        sections["evidence"].append(_gain_picture(explanation))
+        explanation = run.explain(comparison, leader, problems[leader], identifiable=identifiable)
+        sections["explanation"] = explanation.tables(identifiable=identifiable)
+        if len(explanation.regions):
+            sections["evidence"].append(_gain_picture(explanation))
     log = problems[leader].log
     is_box = not is_finite_space(log.data.action_space)
     if not log.has_propensities and (is_box or log.behaviour.logits is not None):
         usual = log.shared(BehaviourPolicy)
         overlap = usual.overlap()
         overlap = overlap if is_box else overlap.nlargest(_MOST_ACTIONS, "taken")
-        sections["behaviour"] = usual.description, _behaviour_pictures(usual), as_text(overlap)
+        balance = usual.balance() if identifiable else _shareable_balance(usual, log.given)
+        pictures = _behaviour_pictures(usual, balance)
+        sections["behaviour"] = usual.description, pictures, as_text(overlap)
     return sections
 
 
 def _evidence_pictures(
-    comparison: Comparison, run: Run, problems: dict[Any, Problem]
+    comparison: Comparison, run: Run, problems: dict[Any, Problem], identifiable: bool
 ) -> Iterator[Picture]:
     """How the log bears on the leading policies. The first of their `problems` is the leader's."""
     leader, problem = next(iter(problems.items()))
     kept = run.kept.get(leader)
+    target = kept and kept.episodes
     yield Picture(
         f"Where {label(leader, 60)} goes",
         "Its episodes are simulated in a model fitted to the log. The estimate rests on "
         "little wherever the policy goes often and the log has few steps.",
-        image(lambda ax: draw_coverage(problem, ax, target=kept and kept.episodes)),
+        image(lambda ax: draw_coverage(problem, ax, None, target, identifiable)),
     )
     weights = {name: own.weights for name, own in problems.items() if not own.policy.samples_only}
     if weights:
@@ -80,12 +90,13 @@ def _evidence_pictures(
         for name, own in problems.items()
         if name in weights or name in run.kept
     }
-    if supported := {n: each for n, each in distributions.items() if each.verdict != "unsupported"}:
+    supported = {n: each for n, each in distributions.items() if each.verdict != "unsupported"}
+    if supported and (identifiable or run.data.finished.sum() >= 2 * FEWEST_EPISODES):
         yield Picture(
             "Returns",
             "Further right is better. Where importance weights say little, a curve is simulated "
             "in the model. A policy whose curve the log does not support is left out.",
-            image(lambda ax: plot_returns(supported, ax=ax)),
+            image(lambda ax: draw_returns(supported, ax, identifiable=identifiable)),
         )
 
 
@@ -98,7 +109,15 @@ def _gain_picture(explanation: Explanation) -> Picture:
     )
 
 
-def _behaviour_pictures(usual: BehaviourPolicy) -> list[Picture]:
+def _shareable_balance(usual: BehaviourPolicy, data: Dataset) -> pd.DataFrame:
+    """Its rows are named for a column, or for a column and a label."""
+    columns, table = shareable_observations(data, slice(None)), usual.balance()
+    labelled = {name: values for name, values in columns.items() if values.dtype.kind == "U"}
+    labels = [f"{name}_{text}" for name, values in labelled.items() for text in np.unique(values)]
+    return table[table.index.isin([*columns, *labels])]
+
+
+def _behaviour_pictures(usual: BehaviourPolicy, balance: pd.DataFrame) -> list[Picture]:
     return [
         Picture(
             "Calibration",
@@ -110,12 +129,13 @@ def _behaviour_pictures(usual: BehaviourPolicy) -> list[Picture]:
             "Covariate balance",
             "How far the columns differ between actions, before and after weighting. Below 0.1 "
             "is usually taken as balanced.",
-            image(lambda ax: plot_balance(usual, ax=ax)),
+            image(lambda ax: draw_balance(balance, ax)),
         ),
     ]
 
 
-def _describe_run(run: Run) -> dict[str, Any]:
+def _describe_run(run: Run, identifiable: bool) -> dict[str, Any]:
+    facts = describe_log(run.data, identifiable=identifiable)
     settings = {
         "evaluator": repr(run.evaluator),
         "gamma": run.gamma,
@@ -123,13 +143,13 @@ def _describe_run(run: Run) -> dict[str, Any]:
         "seed": "None, so the run cannot be repeated exactly" if run.seed is None else run.seed,
     }
     if run.streamed is None:
-        return {**settings, "log fingerprint": fingerprint(run.data), **describe_log(run.data)}
+        return {**settings, "log fingerprint": fingerprint(run.data), **facts}
     parts = read_headers(run.streamed)
     names = " ".join(part.name for part in parts)  # Each holds its part's checksum.
     return {
         **settings,
         "log fingerprint": f"{hashlib.sha256(names.encode()).hexdigest()[:16]}, of its parts",
-        **describe_log(run.data),
+        **facts,
         "episodes": f"a random {len(run.data):,} of them are plotted",
         "steps": f"{sum(sum(header['groups']) for header in parts.values()):,}",
     }

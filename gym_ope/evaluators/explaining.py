@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from gym_ope.batches import Array, is_finite_space, take
+from gym_ope.display.privacy import count_episodes, shareable_rows
 from gym_ope.evaluators.decisions import Simulated, advantages
 from gym_ope.inference import Evidence
 from gym_ope.inference.explanation import Explanation, divided
@@ -15,7 +16,7 @@ from gym_ope.inference.joint import Difference
 from gym_ope.learners.regions import Regions
 from gym_ope.nuisance import support
 from gym_ope.nuisance.behaviour_policy import action_labels
-from gym_ope.nuisance.columns import named_layout, named_observations
+from gym_ope.nuisance.columns import named_layout, named_observations, shareable_observations
 from gym_ope.nuisance.problem import Problem
 from gym_ope.nuisance.states import number_rows
 
@@ -23,8 +24,14 @@ _MOST_PARTS, _MOST_EPISODES = 10, 10
 
 
 def explain(
-    problem: Problem, kept: Simulated | None, name: Any, gain: Evidence, stated: Difference
+    problem: Problem,
+    kept: Simulated | None,
+    name: Any,
+    gain: Evidence,
+    stated: Difference,
+    identifiable: bool,
 ) -> Explanation:
+    """Unless it may be `identifiable`, it leaves out ids, rare labels and rows of few episodes."""
     log, data = problem.log, problem.data
     rows, gaps, residuals = advantages(problem, kept)
     episodes, steps, (followed, recorded) = data.episodes[rows], data.steps[rows], log.presence
@@ -48,7 +55,14 @@ def explain(
         }
         return pd.DataFrame(columns, pd.Index(names, name=title))
 
-    columns = named_observations(data, take(data.observations, rows))
+    def shown(frame: pd.DataFrame, parts: Array) -> pd.DataFrame:
+        sizes = count_episodes(parts, episodes, len(frame))
+        return frame if identifiable else frame[shareable_rows(sizes)]
+
+    if identifiable:
+        columns = named_observations(data, take(data.observations, rows))
+    else:
+        columns = shareable_observations(data, rows)
     train_mask = log.folds(2).scorer[episodes] == 0
     by_gain, by_change = (Regions(columns, x, train_mask) for x in (terms, differs))
     regions = table("region", by_gain.parts, by_gain.names)
@@ -58,6 +72,7 @@ def explain(
 
     ends = np.unique(np.linspace(0, steps.max() + 1, _MOST_PARTS + 1).round().astype(int))
     spans = [f"{a}" if b == a + 1 else f"{a} to {b - 1}" for a, b in pairwise(ends)]
+    periods = np.searchsorted(ends, steps, "right") - 1
 
     common = np.argsort(-np.bincount(wanted, minlength=len(labels)), kind="stable")
     common = np.sort(common[: min(_MOST_PARTS, len(np.unique(wanted)))])
@@ -80,13 +95,13 @@ def explain(
     return Explanation(
         name=name,
         gain=stated,
-        differences=pd.DataFrame(differences)
+        differences=shown(pd.DataFrame(differences), by_change.parts)
         .set_index("region")
         .sort_values("differs", ascending=False),
-        steps=table("step", np.searchsorted(ends, steps, "right") - 1, spans),
-        actions=actions,
-        regions=regions.sort_values("gain", key=np.abs, ascending=False),
-        episodes=_leaned_on(problem, gain),
+        steps=shown(table("step", periods, spans), periods),
+        actions=shown(actions, places[wanted]),
+        regions=shown(regions, by_gain.parts).sort_values("gain", key=np.abs, ascending=False),
+        episodes=_leaned_on(problem, gain).head(_MOST_EPISODES if identifiable else 0),
     )
 
 

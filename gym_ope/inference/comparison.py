@@ -48,7 +48,9 @@ class Origin(Protocol):
 
     def explain(self, comparison: "Comparison", name: Hashable) -> "Explanation": ...
 
-    def exhibits(self, comparison: "Comparison", leader: Hashable) -> dict[str, Any]:
+    def exhibits(
+        self, comparison: "Comparison", leader: Hashable, identifiable: bool
+    ) -> dict[str, Any]:
         """The sections of the report that need the log, by their names in its template."""
 
 
@@ -248,15 +250,23 @@ class Comparison(Mapping[Any, Estimate]):
         return {reason: ", ".join(sharing) for reason, sharing in names.items()}
 
     def report(
-        self, path: str | PathLike[str], notes: Mapping[str, Any] | None = None, *, by: Any = None
+        self,
+        path: str | PathLike[str],
+        notes: Mapping[str, Any] | None = None,
+        *,
+        by: Any = None,
+        identifiable: bool = False,
     ) -> Path:
         """Write one self-contained web page: the answer, its evidence and how to repeat it.
 
         `notes` are further rows for the page's table of settings, and `by` adds the gains
-        in those segments. The plots ask the policies for
-        their actions again, so write the report before training a model further.
+        in those segments. The plots ask the policies for their actions again, so write the
+        report before training a model further.
+
+        The page shows no id, no single episode and no group of fewer than 11, unless it may be
+        `identifiable`.
         """
-        return write_report(self, path, notes or {}, by)
+        return write_report(self, path, notes or {}, by, identifiable)
 
     def __repr__(self) -> str:
         table = aligned([self.HEADINGS, *self.cells()])

@@ -28,7 +28,8 @@ class Explanation:
     Attributes:
         differences: Regions by how often the two differ, with the action that each takes most.
         actions: By the policy's action. "logged" is how often the behaviour takes that one.
-        episodes: Those that the gain leans on most, with the gain without each.
+        episodes: Those that the gain leans on most, with the gain without each. It holds their
+            ids, so it is not printed with the rest.
     """
 
     name: Any
@@ -39,19 +40,27 @@ class Explanation:
     regions: "pd.DataFrame"
     episodes: "pd.DataFrame"
 
-    def tables(self) -> dict[str, list[list[str]]]:
-        """Each table as rows of text, under its headings, by its title."""
-        return {
-            "Where it acts differently": as_text(self.differences),
-            "The gain by region": as_text(self.regions),
-            "The gain by its action": as_text(self.actions),
-            "The gain by step": as_text(self.steps),
-            "The episodes that it leans on most": as_text(self.episodes),
+    def tables(self, *, identifiable: bool = False) -> dict[str, list[list[str]]]:
+        """Each table as rows of text, under its headings, by its title.
+
+        `identifiable` adds that of `episodes`, with their ids and returns.
+        """
+        tables = {
+            "Where it acts differently": self.differences,
+            "The gain by region": self.regions,
+            "The gain by its action": self.actions,
+            "The gain by step": self.steps,
+            **({"The episodes that it leans on most": self.episodes} if identifiable else {}),
         }
+        return {title: as_text(table) for title, table in tables.items() if len(table)}
+
+    def text(self, *, identifiable: bool = False) -> str:
+        tables = self.tables(identifiable=identifiable)
+        title = f"{printable(self.name)} gains {self.gain!r} on the behaviour ({self.gain.verdict})"
+        return "\n\n".join([title, *(f"{k}\n{aligned(v)}" for k, v in tables.items())])
 
     def __repr__(self) -> str:
-        title = f"{printable(self.name)} gains {self.gain!r} on the behaviour ({self.gain.verdict})"
-        return "\n\n".join([title, *(f"{k}\n{aligned(v)}" for k, v in self.tables().items())])
+        return self.text()
 
 
 def as_text(frame: "pd.DataFrame") -> list[list[str]]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from gym_ope.display.intervals import draw_intervals
 from gym_ope.display.page import Picture, image, report_path, write_page
+from gym_ope.display.privacy import FEWEST_EPISODES
 from gym_ope.display.style import size_for
 from gym_ope.inference.estimate import rounded
 from gym_ope.inference.joint import Difference
@@ -18,13 +19,22 @@ if TYPE_CHECKING:
 
 
 def write_report(
-    comparison: Comparison, path: str | PathLike[str], notes: Mapping[str, Any], by: Any
+    comparison: Comparison,
+    path: str | PathLike[str],
+    notes: Mapping[str, Any],
+    by: Any,
+    identifiable: bool,
 ) -> Path:
     path, run = report_path(path), comparison.run
     leader = comparison.ranking[0] if comparison.best is None else comparison.best
-    sections: dict[str, Any] = {"evidence": [], "explanation": None, "behaviour": None}
+    sections: dict[str, Any] = dict.fromkeys(
+        ["evidence", "explanation", "behaviour", "segments"], ()
+    )
     if run is not None:
-        sections |= run.exhibits(comparison, leader)
+        sections |= run.exhibits(comparison, leader, identifiable)
+    if by is not None:
+        segments = comparison.by(by)
+        sections["segments"] = (segments if identifiable else segments.shareable()).cells()
     return write_page(
         path,
         {**notes, **sections.pop("facts", {})},
@@ -32,7 +42,8 @@ def write_report(
         leader=leader,
         decision=_decision(comparison, leader),
         ranking=_ranking_picture(comparison),
-        segments=None if by is None else comparison.by(by).cells(),
+        identifiable=identifiable,
+        fewest=FEWEST_EPISODES,
         **sections,
     )
 

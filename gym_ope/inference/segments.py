@@ -2,13 +2,15 @@
 
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import replace
+from itertools import compress
 from math import comb, inf, sqrt
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 import numpy as np
 from scipy.special import stdtrit
 
 from gym_ope.batches import Array
+from gym_ope.display.privacy import shareable_rows
 from gym_ope.inference.comparison import BEHAVIOUR, Comparison, aligned
 from gym_ope.inference.conclusion import effective_clusters, width_of
 from gym_ope.inference.constants import ENOUGH_EPISODES, SURPRISING
@@ -115,6 +117,8 @@ class _Segmented(Mapping[Any, Result], Generic[Result]):
     """A result for each segment, by its label. `sizes` counts their episodes."""
 
     def __init__(self, whole: Result, members: Mapping[Any, Array]) -> None:
+        self._whole: Result = whole
+        self._members = members
         self.sizes = {label: int(flags.sum()) for label, flags in members.items()}
         self._results: dict[Any, Result] = {
             label: self._part(whole, flags, label) for label, flags in members.items()
@@ -131,6 +135,20 @@ class _Segmented(Mapping[Any, Result], Generic[Result]):
     def __len__(self) -> int:
         return len(self._results)
 
+    def shareable(self) -> Self:
+        """Without the small segments, and with numbers for those that lie in one cluster."""
+        whole = self._whole
+        clusters = (
+            (whole if isinstance(whole, Estimate) else whole.behaviour).as_evidence().clusters
+        )
+        is_shown = shareable_rows(np.array(list(self.sizes.values())))
+        kept = dict(compress(self._members.items(), is_shown))
+        if clusters is not None:
+            named = [label for label, flags in kept.items() if not np.ptp(clusters[flags])]
+            for number, label in enumerate(sorted(named, key=lambda x: -self.sizes[x]), start=1):
+                kept[f"(in one cluster) {number}"] = kept.pop(label)
+        return type(self)(whole, kept)
+
     def to_dataframe(self) -> "pd.DataFrame":
         """The `records`, whose 95% intervals all hold at once."""
         import pandas as pd
@@ -145,6 +163,8 @@ class _Segmented(Mapping[Any, Result], Generic[Result]):
 
     def cells(self) -> list[list[str]]:
         """The printed table, under its headings."""
+        if not self:
+            return [["Every segment is withheld, because some are too small."]]
         records: list[dict[str, Any]] = self.records()
         rows: list[list[str]] = []
         for record in records:

@@ -11,6 +11,7 @@ from gymnasium import spaces
 from gym_ope.batches import Array, Batch, take
 from gym_ope.data import Column, Dataset, Layout
 from gym_ope.data.layout import in_leaf_order, unpack, width
+from gym_ope.display.privacy import FEWEST_EPISODES, count_episodes
 from gym_ope.errors import LogError
 
 MOST_SEGMENTS = 200
@@ -58,6 +59,17 @@ def id_columns(data: Dataset) -> set[str]:
     ids = {layout.names.get(role, role) for role in ("episode", "cluster")}
     keys = {name_key(part) for name in ids for part in (name, *name.split("/"))}
     return ids | {column.name for column in layout.observations if name_key(column.name) in keys}
+
+
+def shareable_observations(data: Dataset, rows: Array | slice) -> dict[str, Array]:
+    """The named observations at these rows, without ids and with "(rare)" for rare labels."""
+    columns, ids = named_observations(data, take(data.observations, rows)), id_columns(data)
+    for name, values in columns.items():
+        if values.dtype.kind in "UO":
+            codes = np.unique(texts := values.astype(str), return_inverse=True)[1]
+            is_common = count_episodes(codes, data.episodes[rows]) >= FEWEST_EPISODES
+            columns[name] = np.where(is_common[codes], texts, "(rare)")
+    return {name: values for name, values in columns.items() if name not in ids}
 
 
 def with_reward(data: Dataset, reward: str | Callable[..., Any]) -> Dataset:

@@ -5,8 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from gym_ope.batches import Array
 from gym_ope.display import style
 from gym_ope.display.intervals import draw_intervals
+from gym_ope.display.privacy import FEWEST_EPISODES
 from gym_ope.display.style import labels, size_for
 from gym_ope.inference import Estimate
 from gym_ope.inference.comparison import Comparison
@@ -16,7 +18,7 @@ from gym_ope.inference.explanation import Explanation
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_CDF_POINTS = 300
+_CDF_POINTS, _ROUND_POINTS = 300, 50
 
 
 def plot_estimates(
@@ -104,11 +106,23 @@ def plot_returns(
     named = style.named(distributions, "target")
     if not all(isinstance(each, ReturnDistribution) for each in named.values()):
         raise ValueError("Give the result of `gym_ope.return_distribution`, or a dict of them.")
+    return draw_returns(named, ax, level)
+
+
+def draw_returns(
+    named: Mapping[Any, ReturnDistribution],
+    ax: "Axes | None",
+    level: float = 0.95,
+    identifiable: bool = True,
+) -> "Axes":
     first = next(iter(named.values()))
     logged = np.sort(first.returns if first.logged is None else first.logged)
     if len(logged) == 0:
         raise ValueError("No episode is finished, so there are no returns. Log whole episodes.")
-    points = _points(np.concatenate([each.returns for each in named.values()]))
+    if identifiable:
+        points = _points(np.concatenate([each.returns for each in named.values()]))
+    else:
+        points = _round_points(logged, named.values())
     ax, key = style.axes(ax), {}
     for (name, each), line in zip(named.items(), style.line_styles(), strict=False):
         low, high = each.cdf_interval(points, level)
@@ -135,3 +149,15 @@ def _points(returns: Any) -> Any:
         points = np.union1d(np.quantile(returns, shares), low + shares * (high - low))
     margin = 0.04 * (high - low) or 0.5
     return np.r_[low - margin, points, high + margin]
+
+
+def _round_points(logged: Array, distributions: Iterable[ReturnDistribution]) -> Array:
+    """A grid that stops short of the most extreme episodes, so no step marks one's own return."""
+    from matplotlib.ticker import MaxNLocator
+
+    share = FEWEST_EPISODES / len(logged)
+    samples = (logged, *(each.returns for each in distributions))
+    ends = np.array([np.quantile(each, [share, 1 - share]) for each in samples])
+    reach = 0.02 * np.ptp(ends) or 0.5
+    grid = MaxNLocator(_ROUND_POINTS).tick_values(ends.min() - reach, ends.max() + reach)
+    return np.asarray(grid)

@@ -12,12 +12,14 @@ from gym_ope.batches import Array, Batch, concatenate, is_finite_space, some_row
 from gym_ope.data import Column, Dataset, Layout
 from gym_ope.data.layout import unpack, width
 from gym_ope.display import style
+from gym_ope.display.privacy import FEWEST_EPISODES, count_episodes
 from gym_ope.display.style import label
 from gym_ope.dynamics import fit_dynamics
 from gym_ope.dynamics.gaps import with_estimates
 from gym_ope.dynamics.history import as_logged
 from gym_ope.dynamics.simulation import roll_out
 from gym_ope.inference import Estimate
+from gym_ope.nuisance.columns import shareable_observations
 from gym_ope.nuisance.features import encode_observations
 from gym_ope.nuisance.log import FittedLog, kept_log
 from gym_ope.nuisance.problem import Problem
@@ -36,6 +38,8 @@ STEP = "step"
 _WIDEST = 256  # Wider observations, such as images, are shown by their principal components.
 _MOST_POINTS = 5000
 _MOST_TICKS = 12
+_CROWD_BINS = (24, 16, 10, 6, 3)  # The grid is the finest whose shown cells hold
+_CROWDED = 0.8  # this share of the logged steps.
 
 
 def plot_coverage(
@@ -68,7 +72,9 @@ def draw_coverage(
     ax: "Axes",
     columns: Sequence[str | int] | None = None,
     target: Dataset | None = None,
+    identifiable: bool = True,
 ) -> "Axes":
+    """Single observations are drawn only if the figure may be `identifiable`."""
     data = problem.data
     if target is None:
         with seeded_globals(problem.log.seed):
@@ -76,14 +82,60 @@ def draw_coverage(
     recurs = is_finite_space(data.action_space) and problem.log.states is not None
     if recurs and columns is None:
         return _draw_pairs(data, target, ax)
-    projection = Projection(data, columns, target)
-    logged = projection.scatter_log(ax)
-    simulated = projection.scatter(
-        ax, target, _TARGET_POINTS, color=style.BLUE, marker="^", markersize=2.5
-    )
+    projection = Projection(data, columns, target, identifiable)
     projection.name_axes(ax)
+    if identifiable:
+        logged = projection.scatter_log(ax)
+        simulated = projection.scatter(
+            ax, target, _TARGET_POINTS, color=style.BLUE, marker="^", markersize=2.5
+        )
+    else:
+        logged, simulated = _draw_crowds(projection, data, target, ax)
     style.legend(ax, {logged: "logged", simulated: "target, simulated"})
     return ax
+
+
+def _draw_crowds(projection: "Projection", data: Dataset, target: Dataset, ax: "Axes") -> list[Any]:
+    """Both logs on a grid, which is blank where few episodes go. Gives their marks for the key."""
+    samples = [projection.sample(each, _MOST_STEPS) for each in (data, target)]
+    both = np.hstack([points for points, _ in samples])
+    # Simulated episodes repeat the logged starts, so they count for no more than the log's.
+    worths = 1.0, min(len(data) / len(target), 1.0)
+    for n_bins in _CROWD_BINS:
+        edges = [_round_edges(values, n_bins) for values in both]
+        logged, simulated = (
+            _crowds(*sample, edges, worth) for sample, worth in zip(samples, worths, strict=True)
+        )
+        if logged.sum() >= _CROWDED:
+            break
+    shades = np.ma.masked_equal(np.sqrt(logged), 0).T
+    ax.pcolormesh(*edges, shades, cmap="Greys", vmin=0, vmax=2 * np.sqrt(logged.max()) or 1)
+    x, y = np.meshgrid(*((own[1:] + own[:-1]) / 2 for own in edges), indexing="ij")
+    sizes = 4 + 60 * simulated / (simulated.max() or 1)
+    ax.scatter(*(each[simulated > 0] for each in (x, y, sizes)), color=style.BLUE, linewidths=0)
+    ax.set(xlim=edges[0][[0, -1]], ylim=edges[1][[0, -1]])
+    marks = (style.PALE, "s"), (style.BLUE, "o")
+    return [ax.plot([], [], ls="", color=colour, marker=mark)[0] for colour, mark in marks]
+
+
+def _round_edges(values: Array, n_bins: int) -> Array:
+    """Round numbers about the bulk of the values. Whole numbers lie inside their bins."""
+    from matplotlib.ticker import MaxNLocator
+
+    low, high = np.quantile(values, [0.01, 0.99])
+    is_whole = bool((values == values.round()).all())
+    locator = MaxNLocator(n_bins, integer=is_whole)
+    edges = locator.tick_values(low, high + (is_whole or low == high))
+    return np.asarray(edges) - 0.5 * is_whole
+
+
+def _crowds(points: Array, episodes: Array, edges: list[Array], worth: float) -> Array:
+    """Each cell's share of the (2, N) points, or 0 if its episodes are `worth` too few."""
+    shape = [len(own) + 1 for own in edges]  # with a bin beyond each end
+    cells = np.ravel_multi_index(list(map(np.digitize, points, edges)), shape)
+    is_crowded = worth * count_episodes(cells, episodes, prod(shape)) >= FEWEST_EPISODES
+    shares = is_crowded * np.bincount(cells, minlength=prod(shape)) / len(cells)
+    return np.asarray(shares.reshape(shape)[1:-1, 1:-1])
 
 
 def _target_episodes(problem: Problem) -> Dataset:
@@ -253,11 +305,15 @@ class Projection:
     """The two `columns`, by name or position. A lone column is shown against the step.
 
     By default they are the two that show `subject` best. It is either another log, or a number
-    for each row of `_sample(data)`.
+    for each row of `_sample(data)`. Ids and rare labels are shown only if `identifiable`.
     """
 
     def __init__(
-        self, data: Dataset, columns: Sequence[str | int] | None, subject: Dataset | Array
+        self,
+        data: Dataset,
+        columns: Sequence[str | int] | None,
+        subject: Dataset | Array,
+        identifiable: bool = True,
     ) -> None:
         self._data, space = data, data.observation_space
         self._encoder = encode_observations(FittedLog(data)) if width(space) > _WIDEST else None
@@ -265,7 +321,20 @@ class Projection:
             self._columns = (data.layout or Layout.unnamed(space, data.action_space)).observations
         else:
             self._columns = (Column("component 1"), Column("component 2"))
-        names = [column.name for column in self._columns]
+        self._ticks = {
+            column.name: dict(enumerate(column.labels or ())) for column in self._columns
+        }
+        if not identifiable and data.layout is not None and self._encoder is None:
+            rows = _some_rows(data, _MOST_STEPS)
+            self._ticks = {
+                name: {
+                    place: text
+                    for place, text in self._ticks[name].items()
+                    if (values == text).any()
+                }
+                for name, values in shareable_observations(data, rows).items()
+            }
+        names = list(self._ticks) or [STEP]
         if columns is not None:
             self.names = _chosen(columns, names)
         elif len(names) == 1:
@@ -278,9 +347,14 @@ class Projection:
         values = self._values(observations, steps)
         return np.stack([values[name] for name in self.names])
 
+    def sample(self, data: Dataset, most: int) -> tuple[Array, Array]:
+        """The (2, N) coordinates of at most this many rows, and their episodes."""
+        rows = _some_rows(data, most)
+        return self.at(take(data.observations, rows), data.steps[rows]), data.episodes[rows]
+
     def scatter(self, ax: "Axes", data: Dataset, most: int, **marks: Any) -> Any:
         """A sample of the rows. Whole numbers are scattered a little, so that crowds show."""
-        points = self.at(*_sample(data, most))
+        points = self.sample(data, most)[0]
         is_whole = (points == points.round()).all(axis=1, keepdims=True)
         points += is_whole * np.random.default_rng(0).uniform(-0.25, 0.25, points.shape)
         ax.plot(*points, linestyle="", mew=0, alpha=0.5, rasterized=True, **marks)
@@ -293,10 +367,9 @@ class Projection:
 
     def name_axes(self, ax: "Axes") -> None:
         style.name_axes(ax, *self.names)
-        labels = {column.name: column.labels for column in self._columns}
         for axis, name in zip((ax.xaxis, ax.yaxis), self.names, strict=True):
-            if own := labels.get(name):
-                places = range(0, len(own), -(-len(own) // _MOST_TICKS))
+            if own := self._ticks.get(name):
+                places = list(own)[:: -(-len(own) // _MOST_TICKS)]
                 slant: dict[str, Any] = {"rotation": 30, "ha": "right"} if axis is ax.xaxis else {}
                 texts = [label(own[place], 14) for place in places]
                 axis.set_ticks(places, texts, **slant, **style.LITERAL)
@@ -340,9 +413,13 @@ def _explained(column: Array, values: Array) -> float:
     return float(means[deciles].var())
 
 
-def _sample(data: Dataset, most: int = _MOST_POINTS) -> tuple[Batch, Array]:
+def _some_rows(data: Dataset, most: int) -> Array:
+    return some_rows(data.n_steps, most, np.random.default_rng(0))
+
+
+def _sample(data: Dataset) -> tuple[Batch, Array]:
     """The observations and steps of as many rows as a picture can show."""
-    rows = some_rows(data.n_steps, most, np.random.default_rng(0))
+    rows = _some_rows(data, _MOST_POINTS)
     return take(data.observations, rows), data.steps[rows]
 
 

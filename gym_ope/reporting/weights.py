@@ -17,6 +17,7 @@ from gym_ope.nuisance.problem import Problem
 from gym_ope.nuisance.ratios import step_weights
 
 if TYPE_CHECKING:
+    import pandas as pd
     from matplotlib.axes import Axes
 
 _MOST_POINTS = 400
@@ -65,7 +66,11 @@ def plot_calibration(usual: BehaviourPolicy, *, ax: "Axes | None" = None) -> "Ax
 
 def plot_balance(usual: BehaviourPolicy, *, ax: "Axes | None" = None) -> "Axes":
     """The `balance` of a `behaviour_policy`, for the columns that were least balanced."""
-    table, ax = usual.balance().head(12), style.axes(ax)
+    return draw_balance(usual.balance(), style.axes(ax))
+
+
+def draw_balance(balance: "pd.DataFrame", ax: "Axes") -> "Axes":
+    table = balance.head(12)
     marks: dict[str, Any] = {
         "before": {"marker": "x", "color": style.ORANGE},
         "after": {"marker": "o", "color": style.BLUE},

@@ -278,8 +278,10 @@ def test_compare_writes_a_report_with_its_command_and_keeps_stdout_for_the_resul
     monkeypatch.setattr(sys, "argv", ["gym-ope", *line.split()])
     assert len(json.loads(run(line).stdout)["ranking"]) == 2
     page = Path("pages/out.html").read_text(encoding="utf-8")
-    assert f"gym-ope {line}" in page
+    assert "gym-ope compare LOG uniform.npy @safe --evaluator pdis --json --report out.html" in page
     assert json.loads(run("inspect log --json").stdout)["fingerprint"] in page
+    run(f"{line} --identifiable")
+    assert f"gym-ope {line}" in Path("pages/out.html").read_text(encoding="utf-8")
 
 
 def test_a_report_with_no_name_does_not_overwrite_the_policy_after_it():

@@ -28,8 +28,7 @@ def test_a_returned_series_is_matched_by_its_index():
         return pd.concat([rows.reward[rows.action == 0], (rows.reward - 0.5)[rows.action > 0]])
 
     def high(rows):
-        rows.sort_values("x", inplace=True)
-        return rows.x > 0
+        return rows.sort_values("x").x > 0
 
     expected = data.rewards - data.infos["cost"]
     assert with_reward(data, net).rewards.tolist() == expected.tolist()
