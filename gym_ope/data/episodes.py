@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
+from itertools import combinations
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -287,8 +288,30 @@ def difference(first: Mapping[str, Any], second: Mapping[str, Any]) -> str | Non
     return next((f"{key} is {first[key]}, not {second[key]}" for key in differing), None)
 
 
+def may_share_episodes(first: Layout | None, second: Layout | None) -> bool:
+    """Whether an id that two tables share may be one episode, with some of its rows in each.
+
+    It is not where both number all their episodes from the same step.
+    """
+    if first is None or second is None or first is second:
+        return False
+    have_ids = "episode" in first.names and "episode" in second.names
+    return have_ids and (first.first_step is None or first.first_step != second.first_step)
+
+
+def refuse_cut_episodes(ids: Array, earlier: Array) -> None:
+    if len(shared := np.intersect1d(ids.astype(str), earlier.astype(str))):
+        raise LogError(
+            f"Episode {shared[0].item()!r} is in two tables ({len(shared):,} are), and joining "
+            "them would count it as two short episodes. Split the table by episode, not by date or "
+            "row. If these are different episodes, give them different ids, such as with "
+            "episode=['site', 'patient']."
+        )
+
+
 def _joined_fields(logs: Sequence[Episodes]) -> dict[str, Any]:
     shared = _shared_identity(logs)
+    _refuse_cut_tables(logs)
     lengths = np.concatenate([log.lengths for log in logs])
     if shared["horizon"] is not None and lengths.max() > shared["horizon"]:
         raise LogError(
@@ -317,6 +340,18 @@ def _joined_fields(logs: Sequence[Episodes]) -> dict[str, Any]:
         alone = np.repeat(np.char.add("episode ", ids.astype(str)), lengths)
         joined["clusters"] = np.where(joined["clusters"] == "", alone, joined["clusters"])
     return joined
+
+
+def _refuse_cut_tables(logs: Sequence[Episodes]) -> None:
+    """Only the logs with a repeated id are compared in pairs."""
+    if logs[0].layout is None:
+        return
+    ids, counts = np.unique(np.concatenate([log.episode_ids for log in logs]), return_counts=True)
+    repeated = ids[counts > 1]
+    suspects = [log for log in logs if np.isin(log.episode_ids.astype(ids.dtype), repeated).any()]
+    for first, second in combinations(suspects, 2):
+        if may_share_episodes(first.layout, second.layout):
+            refuse_cut_episodes(second.episode_ids, first.episode_ids)
 
 
 def _shared_identity(logs: Sequence[Episodes]) -> dict[str, Any]:

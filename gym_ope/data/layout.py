@@ -32,11 +32,16 @@ class Column:
 
 @dataclass(frozen=True)
 class Layout:
-    """The columns that hold observations and actions, and the `names` of the other columns."""
+    """The columns that hold observations and actions, and the `names` of the other columns.
+
+    `first_step` is the number at which all of the table's episodes start, and None if they share
+    none, as where steps are dates.
+    """
 
     observations: tuple[Column, ...]
     actions: tuple[Column, ...]
     names: Mapping[str, str] = field(default_factory=dict, compare=False)
+    first_step: float | None = field(default=0, compare=False)
 
     @classmethod
     def unnamed(cls, observation_space: Space, action_space: Space) -> "Layout":
@@ -65,12 +70,12 @@ class Layout:
             )
             for part in ("observations", "actions")
         )
-        return cls(observations, actions, stored["names"])
+        return cls(observations, actions, stored["names"], stored.get("first_step", 0))
 
 
 def _is_stored(item: tuple[str, Any]) -> bool:
-    """Format 1 has no `gaps_in`."""
-    return item != ("gaps_in", None)
+    """Stored logs may lack these entries, which then have these values."""
+    return item not in (("gaps_in", None), ("first_step", 0))
 
 
 def counter_name(name: str) -> str:

@@ -75,6 +75,12 @@ def read_header(part: Path) -> dict[str, Any]:
     return _interpret(part, pq.read_metadata(part))
 
 
+def read_ids(part: Path) -> Array:
+    """The ids that the user gave a file's episodes, as text."""
+    with pq.ParquetFile(part) as file:
+        return np.array(file.read(["episode_id"])[0].unique().to_pylist(), str)
+
+
 def read_groups(part: Path, groups: Iterable[int] | None) -> list[Episodes]:
     with pq.ParquetFile(part) as file:
         described = _interpret(part, file.metadata)

@@ -14,7 +14,14 @@ from pathlib import Path
 from typing import Any
 
 from gym_ope.data import header
-from gym_ope.data.episodes import IDENTITY, Episodes, difference, identity
+from gym_ope.data.episodes import (
+    IDENTITY,
+    Episodes,
+    difference,
+    identity,
+    may_share_episodes,
+    refuse_cut_episodes,
+)
 from gym_ope.errors import LogError
 
 _PART_NAME = re.compile(r"part-\d+-[0-9a-f]+-(?P<checksum>[0-9a-f]{16})")
@@ -45,6 +52,7 @@ class LogWriter:
             shapes = {key: list(column.shape[1:]) for key, column in data.infos.items()}
             if not shapes.items() <= self._info_shapes.items():
                 _require_info_shapes(self.path, shapes)
+            _require_new_episodes(self.path, data)
             part = self._write(data)
             self._info_shapes |= shapes
             return part
@@ -92,6 +100,18 @@ def require_match(path: Path, new: dict[str, Any], stored: dict[str, Any] | None
             f"These episodes do not match the log in {path}: their {mismatch}. "
             "Write them to another directory."
         )
+
+
+def _require_new_episodes(path: Path, data: Episodes) -> None:
+    from gym_ope.data import parquet
+
+    if data.layout is None:
+        return
+    for part in _part_files(path):
+        if may_share_episodes(_header(part)["layout"], data.layout):
+            with _naming(part):
+                stored = parquet.read_ids(part)
+            refuse_cut_episodes(data.episode_ids, stored)
 
 
 def _require_info_shapes(path: Path, shapes: dict[str, list[int]]) -> None:

@@ -92,7 +92,7 @@ def _read(table: Table, options: TableOptions, decimal: str | None, is_export: b
         raise LogError(f"Row {scored[0].series.index[steps.rows[error.row]]}. {error}") from None
     named = {"episode": options.episode, "reward": scored[0].name, "cluster": options.cluster}
     names = {role: "/".join(as_list(name)) for role, name in named.items() if name is not None}
-    layout = Layout(observed.columns, actions.columns, names)
+    layout = Layout(observed.columns, actions.columns, names, order.first_step)
     return replace(data, layout=layout, final_observations_known=steps.final_observations_known)
 
 
@@ -187,9 +187,8 @@ def _restored(data: Episodes, stored: Mapping[str, Any]) -> Episodes:
         names = dict(layout.names)
         if "cluster" in noted.names and names.get("cluster") == stored["columns"].get("cluster"):
             names["cluster"] = noted.names["cluster"]
-        layout = Layout(
-            tuple(counters.get(c.name, c) for c in layout.observations), layout.actions, names
-        )
+        observed = tuple(counters.get(c.name, c) for c in layout.observations)
+        layout = replace(layout, observations=observed, names=names)
     return replace(
         data,
         layout=layout,

@@ -1,6 +1,6 @@
 """Put a table's rows in order, and decide which are steps and how each episode ends."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -26,6 +26,8 @@ class RowOrder:
     ids: Array
     # Each sorted row's seconds since 1970, where steps are dates.
     times: Array | None = None
+    # The number at which every episode starts, if there is one.
+    first_step: float | None = None
 
     @cached_property
     def last(self) -> Array:
@@ -40,14 +42,16 @@ def sort_rows(table: Table, options: TableOptions, numbers: NumberReader) -> Row
         ranks, ids = read_ids(table.find("episode", options.episode))
     if options.step is None:
         rows = np.argsort(ranks, kind="stable")
-        return RowOrder(rows, ranks[rows], ids)
+        return RowOrder(rows, ranks[rows], ids, first_step=0 if options.episode is None else None)
     advice = ", or give step=None if each episode's rows are in order"
     column = table.one("step", options.step, advice)
     times, whole, origin = _times(column, options, numbers)
     rows = np.lexsort((times, ranks))
     order = RowOrder(rows, ranks[rows], ids, None if origin is None else origin + times[rows])
     _check_steps(column[rows], times[rows], order, whole, options.allow_gaps)
-    return order
+    firsts = times[rows][np.roll(order.last, 1)]
+    is_common = origin is None and not np.ptp(firsts)
+    return replace(order, first_step=float(firsts[0])) if is_common else order
 
 
 def read_ids(columns: list[TableColumn]) -> tuple[Array, Array]:
