@@ -72,15 +72,17 @@ class Dataset(Episodes):
         horizon: int | None = None,
         propensity: str | None = None,
         log_propensity: str | None = None,
+        allow_jpeg: bool = False,
     ) -> "Dataset":
         """Read a `MinariDataset`, or the local one with this id. Nothing is downloaded.
 
         `propensity` or `log_propensity` names the info key that holds them, if not that word.
+        Images that Minari stored as JPEG are not exact, and are refused unless you `allow_jpeg`.
         """
         from gym_ope.data.minari_io import read_minari
 
         named = {"propensities": propensity, "log_propensities": log_propensity}
-        return cls._of(read_minari(dataset_or_id, horizon, named))
+        return cls._of(read_minari(dataset_or_id, horizon, named, allow_jpeg))
 
     @classmethod
     def _of(cls, episodes: Episodes) -> "Dataset":

@@ -41,7 +41,7 @@ class Layout:
     observations: tuple[Column, ...]
     actions: tuple[Column, ...]
     names: Mapping[str, str] = field(default_factory=dict, compare=False)
-    first_step: float | None = field(default=0, compare=False)
+    first_step: int | None = field(default=0, compare=False)
 
     @classmethod
     def unnamed(cls, observation_space: Space, action_space: Space) -> "Layout":

@@ -38,9 +38,13 @@ def _import_minari() -> Any:
         return import_module("minari")
 
 
-def read_minari(source: Any, horizon: int | None, named: Mapping[str, str | None]) -> Episodes:
+def read_minari(
+    source: Any, horizon: int | None, named: Mapping[str, str | None], allow_jpeg: bool
+) -> Episodes:
     """`named` gives the info keys of `propensities` and `log_propensities`, where the user did."""
     dataset = _open(source)
+    if not allow_jpeg:
+        _refuse_jpeg(dataset)
     episodes = [episode for episode in dataset.iterate_episodes() if _count_steps(episode)]
     if not episodes:
         raise LogError(f"The Minari dataset {dataset.id} is empty. Add an episode to it.")
@@ -68,9 +72,32 @@ def read_minari(source: Any, horizon: int | None, named: Mapping[str, str | None
         **behaviour,
     )
     is_stated = horizon is not None or header.KEY in dataset.storage.metadata
+    if not is_stated and dataset.env_spec is None:
+        _require_plain_horizon(data)
     if is_stated or not data.horizon_declared:
         return data
     return replace(data, horizon=_limit_in_agent_steps(data, dataset.env_spec.additional_wrappers))
+
+
+def _refuse_jpeg(dataset: Any) -> None:
+    is_image = import_module("minari.dataset.minari_storage").is_image_space
+    parts = (*leaf_spaces(dataset.observation_space), dataset.action_space)
+    if dataset.storage.metadata.get("jpeg_encoding", True) and any(map(is_image, parts)):
+        raise LogError(
+            f"The Minari dataset {dataset.id} holds its images as JPEG, so they are not what the "
+            "behaviour saw, and a policy may act otherwise on them. Record it with "
+            "jpeg_encoding=False, or give allow_jpeg=True if your policies are not affected."
+        )
+
+
+def _require_plain_horizon(data: Episodes) -> None:
+    """With no spec, only truncations at one step, or episodes of one length, show the limit."""
+    if not shows_time_limit(data) and (len(data) == 1 or np.ptp(data.lengths)):
+        raise LogError(
+            "The Minari dataset has no spec of its env, and its episodes do not show the time "
+            f"limit. Give it as horizon=...; the longest episode has {data.horizon:,} steps, and "
+            "a better policy may last longer."
+        )
 
 
 def _count_steps(episode: Any) -> int:

@@ -126,7 +126,7 @@ def _round_edges(values: Array, n_bins: int) -> Array:
     is_whole = bool((values == values.round()).all())
     locator = MaxNLocator(n_bins, integer=is_whole)
     edges = locator.tick_values(low, high + (is_whole or low == high))
-    return np.asarray(edges) - 0.5 * is_whole
+    return np.asarray(np.subtract(edges, 0.5 * is_whole))
 
 
 def _crowds(points: Array, episodes: Array, edges: list[Array], worth: float) -> Array:

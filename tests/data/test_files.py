@@ -195,8 +195,8 @@ def test_a_sheet_under_a_title_keeps_its_row_numbers(tmp_path):
 def test_stata_values_take_their_labels(tmp_path):
     clean, path = read_text(tmp_path, CSV.replace("82.25", "")), tmp_path / "clinic.dta"
     table = pd.read_csv(tmp_path / "clinic.csv", dtype={"patient_id": str}, parse_dates=["visit"])
-    table["ward"] = (table["ward"] == "icu") + 1
-    labels = {"ward": {1: "general", 2: "icu"}}
+    table["ward"] = (table["ward"] == "icu") * 1
+    labels = {"ward": {0: "general", 1: "icu"}}
     table.to_stata(path, value_labels=labels)
     assert_same(Dataset.from_table(path, **OPTIONS), clean)
     table.to_stata(path, value_labels=labels | {"heart_rate": {101: "refused"}})

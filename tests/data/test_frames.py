@@ -245,7 +245,7 @@ def test_an_exported_frame_may_be_edited():
         ({"observation": [None] * 5}, {}, "Column 'observation' is empty"),
         ({"site": list("xxyzz")}, {"cluster": "site"}, "Row 2. .*changes from 'x' to 'y'"),
         ({"site": [1, 1, 1, None, 2]}, {"cluster": "site"}, "Row 3, column 'site': .* missing"),
-        ({"site": ["A b"] * 3 + ["A\xa0b"] * 2}, {"cluster": "site"}, "Row 3, .*space is stored"),
+        ({"episode": ["A b"] * 3 + ["A\xa0b"] * 2}, {}, "Row 3, .*space is stored"),
         ({"episode": None}, {}, "no column 'episode'.*episode=None"),
         ({}, {"reward": "reward", "outcome": "reward"}, "named twice"),
         ({"step": [0, 1, 1, 0, 1]}, {}, r"Row 2, column 'step': .*duplicate of step 1 \(row 1\)"),

@@ -174,3 +174,39 @@ def test_a_limit_that_neither_the_spec_nor_the_episodes_show_must_be_given():
     with pytest.raises(LogError, match="Unknown may skip frames"):
         Dataset.from_minari(dataset)
     assert Dataset.from_minari(dataset, horizon=50).horizon == 50
+
+
+def without_spec(lengths, space=None, truncated=(), **options):
+    space = space or spaces.Discrete(2)
+    buffers = [
+        EpisodeBuffer(
+            observations=np.ones((n + 1, *space.shape), space.dtype),
+            actions=np.zeros(n, int),
+            rewards=np.zeros(n),
+            terminations=(np.arange(n) == n - 1) & (n not in truncated),
+            truncations=(np.arange(n) == n - 1) & (n in truncated),
+        )
+        for n in lengths
+    ]
+    options |= {"observation_space": space, "action_space": spaces.Discrete(2)}
+    return minari.create_dataset_from_buffers(f"bare-v{sum(lengths)}", buffers, **options)
+
+
+def test_with_no_spec_the_horizon_is_shown_by_the_episodes_or_given():
+    assert Dataset.from_minari(without_spec([9, 9, 3], truncated=[9])).horizon == 9
+    assert Dataset.from_minari(without_spec([1, 1])).horizon == 1
+    dataset = without_spec([9, 3])
+    with pytest.raises(LogError, match=r"no spec.*horizon="):
+        Dataset.from_minari(dataset)
+    assert Dataset.from_minari(dataset, horizon=200).horizon == 200
+
+
+@FORMATS
+def test_jpeg_frames_are_read_only_when_allowed(data_format):
+    frames = spaces.Box(0, 255, (32, 32, 3), np.uint8)
+    lossy = without_spec([1, 1], frames, data_format=data_format)
+    with pytest.raises(LogError, match=r"JPEG.*jpeg_encoding=False"):
+        Dataset.from_minari(lossy)
+    assert len(Dataset.from_minari(lossy, allow_jpeg=True)) == 2
+    exact = without_spec([2, 2], frames, data_format=data_format, jpeg_encoding=False)
+    assert (Dataset.from_minari(exact).observations == 1).all()

@@ -14,10 +14,11 @@ def visits(count=6):
     rng, rows = np.random.default_rng(0), np.arange(4 * count)
     frame = pd.DataFrame({"episode": rows // 4, "step": rows % 4, "observation": rows % 2})
     frame["day"] = pd.Timestamp("2024-01-30") + pd.to_timedelta(frame["step"], unit="D")
-    return frame.assign(action=rows // 2 % 2, reward=rng.normal(size=len(rows)))
+    frame["elapsed"] = frame["day"] - frame["day"].min()
+    return frame.assign(action=(rows + rows // 4) % 2, reward=rng.normal(size=len(rows)))
 
 
-@pytest.mark.parametrize("step", ["step", "day", None])
+@pytest.mark.parametrize("step", ["step", "day", "elapsed", None])
 @pytest.mark.parametrize("order", [1, -1])
 def test_pieces_that_cut_episodes_are_refused(tmp_path, step, order):
     pieces = [piece for _, piece in visits().groupby(visits()["step"] < 2)][::order]

@@ -20,7 +20,7 @@ MAX_ROWS = 50_000_000
 MAX_COLUMNS = 10_000
 
 TEXT = "string[pyarrow]"
-NO_VALUE = ("", "na", "n/a", "#n/a", "nan", "nat", "null", "<na>", "?")
+NO_VALUE = ("", "na", "n/a", "#n/a", "nan", "nat", "null", "<na>", "?", ".")
 SAMPLE_ROWS = 64
 FILL_IN = "Fill it in. Remove only episodes that are no part of the study, or it may be biased."
 
@@ -34,6 +34,41 @@ def as_list(names: Any) -> list[str]:
     if names is None:
         return []
     return [str(name) for name in ([names] if isinstance(names, str | int) else names)]
+
+
+def is_listed(name: str, names: Any) -> bool:
+    """Whether `names` holds this name, or the stem of a numbered one."""
+    stem, _, number = name.rpartition("_")
+    keys = {name_key(listed) for listed in as_list(names)}
+    return name_key(name) in keys or (number.isdigit() and name_key(stem) in keys)
+
+
+def from_arrow(table: Any) -> pd.DataFrame:
+    """A dictionary stays categorical only if its order is meant: it is ordered, or from pandas.
+
+    Others, such as Polars' `Categorical`, list their labels by first appearance.
+    """
+    noted = (table.schema.pandas_metadata or {}).get("columns", ())
+    meant = {column["field_name"] for column in noted if column["pandas_type"] == "categorical"}
+    for place, field in enumerate(table.schema):
+        if pa.types.is_dictionary(field.type):
+            # Arrow cannot decode views of text, and its older releases refuse unsigned indices.
+            is_view = field.type.value_type == pa.string_view()
+            kind = pa.large_string() if is_view else field.type.value_type
+            column = pa.chunked_array(
+                [
+                    pa.DictionaryArray.from_arrays(
+                        chunk.indices.cast(pa.int32()), pa.array(chunk.dictionary.to_pylist(), kind)
+                    )
+                    for chunk in table[place].chunks
+                ],
+                pa.dictionary(pa.int32(), kind),
+            )
+            keeps_order = field.type.ordered or field.name in meant
+            table = table.set_column(
+                place, field.name, column if keeps_order else column.cast(kind)
+            )
+    return table.to_pandas()
 
 
 def require_size(n_rows: int, n_columns: int) -> None:

@@ -12,7 +12,7 @@ from gymnasium import spaces
 
 from gym_ope.batches import Array, Batch, Space
 from gym_ope.data.layout import Column, counter_name, pack, width
-from gym_ope.data.tables.columns import TableColumn, as_list, name_key
+from gym_ope.data.tables.columns import TableColumn, as_list, is_listed, name_key
 from gym_ope.data.tables.options import TableOptions
 from gym_ope.data.tables.parsing import (
     NumberReader,
@@ -102,7 +102,7 @@ def read_observations(
             values, missing_for = timeline.carry(feature.values, gaps, are_labels)
             feature = replace(feature, values=values)
         features.append(feature)
-        if missing_for.any() or _is_listed(column.name, options.gaps_in):
+        if missing_for.any() or is_listed(column.name, options.gaps_in):
             name = stem = counter_name(column.name)
             copies = itertools.count(2)
             while space is None and name_key(name) in taken:
@@ -143,24 +143,15 @@ def read_actions(
     return _assemble(features, space or _action_space(features, options), "action_space")
 
 
-def _is_listed(name: str, names: Any) -> bool:
-    """Whether `names` holds this name, or the stem of a numbered one."""
-    stem, _, number = name.rpartition("_")
-    keys = {name_key(listed) for listed in as_list(names)}
-    return name_key(name) in keys or (number.isdigit() and name_key(stem) in keys)
-
-
 def _declared_labels(column: TableColumn, options: TableOptions) -> Sequence[Any] | None:
-    return next(
-        (v for name, v in options.categories.items() if _is_listed(column.name, name)), None
-    )
+    return next((v for name, v in options.categories.items() if is_listed(column.name, name)), None)
 
 
 def _read_feature(
     column: TableColumn, options: TableOptions, numbers: NumberReader, space: Space | None
 ) -> Feature:
-    categorical = _is_listed(column.name, options.categorical)
-    continuous = _is_listed(column.name, options.continuous)
+    categorical = is_listed(column.name, options.categorical)
+    continuous = is_listed(column.name, options.continuous)
     labels = _declared_labels(column, options)
     if labels is None and not continuous:
         labels = _text_labels(column, numbers, categorical)
@@ -232,7 +223,7 @@ def _action_space(features: list[Feature], options: TableOptions) -> Space:
     measured = [feature for feature in features if feature.finite is False]
     for feature in measured:
         name, count = feature.column.name, len(pd.unique(feature.values))
-        if count <= min(FEW, len(feature.values) / 5) and not _is_listed(name, options.continuous):
+        if count <= min(FEW, len(feature.values) / 5) and not is_listed(name, options.continuous):
             raise LogError(
                 f"Column {name!r} holds only {count} different numbers, some of them fractions. "
                 f"Give categorical=[{name!r}] if they are the only choices, "

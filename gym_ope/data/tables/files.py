@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import re
 import struct
 import zipfile
@@ -25,12 +26,14 @@ from gym_ope.data.tables.columns import (
     Table,
     TableColumn,
     as_list,
+    from_arrow,
     name_key,
     require_size,
 )
 from gym_ope.data.tables.options import TableOptions, keywords
 from gym_ope.data.tables.parsing import NumberReader
 from gym_ope.data.tables.reading import read_frame
+from gym_ope.data.tables.stata import read_stata
 from gym_ope.errors import LogError
 
 MAX_FILE_BYTES = 4 * 2**30
@@ -87,7 +90,7 @@ def _load(
             case ".xlsx":
                 return _read_sheet(path, options), "."
             case ".dta":
-                return _read_stata(path), "."
+                return read_stata(path, options), "."
         frame, separator = _read_csv(path, separator, encoding, options)
         return frame, None if separator == ";" else "."
     except LogError:
@@ -130,20 +133,15 @@ def _unpacked_size(path: Path) -> int:
     return size
 
 
-def _read_stata(path: Path) -> pd.DataFrame:
-    """A column that labels only some of its numbers, such as 99 for 'refused', is not labels."""
-    frame = pd.read_stata(path)
-    labelled = frame.select_dtypes("category")
-    mixed = [name for name in labelled if "mixed" in labelled[name].cat.categories.inferred_type]
-    return frame.astype(dict.fromkeys(mixed, object)).set_axis(frame.index + 1)
-
-
 def _read_parquet(path: Path) -> pd.DataFrame:
     with pq.ParquetFile(path) as file:
         require_size(file.metadata.num_rows, file.metadata.num_columns)
         if header.KEY.encode() in (file.metadata.metadata or {}):
             raise LogError("This is part of a stored log. Open its directory with gym_ope.load.")
-    return pd.read_parquet(path)
+    table = pq.read_table(path)
+    frame = from_arrow(table)
+    frame.attrs |= json.loads((table.schema.metadata or {}).get(b"PANDAS_ATTRS", "{}"))
+    return frame
 
 
 def _read_csv(
@@ -179,10 +177,14 @@ def _read_csv(
 
 
 def _read_sheet(path: Path, options: TableOptions) -> pd.DataFrame:
-    """A workbook's first sheet, with its own row numbers."""
-    frame = pd.read_excel(
-        path, header=None, dtype=str, na_filter=False, nrows=MAX_ROWS + 2, engine="openpyxl"
-    )
+    """A workbook's first visible sheet, with its own row numbers."""
+    with pd.ExcelFile(path, engine="openpyxl") as file:
+        visible = [sheet.title for sheet in file.book.worksheets if sheet.sheet_state == "visible"]
+        if not visible:
+            raise LogError("The workbook shows no sheet of cells. Unhide the one to read.")
+        frame = pd.read_excel(
+            file, visible[0], header=None, dtype=str, na_filter=False, nrows=MAX_ROWS + 2
+        )
     frame = frame.astype(TEXT).fillna("").set_axis(frame.index + 1)
     skipped = _find_header(frame.iloc[:_HEADER_LINES].to_numpy().tolist(), options)
     return frame.iloc[skipped + 1 :].set_axis(frame.iloc[skipped].tolist(), axis="columns")

@@ -151,11 +151,17 @@ def infer_labels(column: TableColumn) -> tuple[Any, ...]:
     column.require_present(
         f"Fill it in, or list it in categories={{{column.name!r}: [...]}} if it is a label."
     )
+    if set(map(label_key, column.distinct[1])) <= {"true", "false"}:
+        return False, True
+    remedy = f"List one of them, or both if they differ, in categories={{{column.name!r}: [...]}}."
+    return tuple(sorted(set(usual_spellings(column, remedy)), key=label_key))
+
+
+def usual_spellings(column: TableColumn, remedy: str) -> list[str]:
+    """For each of the column's distinct texts, the most common spelling of that label."""
     codes, texts = column.distinct
     spellings = [unicodedata.normalize("NFC", text).rstrip("\0") for text in texts]
     keys = [label_key(text) for text in spellings]
-    if set(keys) <= {"true", "false"}:
-        return False, True
     ranked = sorted(zip(keys, np.bincount(codes).tolist(), spellings, strict=True))
     commonest = {key: spelling for key, _, spelling in ranked}
     clear = [
@@ -165,9 +171,9 @@ def infer_labels(column: TableColumn) -> tuple[Any, ...]:
     column.require(
         np.array(clear)[codes],
         lambda row: f"{column.shown(row)} may or may not mean {commonest[keys[codes[row]]]!r}",
-        f"List one of them, or both if they differ, in categories={{{column.name!r}: [...]}}.",
+        remedy,
     )
-    return tuple(commonest.values())
+    return [commonest[key] for key in keys]
 
 
 def find_labels(values: Sequence[Any], labels: Sequence[Any]) -> Array:

@@ -13,7 +13,7 @@ from gym_ope.batches import Array, Batch, take
 from gym_ope.data import header
 from gym_ope.data.episodes import Episodes
 from gym_ope.data.layout import Layout
-from gym_ope.data.tables.columns import Table, TableColumn, as_list
+from gym_ope.data.tables.columns import Table, TableColumn, as_list, from_arrow
 from gym_ope.data.tables.features import (
     Timeline,
     find_gaps,
@@ -37,7 +37,7 @@ def read_frame(frame: Any, given: Mapping[str, Any], decimal: str | None = ".") 
                 f"Expected a pandas, Polars, Arrow or DuckDB table, not {type(frame).__name__}. "
                 "Convert it, or read a file with Dataset.from_table."
             )
-        frame = pa.table(frame).to_pandas()
+        frame = from_arrow(pa.table(frame))
     table = Table(frame)
     stored = frame.attrs.get(header.KEY)
     options = complete(given, table, stored)
@@ -162,7 +162,8 @@ def _optional_columns(
     if options.time is None:
         found["times"] = take(order.times, steps.now)
     if options.cluster is not None:
-        ranks, ids = read_ids([c[steps.rows] for c in table.find("cluster", options.cluster)])
+        columns = [column[steps.rows] for column in table.find("cluster", options.cluster)]
+        ranks, ids = read_ids(columns, options)
         found["clusters"] = ids[ranks]
     return found
 

@@ -7,13 +7,15 @@ import numpy as np
 import pandas as pd
 
 from gym_ope.batches import Array
-from gym_ope.data.tables.columns import FILL_IN, TEXT, Table, TableColumn
+from gym_ope.data.tables.columns import FILL_IN, TEXT, Table, TableColumn, is_listed
 from gym_ope.data.tables.options import TableOptions
-from gym_ope.data.tables.parsing import NumberReader, read_flags, read_seconds
+from gym_ope.data.tables.parsing import NumberReader, read_flags, read_seconds, usual_spellings
 from gym_ope.errors import LogError
 
 MAX_ID_LENGTH = 200
 _EPOCH_SECONDS = 1e9  # nobody counts steps from here
+# A spreadsheet stores a date as days since 1899. These are the years 1980 to 2059.
+_SERIAL_DAYS, _SERIAL_1970, _DAY = (29_221, 58_441), 25_569, 86_400
 _GAP_REMEDY = "Add the missing row, or give allow_gaps=True if these rows are consecutive steps."
 
 
@@ -27,7 +29,7 @@ class RowOrder:
     # Each sorted row's seconds since 1970, where steps are dates.
     times: Array | None = None
     # The number at which every episode starts, if there is one.
-    first_step: float | None = None
+    first_step: int | None = None
 
     @cached_property
     def last(self) -> Array:
@@ -39,7 +41,7 @@ def sort_rows(table: Table, options: TableOptions, numbers: NumberReader) -> Row
     if options.episode is None:
         ranks = ids = np.arange(len(table.columns[0]))
     else:
-        ranks, ids = read_ids(table.find("episode", options.episode))
+        ranks, ids = read_ids(table.find("episode", options.episode), options)
     if options.step is None:
         rows = np.argsort(ranks, kind="stable")
         return RowOrder(rows, ranks[rows], ids, first_step=0 if options.episode is None else None)
@@ -50,21 +52,24 @@ def sort_rows(table: Table, options: TableOptions, numbers: NumberReader) -> Row
     order = RowOrder(rows, ranks[rows], ids, None if origin is None else origin + times[rows])
     _check_steps(column[rows], times[rows], order, whole, options.allow_gaps)
     firsts = times[rows][np.roll(order.last, 1)]
-    is_common = origin is None and not np.ptp(firsts)
-    return replace(order, first_step=float(firsts[0])) if is_common else order
+    return replace(order, first_step=int(firsts[0])) if whole and not np.ptp(firsts) else order
 
 
-def read_ids(columns: list[TableColumn]) -> tuple[Array, Array]:
+def read_ids(columns: list[TableColumn], options: TableOptions) -> tuple[Array, Array]:
     """Each row's rank among the distinct ids, and those ids."""
-    first, *others = columns
     for column in columns:
-        codes, texts = column.distinct  # 'NA' may be an id, so only an empty cell is missing
-        column.require((texts != "").to_numpy(bool)[codes], column.describe_missing, FILL_IN)
+        codes, texts = column.distinct  # 'NA' may be an id, so it is not missing
+        column.require(
+            ~texts.isin(["", "."]).to_numpy(bool)[codes], column.describe_missing, FILL_IN
+        )
+    first, *others = (_respelled(c) if is_listed(c.name, options.cluster) else c for c in columns)
     if first.is_numeric and not others:
         ids, ranks = np.unique(first.series.to_numpy(), return_inverse=True)
         return ranks, ids
     if others:
-        parts = [pd.Series(c.distinct[1].array[c.distinct[0]], c.series.index) for c in columns]
+        parts = [
+            pd.Series(c.distinct[1].array[c.distinct[0]], c.series.index) for c in (first, *others)
+        ]
         first = TableColumn(first.name, parts[0].str.cat(parts[1:], sep="/"))
     if first.distinct[1].str.endswith("\0").any():  # padding, which NumPy's text cannot hold
         first = TableColumn(first.name, first.series.astype(TEXT).str.rstrip("\0"))
@@ -85,6 +90,15 @@ def read_ids(columns: list[TableColumn]) -> tuple[Array, Array]:
     return np.argsort(ranked)[codes], ids[ranked]
 
 
+def _respelled(column: TableColumn) -> TableColumn:
+    """A cluster's name is a label, so 'North' and 'NORTH' are one site."""
+    if column.is_numeric:
+        return column
+    spellings = usual_spellings(column, "Spell them alike if they are the same, or rename one.")
+    texts = pd.array(spellings, TEXT)[column.distinct[0]]
+    return TableColumn(column.name, pd.Series(texts, column.series.index))
+
+
 def _times(
     column: TableColumn, options: TableOptions, numbers: NumberReader
 ) -> tuple[Array, bool, float | None]:
@@ -95,6 +109,8 @@ def _times(
         times, origin = read_seconds(column, options)
         return times, False, origin
     times = numbers.read(column)
+    if _SERIAL_DAYS[0] <= times.min() and times.max() < _SERIAL_DAYS[1]:
+        return ((times - _SERIAL_1970) * _DAY).round(3), False, 0.0
     return times, bool((times == times.round()).all() and times.min() < _EPOCH_SECONDS), None
 
 
