@@ -63,7 +63,8 @@ def command(function: Callable[..., Printout]) -> Callable[..., None]:
             print(f"Error: {printable_lines(message)}", file=sys.stderr)
             raise typer.Exit(1) from None
         text = json.dumps(_plain(result.fields), allow_nan=False) if output.as_json else result.text
-        print(printable_lines(text))
+        encoding = sys.stdout.encoding or "utf-8"  # A label may lie outside it.
+        print(printable_lines(text).encode(encoding, "backslashreplace").decode(encoding))
 
     parameters = [parameter for name, parameter in own.items() if name not in groups]
     for group in (*groups.values(), OutputOptions):

@@ -220,12 +220,12 @@ def _masked(word: str, log: Path, policies: list[str]) -> str:
     if word.startswith("--") and "=" in word:
         option, _, value = word.partition("=")
         return f"{option}={_masked(value, log, policies)}"
-    if Path(word) == log:
+    if (path := Path(word)) == log:
         return "LOG"
     if word.lstrip().startswith("{"):
         return "{...}"
-    is_path = len(Path(word).parts) > 1 and Path(word).parent.is_dir()
-    return Path(word).name if is_path and word not in policies else word
+    is_path = len(path.parts) > 1 and (path.parent.is_dir() or ".htm" in path.suffix.lower())
+    return path.name if is_path and word not in policies else word
 
 
 def _opened(

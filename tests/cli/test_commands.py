@@ -315,3 +315,8 @@ def test_control_characters_in_a_log_reach_the_terminal_as_text():
     assert repr(odd).startswith("Dataset(\\x1b]0;title\\x07:")
     with pytest.raises(gym_ope.LogError, match=r"env_id is \\x1b]0;title\\x07,"):
         gym_ope.data.LogWriter("log").append(odd)
+
+
+def test_a_label_that_the_terminal_cannot_encode_is_spelled_out():
+    Path("odd.csv").write_bytes("episode,step,observation,action,reward\n1,0,Zoë,0,1\n".encode())
+    assert "Zo\\xeb" in CliRunner(charset="ascii").invoke(app, "inspect odd.csv").stdout

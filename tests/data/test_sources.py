@@ -109,6 +109,20 @@ def test_a_hidden_sheet_is_passed_over(tmp_path, state):
     assert_same(Dataset.from_table(path), read())
 
 
+def test_a_table_behind_a_cover_sheet_is_pointed_out(tmp_path):
+    with pd.ExcelWriter(path := tmp_path / "log.xlsx") as writer:
+        pd.DataFrame({"Ward report": ["March"]}).to_excel(writer, sheet_name="cover")
+        frame().to_excel(writer, sheet_name="rows")
+    with pytest.raises(LogError, match=r"first sheet, 'cover'.*\['rows'\], move"):
+        Dataset.from_table(path)
+
+
+def test_a_formula_that_failed_is_no_missing_measurement(tmp_path):
+    frame(observation=[0, 1, "#N/A", "#DIV/0!", 2]).to_excel(path := tmp_path / "log.xlsx")
+    with pytest.raises(LogError, match=r"Row 5, column 'observation': '#DIV/0!' is not a number\."):
+        Dataset.from_table(path)
+
+
 def test_serial_dates_are_dates():
     dates = pd.Timestamp("2024-03-01 08:10") + pd.to_timedelta([0, 1, 2, 5, 6], unit="D")
     serials = (dates - pd.Timestamp("1899-12-30")) / pd.Timedelta(days=1)

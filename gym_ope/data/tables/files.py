@@ -185,8 +185,17 @@ def _read_sheet(path: Path, options: TableOptions) -> pd.DataFrame:
         frame = pd.read_excel(
             file, visible[0], header=None, dtype=str, na_filter=False, nrows=MAX_ROWS + 2
         )
+        if frame.isna().any(axis=None):  # pandas drops the text of an error, such as #DIV/0!
+            frame = frame.fillna(pd.DataFrame(file.book[visible[0]].values, dtype=object))
     frame = frame.astype(TEXT).fillna("").set_axis(frame.index + 1)
-    skipped = _find_header(frame.iloc[:_HEADER_LINES].to_numpy().tolist(), options)
+    lines = frame.iloc[:_HEADER_LINES].to_numpy().tolist()
+    cells = {name_key(cell) for line in lines for cell in line}
+    if visible[1:] and cells.isdisjoint(_wanted(options)):
+        raise LogError(
+            f"Only the first sheet, {visible[0]!r}, is read, and it has none of the named columns. "
+            f"If the table is in one of {visible[1:]}, move that to the front or save it as CSV."
+        )
+    skipped = _find_header(lines, options)
     return frame.iloc[skipped + 1 :].set_axis(frame.iloc[skipped].tolist(), axis="columns")
 
 
@@ -204,11 +213,14 @@ def _find_header(lines: list[list[str]], options: TableOptions) -> int:
     """The line that names most of the wanted columns. What stands above it is a title."""
     if not any(cell.strip() for line in lines for cell in line):
         raise LogError("The file is empty. Give it a header, and one row for each step.")
+    rows, wanted = [set(map(name_key, line)) for line in lines], _wanted(options)
+    return max(range(len(rows)), key=lambda i: (len(rows[i] & wanted), len(rows[i] - {""}) > 1))
+
+
+def _wanted(options: TableOptions) -> set[str]:
     scored = options.outcome or options.reward
     parts = (options.episode, options.step, options.observations, options.action, scored)
-    wanted = {name_key(name) for names in parts for name in as_list(names)}
-    rows = [set(map(name_key, line)) for line in lines]
-    return max(range(len(rows)), key=lambda i: (len(rows[i] & wanted), len(rows[i] - {""}) > 1))
+    return {name_key(name) for names in parts for name in as_list(names)}
 
 
 def _sniff(line: str) -> str:
