@@ -16,6 +16,8 @@ from gym_ope.policies.distributions.discrete import choices, per_choice, split_c
 if TYPE_CHECKING:
     from gym_ope.data.layout import Layout
 OUTPUTS = ("logits", "probabilities", "values", "actions")
+# Logits do not all come this near to summing to 1, in this many rows.
+_NEARLY_ONE, _TELLING_ROWS = 0.05, 8
 
 
 class NamedInputs:
@@ -72,6 +74,12 @@ def feature_matrix(observations: Batch, width: int | None) -> Array:
     return np.asarray(one_hot, np.float64)
 
 
+def from_tensor(tensor: Any) -> Array:
+    """Floats become doubles, as NumPy lacks bfloat16."""
+    tensor = tensor.detach().cpu()
+    return np.asarray((tensor.double() if tensor.is_floating_point() else tensor).numpy())
+
+
 def check_outputs(kind: str | None, space: Space) -> None:
     if kind not in (None, *OUTPUTS):
         raise PolicyError(f"outputs={kind!r} is unknown. Give one of {OUTPUTS}.")
@@ -124,10 +132,12 @@ class NetworkOutputs:
                 "The network's floats could be the logits, the probabilities or the bits of "
                 f"MultiBinary actions. Say which with as_policy(..., outputs=...): {OUTPUTS}."
             )
+        if not (values >= 0).all():
+            return "logits"
         blocks = split_components(_columns(values, self._space), self._space)
-        sums = np.array([block.sum(axis=1) for block in blocks])
-        normalised = (values >= 0).all() and (abs(sums - 1) <= validation.SUM_TOLERANCE).all()
-        return "probabilities" if normalised else "logits"
+        exact = all(validation.sums_to_one(block).all() for block in blocks)
+        nearly = all((abs(block.sum(axis=1) - 1) <= _NEARLY_ONE).all() for block in blocks)
+        return "probabilities" if exact or (nearly and len(values) >= _TELLING_ROWS) else "logits"
 
 
 def _columns(values: Array, space: Space) -> Array:

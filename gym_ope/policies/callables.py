@@ -12,7 +12,7 @@ from gymnasium.spaces import Box, Discrete
 from gym_ope.batches import Array, Batch, Space, count_rows, map_leaves, take
 from gym_ope.errors import PolicyError
 from gym_ope.policies import validation
-from gym_ope.policies.arrays import NamedInputs, check_outputs, from_scores
+from gym_ope.policies.arrays import NamedInputs, check_outputs, from_scores, from_tensor
 from gym_ope.policies.base import Context, Decision, Policy
 from gym_ope.policies.batching import ROWS_AT_ONCE, require_memory, unstack
 from gym_ope.policies.distributions import Distribution, Sampled, point_mass
@@ -127,7 +127,7 @@ class CallablePolicy(Policy):
 
     def _numbers(self, answer: Any, row: int = 0) -> Array:
         if hasattr(answer, "detach"):  # a torch tensor
-            answer = answer.detach().cpu().numpy()
+            answer = from_tensor(answer)
         try:
             # An array is copied, since the function may reuse its output buffer.
             values = np.array(answer) if isinstance(answer, np.ndarray) else np.asarray(answer)

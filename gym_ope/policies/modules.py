@@ -12,7 +12,7 @@ from gymnasium.spaces import Box, MultiBinary
 from gym_ope.batches import Array, Batch, Space, map_leaves
 from gym_ope.errors import PolicyError
 from gym_ope.policies import validation
-from gym_ope.policies.arrays import NetworkOutputs, feature_matrix, from_scores
+from gym_ope.policies.arrays import NetworkOutputs, feature_matrix, from_scores, from_tensor
 from gym_ope.policies.distributions import ClippedGaussian, Distribution
 
 
@@ -39,8 +39,7 @@ class ModuleFunction:
                 f"The module returned a {type(output).__name__}. Return one tensor or a torch "
                 "distribution, or wrap the module in a function that picks the actor's output."
             )
-        is_real = output.is_floating_point()
-        return self._outputs.read(_numpy(output) if is_real else output.cpu().numpy())
+        return self._outputs.read(from_tensor(output))
 
     def __getstate__(self) -> dict[str, Any]:
         """TorchScript cannot be pickled, so it goes to a worker in its own format."""
@@ -74,14 +73,14 @@ class ModuleFunction:
         while isinstance(output, kinds.Independent):
             output = output.base_dist
         if isinstance(output, kinds.Normal) and isinstance(space, Box):
-            mean, std = (_numpy(p) for p in (output.loc, output.scale))
+            mean, std = (from_tensor(p) for p in (output.loc, output.scale))
             if mean[0].size == space.low.size:
                 shape = (len(mean), *space.shape)
                 return ClippedGaussian(
                     validation.finite(mean).reshape(shape), std.reshape(shape), space
                 )
         elif isinstance(output, kinds.Categorical | kinds.Bernoulli) and not isinstance(space, Box):
-            return from_scores(_numpy(output.probs), "probabilities", space)
+            return from_scores(from_tensor(output.probs), "probabilities", space)
         raise PolicyError(
             f"The module returned {output}, which does not fit {space}. Return a Categorical, "
             "a Bernoulli or a Normal with one entry for each action dimension."
@@ -104,7 +103,3 @@ def _evaluating(module: torch.nn.Module) -> Iterator[None]:
     finally:
         for part in training:
             part.training = True
-
-
-def _numpy(tensor: torch.Tensor) -> Array:
-    return tensor.detach().cpu().double().numpy()

@@ -18,7 +18,9 @@ from gym_ope.policies.distributions.discrete import (
 )
 
 # Loose enough for a float32 softmax, and too tight for probabilities rounded by hand.
-SUM_TOLERANCE = 1e-5
+_SUM_TOLERANCE = 1e-5
+# The significant bits of float16 and of bfloat16.
+_HALF_BITS, _BRAIN_BITS = 11, 8
 _OTHER_SCORES = 'For a function that returns other scores, pass outputs="logits" or "values".'
 _ACTION_SPACES = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, spaces.Box)
 
@@ -92,6 +94,18 @@ def observation_mismatch(own: Space | None, given: Space, remedy: str = "") -> P
     )
 
 
+def sums_to_one(values: Array) -> Array:
+    """Whether each row does, up to its rounding. Half precision shows even after a cast."""
+    errors = np.abs(values.sum(axis=1, dtype=np.float64) - 1)
+    if (errors <= _SUM_TOLERANCE).all():
+        return np.ones(len(values), bool)
+    tolerance, fractions = np.full(len(values), _SUM_TOLERANCE), np.frexp(values.astype(float))[0]
+    for bits in (_HALF_BITS, _BRAIN_BITS):
+        scaled = fractions * 2**bits
+        tolerance[(scaled == scaled.round()).all(axis=1)] = 4 / 2**bits
+    return np.asarray(errors <= tolerance)
+
+
 def probabilities(values: Array, label: Callable[[int], str]) -> Array:
     """Check (N, A) probabilities, and return them as float64 with rounding error divided out."""
     values = np.asarray(values, np.float64)
@@ -104,7 +118,7 @@ def probabilities(values: Array, label: Callable[[int], str]) -> Array:
     )
     totals = values.sum(axis=1, keepdims=True)
     refuse_rows(
-        np.abs(totals - 1) > SUM_TOLERANCE,
+        ~sums_to_one(values),
         lambda row: (
             f"{label(row)} sum to {totals[row, 0]:.6g}, not 1: {values[row]}. Divide them by "
             f"their sum. {_OTHER_SCORES}"

@@ -52,6 +52,21 @@ def test_every_way_to_state_a_softmax_gives_the_same_policy(finish):
     assert all(part.training for part in module.modules())
 
 
+@pytest.mark.parametrize("precision", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("cast", [None, torch.float32])
+def test_a_softmax_in_half_precision_gets_no_second_one(precision, cast):
+    module = Head(lambda logits: logits.softmax(-1).to(cast)).to(precision)
+
+    def function(observation):
+        return module(torch.as_tensor(observation).to(precision))
+
+    own = function(STATES).detach().double().numpy()
+    for source, outputs in [(module, None), (module, "probabilities"), (function, None)]:
+        for rows in (slice(1), slice(None)):
+            found = at_start(as_policy(source, THREE, outputs=outputs), STATES[rows]).probabilities
+            np.testing.assert_allclose(found, own[rows], atol=0.005)
+
+
 def test_modules_read_discrete_states_as_their_first_layer_expects():
     linear, embedding = nn.Linear(5, 3, bias=False), nn.Embedding(5, 3)
     for module, logits in [(linear, linear.weight.T), (embedding, embedding.weight)]:
@@ -93,6 +108,7 @@ def test_floats_for_bits_must_be_declared_unless_the_last_layer_tells(finish, ou
         (Head(nn.Identity(), 4), "needs 3 logits"),
         (Head(lambda x: (x, x)), "returned a tuple"),
         (Head(lambda x: x * np.nan), "NaN"),
+        (Head(lambda x: x.softmax(-1) + 1e-3), "sum to 1.003"),
         (Head(lambda x: torch.distributions.Normal(x, 1)), "does not fit"),
     ],
 )
