@@ -172,7 +172,7 @@ def _adapt(
     elif kind == "a d3rlpy algorithm":
         function = D3rlpyFunction(obj, space)
     else:
-        function, samples_only = EstimatorFunction(obj, space), False
+        function, samples_only = EstimatorFunction(obj, space, deterministic), False
     return CallablePolicy(function, space, True, samples_only, name, outputs)
 
 

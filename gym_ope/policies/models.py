@@ -1,20 +1,22 @@
 """scikit-learn estimators, ONNX models and d3rlpy algorithms as batched functions."""
 
 import math
-from functools import cached_property
+from collections.abc import Sequence
+from functools import cached_property, reduce
 from importlib import import_module
+from itertools import chain, repeat
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
 from gym_ope.batches import Array, Batch, Space, count_rows, leaves, take
 from gym_ope.errors import PolicyError
 from gym_ope.policies import validation
 from gym_ope.policies.arrays import NamedInputs, NetworkOutputs, feature_matrix
-from gym_ope.policies.distributions import Distribution
-from gym_ope.policies.distributions.discrete import choices
+from gym_ope.policies.distributions import Categorical, Distribution
+from gym_ope.policies.distributions.discrete import choices, from_parts
 
 if TYPE_CHECKING:
     from gym_ope.data.layout import Layout
@@ -23,10 +25,14 @@ _ONNX_TYPES = {"float": "float32", "double": "float64", "string": "object"}
 
 
 class EstimatorFunction(NamedInputs):
-    """Samples from `predict_proba`, whose classes are actions, or else follows `predict`."""
+    """Samples from `predict_proba`, or else follows `predict`, which is always the greedy action.
 
-    def __init__(self, estimator: Any, action_space: Space) -> None:
+    A classifier's classes are actions, or the labels of a table's action columns.
+    """
+
+    def __init__(self, estimator: Any, action_space: Space, deterministic: bool) -> None:
         from sklearn.exceptions import NotFittedError
+        from sklearn.model_selection import FixedThresholdClassifier, TunedThresholdClassifierCV
         from sklearn.utils.validation import check_is_fitted
 
         try:
@@ -38,44 +44,99 @@ class EstimatorFunction(NamedInputs):
         self._estimator, self._space = estimator, action_space
         if hasattr(estimator, "feature_names_in_"):
             self.names = list(estimator.feature_names_in_)
-        self._codes: Array | None = None
-        gives_probabilities = hasattr(estimator, "predict_proba")
-        self._columns = self._class_columns() if gives_probabilities else None
+        last, has_chances = _last_step(estimator), hasattr(estimator, "predict_proba")
+        # Such a classifier's probabilities are risks, to which it applies its threshold.
+        has_threshold = isinstance(last, FixedThresholdClassifier | TunedThresholdClassifierCV)
+        self._samples = has_chances and not deterministic and not has_threshold
+        # Platt scaling is fitted apart from an SVC's predict, so they differ near the boundary.
+        self._is_platt_scaled = getattr(last, "probability", None) is True
+        is_choice = has_chances or isinstance(action_space, Discrete | MultiDiscrete)
+        classes = getattr(estimator, "classes_", []) if is_choice else []
+        self._classes: list[Array] = classes if isinstance(classes, list) else [classes]
+        self._sizes, starts = ([], []) if isinstance(action_space, Box) else choices(action_space)
+        self._numbers = [range(a, a + n) for n, a in zip(self._sizes, starts, strict=True)]
+        self._codes = self._positions_in(self._numbers)
 
     def __call__(self, observations: Batch) -> Array | Distribution:
+        import pandas as pd
+
+        if self._classes and self._codes is None:
+            raise PolicyError(
+                f"The classifier's classes {self._estimator.classes_} are not actions of "
+                f"{self._space}. Fit it on the env's action numbers, or on the labels of the table "
+                "that it is scored on. To act by those labels, use policy.for_log(data)."
+            )
         features = self._features(observations)
-        if self._columns is None:
-            actions = np.asarray(self._estimator.predict(features))
-            if self._codes is not None:
-                actions = self._codes[np.searchsorted(self._estimator.classes_, actions)]
-            return actions
-        blocks = self._estimator.predict_proba(features)
-        if not isinstance(blocks, list):
-            blocks = [blocks]
-        tables = [np.zeros((len(features), size)) for size in choices(self._space)[0]]
-        for table, columns, block in zip(tables, self._columns, blocks, strict=True):
-            table[:, columns] = block
-        return validation.from_probabilities(tables, self._space)
+        predicted = np.asarray(self._estimator.predict(features))
+        if self._codes is None:
+            return predicted
+        columns = predicted.reshape(len(predicted), -1).T
+        picks = [pd.Index(c).get_indexer(p) for c, p in zip(self._classes, columns, strict=True)]
+        validation.refuse_rows(
+            np.column_stack(picks) < 0,
+            lambda row: (
+                f"The classifier predicted {predicted[row]}, which is none of its classes. "
+                "Pass a function that turns its prediction into an action."
+            ),
+        )
+        greedy = [codes[picked] for codes, picked in zip(self._codes, picks, strict=True)]
+        if isinstance(self._space, Discrete):  # which may hold every combination of the columns
+            greedy = [np.ravel_multi_index(greedy, self._sizes)]
+        if not self._samples:
+            return np.column_stack(greedy) + np.array(choices(self._space)[1])
+        pairs = zip(self._tables(features, self._codes), greedy, strict=True)
+        return from_parts([self._categorical(*pair) for pair in pairs], self._space)
 
     def reading(self, layout: "Layout", space: Space) -> Self:
         """A classifier whose classes are the table's own action labels is read by those."""
-        clone, labels = super().reading(layout, space), layout.actions[0].labels or ()
-        classes = getattr(self._estimator, "classes_", None)
-        is_single = len(layout.actions) == 1 and isinstance(classes, np.ndarray)
-        if not is_single or classes is None or not set(classes.tolist()) <= set(labels):
+        clone = super().reading(layout, space)
+        pairs = zip(layout.actions, chain(self._numbers, repeat(())), strict=False)
+        labels = [column.labels or numbers for column, numbers in pairs]
+        if (codes := self._positions_in(labels)) is None:
             return clone
-        codes = np.array([labels.index(each) for each in classes.tolist()])
-        if (
-            self.names is None
-            and np.isin(classes, range(len(labels))).all()
-            and any(codes != classes)
-        ):
+        as_numbers = self._positions_in(self._numbers) or codes
+        is_ambiguous = not all(map(np.array_equal, codes, as_numbers))
+        if is_ambiguous and self.names is None:
             raise PolicyError(
-                f"The classes {classes} may be the table's labels {list(labels)} or their numbers "
-                "from 0. Fit the classifier on the table's own columns, as a DataFrame."
+                f"The classes {self._estimator.classes_} may be the table's labels {labels} or "
+                "their numbers from 0. Fit the classifier on the table's own columns, as a "
+                "DataFrame."
             )
-        clone._codes, clone._columns = codes, self._columns and [codes]
+        clone._codes, clone._sizes = codes, list(map(len, labels))
         return clone
+
+    def _positions_in(self, actions: Sequence[Sequence[Any]]) -> list[Array] | None:
+        """For each output, where each of its classes stands in `actions`. None if one does not."""
+        try:
+            pairs = zip(self._classes, actions, strict=True)
+            found = [np.array([known.index(c) for c in own.tolist()]) for own, known in pairs]
+        except ValueError:
+            return None
+        return found or None
+
+    def _tables(self, features: Any, codes: list[Array]) -> list[Array]:
+        """The probabilities for each component of the action. Unseen actions get 0."""
+        blocks = self._estimator.predict_proba(features)
+        blocks = blocks if isinstance(blocks, list) else [blocks]
+        tables = [np.zeros((len(features), size)) for size in self._sizes]
+        for table, columns, block in zip(tables, codes, blocks, strict=True):
+            table[:, columns] = block
+        if not isinstance(self._space, Discrete):
+            return tables
+        return [reduce(lambda a, b: (a[:, :, None] * b[:, None]).reshape(len(a), -1), tables)]
+
+    def _categorical(self, table: Array, greedy: Array) -> Categorical:
+        table = validation.probabilities(table, lambda _: "The classifier's probabilities")
+        if not self._is_platt_scaled:
+            validation.refuse_rows(
+                ~np.isclose(table[np.arange(len(table)), greedy], table.max(axis=1)),
+                lambda row: (
+                    f"The classifier's predict does not take the likeliest of {table[row]}, so "
+                    "these are not the chances of its actions. To score its predict, pass "
+                    "deterministic=True. To draw from them, pass a function that returns them."
+                ),
+            )
+        return Categorical(table, modes=greedy)
 
     def _features(self, observations: Batch) -> Any:
         if self.names is None:
@@ -85,21 +146,16 @@ class EstimatorFunction(NamedInputs):
         columns = self.columns(observations, self.names)
         return pd.DataFrame({name: column.ravel() for name, column in columns.items()})
 
-    def _class_columns(self) -> list[Array]:
-        """For each component of the action, the column of each class. Unseen actions get 0."""
-        classes = self._estimator.classes_
-        classes = classes if isinstance(classes, list) else [classes]
-        sizes, starts = choices(self._space)
-        fits = not isinstance(self._space, Box) and len(classes) == len(sizes)
-        if not fits or not all(
-            set(labels.tolist()) <= set(range(start, start + size))
-            for labels, size, start in zip(classes, sizes, starts, strict=True)
-        ):
-            raise PolicyError(
-                f"The classifier's classes {self._estimator.classes_} are not actions of "
-                f"{self._space}. Fit it with the env's action numbers as labels."
-            )
-        return [labels.astype(int) - start for labels, start in zip(classes, starts, strict=True)]
+
+def _last_step(estimator: Any) -> Any:
+    """What decides, inside any pipelines, searches and frozen estimators."""
+    if type(estimator).__name__ == "FrozenEstimator":
+        return _last_step(estimator.estimator)
+    if hasattr(estimator, "steps") and hasattr(estimator, "named_steps"):
+        return _last_step(estimator.steps[-1][1])
+    if hasattr(estimator, "best_estimator_"):
+        return _last_step(estimator.best_estimator_)
+    return estimator
 
 
 def import_package(name: str, path: Path) -> Any:

@@ -5,10 +5,16 @@ import torch
 from gymnasium import spaces
 from scipy import special, stats
 from sklearn.compose import make_column_transformer
+from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LinearRegression, LogisticRegression
+from sklearn.model_selection import (
+    FixedThresholdClassifier,
+    GridSearchCV,
+    TunedThresholdClassifierCV,
+)
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
-from sklearn.svm import LinearSVC
+from sklearn.svm import SVC, LinearSVC
 from sklearn.tree import DecisionTreeClassifier
 from torch import nn
 
@@ -20,6 +26,7 @@ from tests.policies.support import THREE, TORQUE, at_start, vectors
 
 STATES = vectors(40)
 LABELS = 2 * (STATES[:, 0] > 0)
+RARE = 1 * (STATES[:, 0] > 1)
 
 
 class Head(nn.Module):
@@ -141,6 +148,46 @@ def test_estimators_without_probabilities_are_deterministic():
     )
 
 
+@pytest.mark.parametrize(
+    "classifier",
+    [
+        FixedThresholdClassifier(LogisticRegression(), threshold=0.1),
+        make_pipeline(StandardScaler(), TunedThresholdClassifierCV(LogisticRegression(C=0.01))),
+        GridSearchCV(FixedThresholdClassifier(LogisticRegression()), {"threshold": [0.1]}, cv=2),
+        FrozenEstimator(
+            FixedThresholdClassifier(LogisticRegression(), threshold=0.1).fit(STATES, RARE)
+        ),
+    ],
+)
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_a_classifier_with_a_threshold_follows_its_predict(classifier, deterministic):
+    own = classifier.fit(STATES, RARE).predict(STATES)
+    assert (own != classifier.predict_proba(STATES).argmax(1)).any()
+    found = at_start(as_policy(classifier, THREE, deterministic=deterministic), STATES)
+    np.testing.assert_array_equal(found.probabilities, np.eye(3)[own])
+
+
+def test_probabilities_that_predict_does_not_follow_are_refused():
+    class Cautious(LogisticRegression):
+        def predict(self, features):
+            return (self.predict_proba(features)[:, 1] > 0.1) * 1
+
+    classifier = Cautious().fit(STATES, RARE)
+    with pytest.raises(PolicyError, match="deterministic=True"):
+        at_start(as_policy(classifier, THREE), STATES)
+    found = at_start(as_policy(classifier, THREE, deterministic=True), STATES).mode()
+    np.testing.assert_array_equal(found, classifier.predict(STATES))
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_an_svc_draws_from_its_probabilities_and_is_greedy_by_its_predict():
+    machine = SVC(C=0.1, probability=True, random_state=0).fit(STATES, RARE)
+    found = at_start(as_policy(machine, spaces.Discrete(2)), STATES)
+    np.testing.assert_allclose(found.probabilities, machine.predict_proba(STATES))
+    np.testing.assert_array_equal(found.mode(), machine.predict(STATES))
+    assert (found.mode() != found.probabilities.argmax(1)).any()
+
+
 def test_one_hot_states_and_several_outputs():
     actions = np.array([[0, 2], [1, 0], [1, 1]])
     tree = DecisionTreeClassifier(random_state=0).fit(np.eye(3), actions)
@@ -151,8 +198,9 @@ def test_one_hot_states_and_several_outputs():
 def test_bad_estimators_are_refused():
     with pytest.raises(PolicyError, match="not fitted"):
         as_policy(LogisticRegression(), THREE)
+    lettered = LogisticRegression().fit(STATES, np.where(LABELS, "a", "b"))
     with pytest.raises(PolicyError, match="are not actions"):
-        as_policy(LogisticRegression().fit(STATES, np.where(LABELS, "a", "b")), THREE)
+        at_start(as_policy(lettered, THREE), STATES)
     with pytest.raises(PolicyError, match="reads 3 features, but an observation has 2"):
         at_start(as_policy(LogisticRegression().fit(STATES, LABELS), THREE), STATES[:, :2])
 
