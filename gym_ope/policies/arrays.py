@@ -2,12 +2,14 @@
 
 import copy
 import math
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import numpy as np
 from gymnasium.spaces import Box, MultiBinary
 
-from gym_ope.batches import Array, Batch, Space, leaves
+from gym_ope.batches import Array, Batch, Space, count_rows, leaves, take
 from gym_ope.errors import PolicyError
 from gym_ope.policies import validation
 from gym_ope.policies.distributions import Distribution, from_logits, point_mass
@@ -15,6 +17,8 @@ from gym_ope.policies.distributions.discrete import choices, per_choice, split_c
 
 if TYPE_CHECKING:
     from gym_ope.data.layout import Layout
+
+Method: TypeAlias = Callable[[Batch], Array]
 OUTPUTS = ("logits", "probabilities", "values", "actions")
 # Logits do not all come this near to summing to 1, in this many rows.
 _NEARLY_ONE, _TELLING_ROWS = 0.05, 8
@@ -74,6 +78,32 @@ def feature_matrix(observations: Batch, width: int | None) -> Array:
     return np.asarray(one_hot, np.float64)
 
 
+def shaped(observations: Batch, shape: Any) -> Array:
+    """Rows of a network's input `shape`, in which an axis of unknown length is no number."""
+    known = [size if isinstance(size, int) else None for size in shape]
+    if len(known) == 1:
+        return feature_matrix(observations, known[0])
+    if isinstance(observations, np.ndarray):
+        own = observations.shape[1:]
+        if not known and math.prod(own) == 1:
+            return observations.ravel()
+        if len(own) == len(known) and all(k in (None, n) for k, n in zip(known, own, strict=True)):
+            return observations
+    raise PolicyError(
+        f"The network reads a batch of rows of the shape {tuple(shape)}, which the observations "
+        "lack. Pass a function that converts them and calls the network."
+    )
+
+
+def in_batches(run: Callable[[Batch], Any], inputs: Batch, fewest: int, most: int | None) -> Array:
+    """`run` for an export that limits its batch. A short batch is filled up with repeats."""
+    n_rows, answers = count_rows(inputs), []
+    for first in range(0, n_rows, most or n_rows):
+        rows = np.arange(first, min(first + (most or n_rows), n_rows))
+        answers.append(run(take(inputs, np.resize(rows, max(len(rows), fewest))))[: len(rows)])
+    return np.concatenate(answers)
+
+
 def from_tensor(tensor: Any) -> Array:
     """Floats become doubles, as NumPy lacks bfloat16."""
     tensor = tensor.detach().cpu()
@@ -109,7 +139,12 @@ class NetworkOutputs:
 
     def __init__(self, kind: str | None, space: Space) -> None:
         check_outputs(kind, space)
-        self._kind, self._space = kind, space
+        self._kind, self._space, self._is_told = kind, space, kind is not None
+
+    @property
+    def guessed_logits(self) -> bool:
+        """Action values look the same, and the user has not said which these are."""
+        return self._kind == "logits" and not self._is_told
 
     def first(self, outputs: Any, holds_floats: bool) -> Any:
         """The first of several outputs. Floats there could be anything, unless the user says."""
@@ -138,6 +173,21 @@ class NetworkOutputs:
         exact = all(validation.sums_to_one(block).all() for block in blocks)
         nearly = all((abs(block.sum(axis=1) - 1) <= _NEARLY_ONE).all() for block in blocks)
         return "probabilities" if exact or (nearly and len(values) >= _TELLING_ROWS) else "logits"
+
+
+class Network:
+    """A batched function whose reading is checked on each log.
+
+    `rounding` bounds how far its answers move with the size of the batch.
+    """
+
+    outputs: NetworkOutputs
+    rounding: float = 5e-3
+
+    @contextmanager
+    def acting_methods(self) -> Iterator[dict[str, Method]]:
+        """The other methods by which it acts, by name. Each takes a batch of one row."""
+        yield {}
 
 
 def _columns(values: Array, space: Space) -> Array:

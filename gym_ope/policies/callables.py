@@ -12,7 +12,8 @@ from gymnasium.spaces import Box, Discrete
 from gym_ope.batches import Array, Batch, Space, count_rows, map_leaves, take
 from gym_ope.errors import PolicyError
 from gym_ope.policies import validation
-from gym_ope.policies.arrays import NamedInputs, check_outputs, from_scores, from_tensor
+from gym_ope.policies.agreement import check_network
+from gym_ope.policies.arrays import NamedInputs, Network, check_outputs, from_scores, from_tensor
 from gym_ope.policies.base import Context, Decision, Policy
 from gym_ope.policies.batching import ROWS_AT_ONCE, require_memory, unstack
 from gym_ope.policies.distributions import Distribution, Sampled, point_mass
@@ -39,10 +40,12 @@ class CallablePolicy(Policy):
         samples_only: bool | None = None,
         name: str | None = None,
         outputs: str | None = None,
+        made_greedy: bool = False,
     ) -> None:
         check_outputs(outputs, action_space)
         self.action_space = action_space
         self._function, self._batched, self._outputs = function, batched, outputs
+        self._made_greedy = made_greedy
         self._extras, self._takes_observation = _parameters(function)
         self.uses_step, self.uses_mask, self.uses_memory = (n in self._extras for n in _EXTRAS)
         self.samples_only = bool(samples_only)
@@ -52,11 +55,13 @@ class CallablePolicy(Policy):
 
     def for_log(self, data: "Dataset") -> Policy:
         super().for_log(data)
-        if not isinstance(self._function, NamedInputs) or data.layout is None:
-            return self
-        clone = copy.copy(self)
-        clone._function = self._function.reading(data.layout, data.observation_space)
-        return clone
+        policy = self
+        if isinstance(self._function, NamedInputs) and data.layout is not None:
+            policy = copy.copy(self)
+            policy._function = self._function.reading(data.layout, data.observation_space)
+        if isinstance(self._function, Network) and not self.samples_only:
+            check_network(self._function, policy._distribution, data, self._made_greedy)
+        return policy
 
     def decide(self, context: Context) -> Decision:
         inputs, memory = self._inputs(context)
@@ -69,6 +74,10 @@ class CallablePolicy(Policy):
                 return Decision(point_mass(answer, self.action_space), memory)
             self.samples_only, self.description = True, f"{self._name}, sampling"
         return Decision(Sampled(self._draw, inputs), memory)
+
+    def _distribution(self, observations: Batch) -> Distribution:
+        answer = self._call({"observation": observations})
+        return answer if isinstance(answer, Distribution) else point_mass(answer, self.action_space)
 
     def _turns_out_random(self, inputs: Batch, actions: Array, visits: Array | None) -> bool:
         if self._probe is None or not len(actions):

@@ -13,6 +13,7 @@ from scipy.special import bdtr, bdtrc, ndtr
 
 from gym_ope.batches import Array, Batch, Space, count_rows, distinct_rows, map_leaves, stack, take
 from gym_ope.errors import PolicyError
+from gym_ope.policies.agreement import FALSE_ALARM
 from gym_ope.policies.base import Context, Policy
 from gym_ope.policies.batching import replay, samples, unstack
 from gym_ope.policies.convert import as_policy
@@ -20,8 +21,6 @@ from gym_ope.policies.distributions import Distribution
 from gym_ope.policies.distributions.continuous import edges
 from gym_ope.policies.distributions.discrete import choices
 
-# A correct policy fails the whole check with at most about this probability.
-FALSE_ALARM = 1e-6
 _FEWEST_DRAWS = 100
 # A network's output moves by about this much with the size of its batch.
 _ROUNDING = 1e-5

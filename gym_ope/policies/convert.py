@@ -50,6 +50,7 @@ _CLASSES = {
     ("stable_baselines3", "BasePolicy"): "a Stable-Baselines3 model",
     ("d3rlpy", "QLearningAlgoBase"): "a d3rlpy algorithm",
     ("torch", "Module"): "a torch module",
+    ("torch", "ExportedProgram"): "a torch module",
 }
 
 
@@ -71,7 +72,7 @@ def as_policy(
     """Turn an agent, a table, a function, a torch module or a classifier into a `Policy`.
 
     An agent is an SB3 model, its policy network or a d3rlpy algorithm. A string or path names a
-    saved agent, an RL Zoo run's folder, an ONNX or TorchScript file, a .npy table or
+    saved agent, an RL Zoo run's folder, an ONNX, TorchScript or .pt2 file, a .npy table or
     `module:function`. A `Policy` that no option changes is returned as it is.
 
     Args:
@@ -164,16 +165,16 @@ def _adapt(
     name = type(obj).__name__
     function: Any
     if kind == "a torch module":
-        from gym_ope.policies.modules import ModuleFunction
+        from gym_ope.policies.modules import module_function
 
-        function, name = ModuleFunction(obj, space, outputs), getattr(obj, "original_name", name)
+        function, name = module_function(obj, space, outputs), getattr(obj, "original_name", name)
     elif kind == "an ONNX model":
         function, name = OnnxFunction(obj, space, outputs), printable(obj.path.name)
     elif kind == "a d3rlpy algorithm":
         function = D3rlpyFunction(obj, space)
     else:
         function, samples_only = EstimatorFunction(obj, space, deterministic), False
-    return CallablePolicy(function, space, True, samples_only, name, outputs)
+    return CallablePolicy(function, space, True, samples_only, name, outputs, deterministic)
 
 
 def _agent(obj: Any, deterministic: bool, options: dict[str, Any]) -> Policy:
@@ -207,7 +208,8 @@ def load_object(source: str | PathLike[str]) -> Any:
         return _import_object(module, name)
     raise PolicyError(
         f"There is no saved policy at {text!r}. Give a Stable-Baselines3 zip, the folder of one "
-        "RL Zoo run, an ONNX, TorchScript or d3rlpy file, a .npy table, or module:function."
+        "RL Zoo run, an ONNX, TorchScript, .pt2 or d3rlpy file, a .npy table, or "
+        "module:function."
     )
 
 
@@ -218,7 +220,9 @@ def _load_file(path: Path) -> Any:
         return OnnxFile(path)
     if path.suffix == ".d3":
         return _load_d3rlpy(path)
-    if _is_torchscript(path):
+    if path.suffix == ".pt2" or _holds(path, "/archive_format"):
+        return _load_program(path)
+    if _holds(path, "/constants.pkl"):
         return import_package("torch", path).jit.load(path, map_location="cpu")
     with needs_extra("sb3", f"Loading {path}"):
         from gym_ope.policies.sb3.archive import load_model
@@ -233,10 +237,21 @@ def _load_d3rlpy(path: Path) -> Any:
         raise PolicyError(f"Cannot load {path}: {error} Give the file that save wrote.") from error
 
 
-def _is_torchscript(path: Path) -> bool:
-    """It is a zip too, and has no suffix of its own."""
+def _load_program(path: Path) -> Any:
+    try:
+        with path.open("rb") as file:
+            return import_package("torch", path).export.load(file)
+    except Exception as error:  # its errors share no base class
+        raise PolicyError(
+            f"Cannot load {path}: {error} Give a file that torch.export.save wrote, with this "
+            "version of torch."
+        ) from error
+
+
+def _holds(path: Path, entry: str) -> bool:
+    """torch's formats are zips too, and often share the suffix .pt."""
     with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
-        return any(name.endswith("/constants.pkl") for name in archive.namelist())
+        return any(name.endswith(entry) for name in archive.namelist())
     return False
 
 

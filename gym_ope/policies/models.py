@@ -1,6 +1,5 @@
 """scikit-learn estimators, ONNX models and d3rlpy algorithms as batched functions."""
 
-import math
 from collections.abc import Sequence
 from functools import cached_property, reduce
 from importlib import import_module
@@ -11,16 +10,28 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
-from gym_ope.batches import Array, Batch, Space, count_rows, leaves, take
+from gym_ope.batches import Array, Batch, Space, leaves
 from gym_ope.errors import PolicyError
 from gym_ope.policies import validation
-from gym_ope.policies.arrays import NamedInputs, NetworkOutputs, feature_matrix
+from gym_ope.policies.arrays import (
+    NamedInputs,
+    Network,
+    NetworkOutputs,
+    feature_matrix,
+    in_batches,
+    shaped,
+)
 from gym_ope.policies.distributions import Categorical, Distribution
 from gym_ope.policies.distributions.discrete import choices, from_parts
 
 if TYPE_CHECKING:
     from gym_ope.data.layout import Layout
 
+# d3rlpy pins a Gymnasium older than ours, so its other requirements are installed apart.
+_INSTALL_D3RLPY = (
+    "pip install --no-deps d3rlpy && "
+    "pip install click colorama dataclasses-json gym h5py structlog tqdm"
+)
 _ONNX_TYPES = {"float": "float32", "double": "float64", "string": "object"}
 
 
@@ -83,7 +94,7 @@ class EstimatorFunction(NamedInputs):
         if isinstance(self._space, Discrete):  # which may hold every combination of the columns
             greedy = [np.ravel_multi_index(greedy, self._sizes)]
         if not self._samples:
-            return np.column_stack(greedy) + np.array(choices(self._space)[1])
+            return np.asarray(np.column_stack(greedy) + choices(self._space)[1])
         pairs = zip(self._tables(features, self._codes), greedy, strict=True)
         return from_parts([self._categorical(*pair) for pair in pairs], self._space)
 
@@ -159,10 +170,11 @@ def _last_step(estimator: Any) -> Any:
 
 
 def import_package(name: str, path: Path) -> Any:
+    command = _INSTALL_D3RLPY if name == "d3rlpy" else f"pip install {name}"
     try:
         return import_module(name)
     except ModuleNotFoundError as error:
-        raise PolicyError(f"Loading {path} needs {name}. Run: pip install {name}") from error
+        raise PolicyError(f"Loading {path} needs {name}. Run: {command}") from error
 
 
 class OnnxFile:
@@ -183,11 +195,11 @@ class OnnxFile:
         return {"path": self.path}
 
 
-class OnnxFunction(NamedInputs):
+class OnnxFunction(NamedInputs, Network):
     """One input takes the whole observation, and several take its parts by name."""
 
     def __init__(self, file: OnnxFile, action_space: Space, outputs: str | None) -> None:
-        self._file, self._outputs = file, NetworkOutputs(outputs, action_space)
+        self._file, self.outputs = file, NetworkOutputs(outputs, action_space)
         self._inputs = {
             each.name: (each.shape, each.type.removeprefix("tensor(").removesuffix(")"))
             for each in file.session.get_inputs()
@@ -202,18 +214,17 @@ class OnnxFunction(NamedInputs):
         else:
             parts = self.columns(observations, self.names)
         feed = {
-            name: _shaped(parts[name], shape[1:]).astype(_ONNX_TYPES.get(kind, kind))
+            name: shaped(parts[name], shape[1:]).astype(_ONNX_TYPES.get(kind, kind))
             for name, (shape, kind) in self._inputs.items()
         }
-        # Most exports fix the batch at the one row that they were traced with.
-        if any(shape[:1] == [1] for shape, _ in self._inputs.values()):
-            rows = (take(feed, slice(row, row + 1)) for row in range(count_rows(feed)))
-            return self._outputs.read(np.concatenate([self._run(row) for row in rows]))
-        return self._outputs.read(self._run(feed))
+        # Most exports fix the batch at the size that they were traced with.
+        sizes = (size for shape, _ in self._inputs.values() for size in shape[:1])
+        fixed = next((size for size in sizes if isinstance(size, int) and size > 0), None)
+        return self.outputs.read(in_batches(self._run, feed, fixed or 1, fixed))
 
     def _run(self, feed: dict[str, Array]) -> Array:
         outputs = self._file.session.run(None, feed)
-        return np.atleast_1d(self._outputs.first(outputs, np.asarray(outputs[0]).dtype.kind == "f"))
+        return np.atleast_1d(self.outputs.first(outputs, np.asarray(outputs[0]).dtype.kind == "f"))
 
 
 class D3rlpyFunction:
@@ -239,23 +250,6 @@ class D3rlpyFunction:
     def __call__(self, observations: Batch) -> Array:
         shape = self._algorithm.observation_shape
         if np.ndim(shape[0]) == 0:
-            return np.asarray(self._algorithm.predict(_shaped(observations, shape)))
+            return np.asarray(self._algorithm.predict(shaped(observations, shape)))
         parts = zip(leaves(observations), shape, strict=True)
-        return np.asarray(self._algorithm.predict([_shaped(*part) for part in parts]))
-
-
-def _shaped(observations: Batch, shape: Any) -> Array:
-    """Rows of a network's input `shape`, in which an axis of unknown length is no number."""
-    known = [size if isinstance(size, int) else None for size in shape]
-    if len(known) == 1:
-        return feature_matrix(observations, known[0])
-    if isinstance(observations, np.ndarray):
-        own = observations.shape[1:]
-        if not known and math.prod(own) == 1:
-            return observations.ravel()
-        if len(own) == len(known) and all(k in (None, n) for k, n in zip(known, own, strict=True)):
-            return observations
-    raise PolicyError(
-        f"The network reads arrays of the shape {tuple(shape)}, which the observations lack. "
-        "Pass a function that converts them and calls the network."
-    )
+        return np.asarray(self._algorithm.predict([shaped(*part) for part in parts]))

@@ -1,6 +1,7 @@
 """Saved networks, d3rlpy algorithms and RL Zoo runs act as their own packages run them."""
 
 import pickle
+import sys
 from collections import OrderedDict
 
 import cloudpickle
@@ -17,6 +18,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNorm
 from torch import nn
 
 from gym_ope import Dataset, collect
+from gym_ope.batches import take
 from gym_ope.errors import PolicyError
 from gym_ope.policies import as_policy, replay
 from tests.policies.support import THREE, TORQUE, Noise, at_start, make_model, vectors
@@ -42,21 +44,24 @@ def save_onnx(module, inputs, path, **options):
     torch.onnx.export(module, inputs, path, dynamo=False, **options)
 
 
-def export(module, path, width=3):
-    example = (torch.zeros(1, width),)
+def export(module, path, n_rows=1):
+    example = (torch.zeros(n_rows, 3),)
     if path.suffix == ".onnx":
         save_onnx(module, example, path)
+    elif path.suffix == ".pt2":
+        torch.export.save(torch.export.export(module.eval(), example), path)
     else:
         torch.jit.save(torch.jit.trace(module.eval(), example), path)
     return path
 
 
-@pytest.mark.parametrize("name", ["network.pt", "network.onnx"])
-def test_a_saved_network_gives_its_logits_values_or_one_hot_states(name, tmp_path):
+@pytest.mark.parametrize("name", ["network.pt", "network.onnx", "network.pt2"])
+@pytest.mark.parametrize("n_rows", [1, 7])
+def test_a_saved_network_gives_its_logits_values_or_one_hot_states(name, n_rows, tmp_path):
     torch.manual_seed(0)
     module = nn.Sequential(nn.Linear(3, 3))
     scores = module(torch.as_tensor(STATES)).detach().numpy()
-    path = export(module, tmp_path / name)
+    path = export(module, tmp_path / name, n_rows)
     policy = pickle.loads(cloudpickle.dumps(as_policy(path, THREE)))
     found = at_start(policy, STATES.astype(np.float64)).probabilities
     np.testing.assert_allclose(found, special.softmax(scores, axis=1), atol=1e-6)
@@ -78,6 +83,39 @@ def test_an_exported_agent_acts_as_the_model(name, space, tmp_path):
     outputs = "actions" if space is TORQUE else None
     found = at_start(as_policy(path, space, outputs=outputs, samples_only=False), STATES).mode()
     np.testing.assert_allclose(found, model.predict(STATES, deterministic=True)[0], atol=1e-5)
+
+
+@pytest.mark.parametrize("limits", [{}, {"min": 3, "max": 6}])
+def test_an_exported_program_takes_any_batch(limits):
+    class Pair(nn.Linear):
+        def forward(self, parts):
+            return super().forward(parts["b"] - parts["a"]), parts["a"]
+
+    torch.manual_seed(0)
+    module, states = Pair(3, 3).double(), {"a": STATES, "b": STATES**2}
+    example = {key: torch.zeros(4, 3).double() for key in "ba"}
+    rows = {0: torch.export.Dim("rows", **limits)}
+    program = torch.export.export(module, (example,), dynamic_shapes=({"b": rows, "a": rows},))
+    expected = module({k: torch.tensor(v).double() for k, v in states.items()})[0].softmax(1)
+    for source in (program, program.module()):
+        policy = as_policy(source, THREE, outputs="logits")
+        for each in (policy, pickle.loads(cloudpickle.dumps(policy))):
+            for part in (slice(1), slice(None)):
+                found = at_start(each, take(states, part)).probabilities
+                np.testing.assert_allclose(found, expected[part].detach())
+
+
+def test_a_broken_program_is_refused(tmp_path):
+    (path := tmp_path / "network.pt2").write_text("nothing")
+    with pytest.raises(PolicyError, match=r"torch\.export\.save"):
+        as_policy(path, THREE)
+
+
+def test_the_advice_for_d3rlpy_leaves_gymnasium_alone(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "d3rlpy", None)
+    (path := tmp_path / "agent.d3").touch()
+    with pytest.raises(PolicyError, match="pip install --no-deps d3rlpy"):
+        as_policy(path, THREE)
 
 
 def test_onnx_inputs_are_matched_to_columns_by_name(tmp_path):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
@@ -24,6 +24,7 @@ from gym_ope.batches import (
 )
 from gym_ope.errors import PolicyError, UnknownProbabilitiesError
 from gym_ope.policies import validation
+from gym_ope.policies.agreement import are_likeliest, check_agent
 from gym_ope.policies.base import Context, Decision, Policy
 from gym_ope.policies.batching import blank, require_memory, samples
 from gym_ope.policies.distributions import Sampled
@@ -38,6 +39,9 @@ from gym_ope.policies.sb3.networks import (
     network_of,
     predicts_as_stock,
 )
+
+if TYPE_CHECKING:
+    from gym_ope.data import Dataset
 
 # The deepest frame stack that the message for a mismatched space will suggest.
 _DEEPEST_STACK = 64
@@ -124,6 +128,11 @@ class AgentPolicy(Policy):
                 "Where every action is allowed, give masks that are all true."
             )
 
+    def for_log(self, data: "Dataset") -> Policy:
+        super().for_log(data)
+        check_agent(self, data)
+        return self
+
     def refresh_statistics(self) -> None:
         """Catch up with the model's own VecNormalize, if that is in use and still moving."""
         own = self.model.get_vec_normalize_env()
@@ -164,10 +173,7 @@ class AgentPolicy(Policy):
             ours, _ = model_decision(self.model, self._family, *probes)
         except UnknownProbabilitiesError:
             return False
-        if isinstance(self.action_space, spaces.Box):
-            return np.allclose(ours.mode(), theirs, rtol=1e-3, atol=1e-3)
-        # Rounding may break a near tie either way.
-        return np.allclose(ours.log_prob(theirs), ours.log_prob(ours.mode()), atol=1e-4)
+        return bool(are_likeliest(theirs, ours).all())
 
     def _blank_lstm(self, n_rows: int) -> Batch:
         if self._family != "recurrent":

@@ -82,7 +82,8 @@ def _settings(path: Path) -> dict[str, Any]:
     except (OSError, zipfile.BadZipFile, KeyError, ValueError, TypeError) as error:
         raise PolicyError(
             f"{path} is not a saved Stable-Baselines3 model: {error}. Give the zip that "
-            "model.save wrote. For a torch module, pass the module, or save it with torch.jit.save."
+            "model.save wrote. For a torch module, pass the module, or a file that "
+            "torch.export.save or torch.jit.save wrote."
         ) from error
 
 
