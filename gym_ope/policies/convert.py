@@ -30,6 +30,7 @@ from gym_ope.policies.models import (
     OnnxFunction,
     import_package,
 )
+from gym_ope.policies.sb3.folders import config_folder, final_model
 from gym_ope.policies.tables import TablePolicy
 
 # The options that only some kinds of policy take.
@@ -198,11 +199,8 @@ def load_object(source: str | PathLike[str]) -> Any:
     for path in (Path(text), Path(f"{text}.zip")):
         if path.is_file() and path.suffix != ".py":
             return _load_file(path)
-    if configs := sorted(Path(text).glob("*/config.yml")):
-        with needs_extra("sb3", f"Loading {text}"):
-            from gym_ope.policies.sb3.zoo import load_run
-
-            return load_run(configs[0].parent)
+    if Path(text).is_dir() and (archive := final_model(Path(text).resolve())):
+        return _load_file(archive)
     module, _, name = text.rpartition(":")
     if module and all(part.isidentifier() for part in name.split(".")) and name[-4:] != ".zip":
         return _import_object(module, name)
@@ -226,8 +224,10 @@ def _load_file(path: Path) -> Any:
         return import_package("torch", path).jit.load(path, map_location="cpu")
     with needs_extra("sb3", f"Loading {path}"):
         from gym_ope.policies.sb3.archive import load_model
+        from gym_ope.policies.sb3.zoo import load_run
 
-    return load_model(path)
+        folder = config_folder(path)
+        return load_model(path) if folder is None else load_run(path, folder)
 
 
 def _load_d3rlpy(path: Path) -> Any:

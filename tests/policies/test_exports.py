@@ -1,6 +1,8 @@
 """Saved networks, d3rlpy algorithms and RL Zoo runs act as their own packages run them."""
 
 import pickle
+import random
+import shutil
 import sys
 from collections import OrderedDict
 
@@ -20,6 +22,7 @@ from torch import nn
 from gym_ope import Dataset, collect
 from gym_ope.batches import take
 from gym_ope.errors import PolicyError
+from gym_ope.evaluators import PDIS
 from gym_ope.policies import as_policy, replay
 from tests.policies.support import THREE, TORQUE, Noise, at_start, make_model, vectors
 
@@ -159,7 +162,7 @@ def test_a_d3rlpy_algorithm_follows_its_predict_and_scalers(kind, env_id, tmp_pa
         as_policy(algorithm, TORQUE)
 
 
-def zoo_run(folder, wrappers, wrap):
+def zoo_run(folder, wrappers, wrap, env_id="Pendulum-v1"):
     """A run in the layout of RL Zoo's train.py, and its model."""
     env = DummyVecEnv([lambda: wrap(gym.make("Pendulum-v1"))])
     model = make_model("PPO", VecFrameStack(VecNormalize(env), 2)).learn(16)
@@ -169,7 +172,7 @@ def zoo_run(folder, wrappers, wrap):
     model.get_vec_normalize_env().save(own / "vecnormalize.pkl")
     config = OrderedDict(env_wrapper=wrappers, frame_stack=2, normalize=True)
     (own / "config.yml").write_text(yaml.dump(config))
-    (own / "args.yml").write_text(yaml.dump(OrderedDict(env="Pendulum-v1", env_kwargs=None)))
+    (own / "args.yml").write_text(yaml.dump(OrderedDict(env=env_id, env_kwargs=None)))
     return model
 
 
@@ -209,6 +212,99 @@ def test_a_zoo_wrapper_that_repeats_actions_cannot_be_played_back(tmp_path):
     zoo_run(tmp_path, names, lambda env: gym.wrappers.MaxAndSkipObservation(env, 2))
     with pytest.raises(PolicyError, match="change or repeat actions"):
         collect("Pendulum-v1", tmp_path, 1)
+
+
+class Adding(gym.Wrapper):
+    """Adds what `extra` makes of a step's reward and info to the observation."""
+
+    def __init__(self, env, extra):
+        super().__init__(env)
+        self.extra = extra
+
+    def step(self, action):
+        observation, reward, *ends, info = self.env.step(action)
+        return observation + np.float32(EXTRAS[self.extra](reward, info)), reward, *ends, info
+
+
+EXTRAS = {
+    "reward": lambda reward, info: reward > 0,
+    "info": lambda reward, info: info.get("lives", 0),
+    "random": lambda reward, info: random.random(),
+    "logged reward": lambda reward, info: -20 < reward < -1,
+}
+
+
+def adding_run(folder, extra):
+    zoo_run(folder, {f"{__name__}.Adding": {"extra": extra}}, lambda env: Adding(env, extra))
+
+
+@pytest.mark.parametrize("extra", ["reward", "info", "random"])
+def test_a_zoo_wrapper_that_reads_more_than_the_episode_is_refused(extra, tmp_path):
+    adding_run(tmp_path, extra)
+    with pytest.raises(PolicyError, match=f"{extra}.*wrapped=True"):
+        as_policy(tmp_path)
+    as_policy(tmp_path, wrapped=True)
+
+
+def test_zoo_wrappers_are_tried_on_the_logged_rewards(tmp_path):
+    adding_run(tmp_path, "logged reward")
+    policy = as_policy(tmp_path)
+    with pytest.raises(PolicyError, match="read the reward"):
+        PDIS().evaluate(collect("Pendulum-v1", policy, 3, seed=0, horizon=5), policy)
+
+
+def test_a_zoo_wrapper_that_outlasts_an_episode_is_refused(tmp_path):
+    zoo_run(tmp_path, "gymnasium.wrappers.NormalizeObservation", gym.wrappers.NormalizeObservation)
+    with pytest.raises(PolicyError, match="from one episode to the next"):
+        as_policy(tmp_path)
+
+
+def test_every_path_into_a_zoo_run_brings_its_config(tmp_path, monkeypatch):
+    run, hub = tmp_path / "run", tmp_path / "hub"
+    run.mkdir()
+    names = [
+        {"gymnasium.wrappers.DelayObservation": {"delay": 1}},
+        {"gymnasium.wrappers.ClipReward": {"min_reward": -1}},
+    ]
+    model = zoo_run(run, names, lambda env: gym.wrappers.DelayObservation(env, 1))
+    shutil.copytree(run / "Pendulum-v1", hub)
+    (hub / "vecnormalize.pkl").rename(hub / "vec_normalize.pkl")
+    (hub / "train_eval_metrics.zip").touch()
+    zips = [run / "best_model.zip", run / "rl_model_8_steps.zip", hub / "ppo-Pendulum-v1.zip"]
+    for path in zips:
+        model.save(path)
+    data = collect("Pendulum-v1", run, 2, seed=0, horizon=4)
+    monkeypatch.chdir(run / "Pendulum-v1")
+    for path in [*zips, hub, run / "Pendulum-v1", f"{run}/Pendulum-v1/", "."]:
+        policy = as_policy(path).for_log(data)
+        played = replay(policy, data.observations, data.actions, data.offsets).distribution
+        np.testing.assert_allclose(played.log_prob(data.actions), data.log_propensities, atol=1e-4)
+    make_model("PPO").save(stranger := tmp_path / "best_model.zip")
+    assert as_policy(stranger).description == "PPO, sampling"
+    shutil.copytree(run / "Pendulum-v1", run / "Other-v0")
+    for path in (run, zips[0]):
+        with pytest.raises(PolicyError, match="RL Zoo run"):
+            as_policy(path)
+
+
+def test_a_resumed_zoo_run_is_normalised_whatever_its_config_says(tmp_path):
+    zoo_run(tmp_path, None, lambda env: env)
+    (tmp_path / "Pendulum-v1" / "config.yml").write_text("frame_stack: 2")
+    assert "normalised observations" in as_policy(tmp_path).description
+    (tmp_path / "Pendulum-v1" / "vecnormalize.pkl").unlink()
+    with pytest.raises(PolicyError, match="trained under VecNormalize"):
+        as_policy(tmp_path)
+
+
+@pytest.mark.parametrize(("env_id", "limit"), [("ReacherBulletEnv-v0", 150), ("Ant-v3", 1000)])
+def test_a_published_zoo_run_needs_no_env_for_its_time_feature(env_id, limit, tmp_path):
+    def timed():
+        return TimeFeatureWrapper(gym.make("Pendulum-v1", max_episode_steps=limit))
+
+    zoo_run(tmp_path, "sb3_contrib.common.wrappers.TimeFeatureWrapper", lambda _: timed(), env_id)
+    own = collect(timed(), as_policy(tmp_path, wrapped=True), 1, seed=0, horizon=20)
+    found = collect("Pendulum-v1", as_policy(tmp_path), 1, seed=0, horizon=20)
+    np.testing.assert_allclose(found.actions, own.actions, atol=1e-6)
 
 
 @pytest.mark.parametrize("batched", [False, True])

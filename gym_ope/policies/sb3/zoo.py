@@ -1,29 +1,45 @@
-"""An RL Zoo run: its final model, with the statistics, frame stack and wrappers of its config."""
+"""An RL Zoo run: one of its models, with the statistics, frame stack and wrappers of its config."""
 
 import copy
+import re
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-from gym_ope.batches import Array, Space, stack
+from gym_ope.batches import Array, Space, leaves, stack, take
 from gym_ope.errors import PolicyError
 from gym_ope.policies import validation
+from gym_ope.policies.agreement import MismatchError, attempt, check_agent, episode_starts
 from gym_ope.policies.base import Context, Decision, Policy
-from gym_ope.policies.batching import require_memory, unstack
+from gym_ope.policies.batching import require_memory, samples, unstack
+from gym_ope.policies.randomness import globals_preserved
 from gym_ope.policies.sb3.archive import load_model
 
+if TYPE_CHECKING:
+    from gym_ope.data import Dataset
+
 _LOG_THROUGH_THEM = "Log the env with the run's wrappers on, and pass wrapped=True."
+# Published runs use these PyBullet and retired MuJoCo envs, which few users can still build.
+_TIME_LIMITS = {
+    r"(Ant|HalfCheetah|Hopper|Humanoid|Walker2D)BulletEnv-v0": 1000,
+    r"ReacherBulletEnv-v0": 150,
+    r"(Ant|HalfCheetah|Hopper|Humanoid|Swimmer|Walker2d)-v[23]": 1000,
+}
+_MADE_UP_REWARDS = [1.0, -1.0, 0.5, 100.0, -100.0] * 4
+_N_LOGGED_STEPS = 50
 
 
 @dataclass(frozen=True)
 class ZooRun:
     model: Any
-    statistics: Path | bool
+    statistics: Path | None
     frame_stack: int
     config: dict[str, Any]
     arguments: dict[str, Any]
@@ -36,11 +52,7 @@ class ZooRun:
         if not (listed := _listed(self.config.get("env_wrapper"))):
             return None
         try:
-            for package in self.arguments.get("gym_packages") or ():
-                import_module(package)
-            options = self.arguments.get("env_kwargs") or self.config.get("env_kwargs") or {}
-            with gym.make(self.arguments["env"], **options) as real:
-                env: Any = _Playback(real)
+            env: Any = self._playback([kind for kind, _ in listed])
             for kind, settings in listed:
                 if isinstance(kind, str):
                     module, _, name = kind.rpartition(".")
@@ -53,13 +65,36 @@ class ZooRun:
             ) from error
         return env
 
+    def _playback(self, wrappers: list[Any]) -> "_Playback":
+        env_id = self.arguments["env"]
+        options = self.arguments.get("env_kwargs") or self.config.get("env_kwargs") or {}
+        limit = next((n for ids, n in _TIME_LIMITS.items() if re.fullmatch(ids, env_id)), None)
+        if limit and len(wrappers) == 1 and str(wrappers[0]).endswith(".TimeFeatureWrapper"):
+            # It appends one number, and reads nothing of the env but its time limit.
+            shown = self.model.observation_space
+            raw = slice(len(shown.low) // self.frame_stack - 1)
+            space = gym.spaces.Box(shown.low[raw], shown.high[raw], dtype=shown.dtype)
+            spec = EnvSpec(env_id, max_episode_steps=options.get("max_episode_steps", limit))
+            return _Playback(space, self.model.action_space, spec)
+        for package in self.arguments.get("gym_packages") or ():
+            import_module(package)
+        if env_id not in gym.registry:
+            with suppress(ImportError):
+                import_module("rl_zoo3.import_envs")  # RL Zoo registers other packages' envs.
+        with gym.make(env_id, **options) as real:
+            playback = _Playback(real.observation_space, real.action_space, real.spec)
+        return playback
 
-def load_run(folder: Path) -> ZooRun:
-    """`folder` holds config.yml, and lies beside the zip of the same name."""
+
+def load_run(archive: Path, folder: Path) -> ZooRun:
+    """The model in `archive`, under the config.yml in `folder`."""
     config, arguments = (_read(folder / f"{name}.yml") for name in ("config", "args"))
-    model = load_model(folder.with_name(f"{folder.name}.zip"))
-    statistics = folder / "vecnormalize.pkl" if config.get("normalize") else False
-    return ZooRun(model, statistics, config.get("frame_stack") or 1, config, arguments)
+    # A resumed run is normalised whatever its config says. The Hub spells the name differently.
+    statistics = next(folder.glob("vec*normalize.pkl"), None)
+    if statistics is None and config.get("normalize"):
+        statistics = folder / "vecnormalize.pkl"
+    frame_stack = config.get("frame_stack") or 1
+    return ZooRun(load_model(archive), statistics, frame_stack, config, arguments)
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -78,21 +113,35 @@ def _listed(entry: Any) -> list[tuple[Any, dict[str, Any]]]:
 
 
 class _Playback(gym.Env[Any, Any]):
-    """Stands in for the real env. It shows `observation`, and notes what is asked of it."""
+    """Stands in for the real env. It shows what it is told to, and notes what is asked of it."""
 
-    def __init__(self, real: gym.Env[Any, Any]) -> None:
-        self.observation_space, self.action_space = real.observation_space, real.action_space
-        self.spec = real.spec
-        self.raw_space = copy.deepcopy(real.observation_space)  # some wrappers overwrite the env's
-        self.observation: Any = None
+    def __init__(self, observation_space: Space, action_space: Space, spec: EnvSpec | None) -> None:
+        self.observation_space, self.action_space, self.spec = observation_space, action_space, spec
+        self.raw_space = copy.deepcopy(observation_space)  # some wrappers overwrite the env's
+        self.told: tuple[Any, float, dict[str, Any]] = None, 0.0, {}
         self.actions: list[Any] = []
 
     def reset(self, **_: Any) -> Any:
-        return self.observation, {}
+        observation, _reward, info = self.told
+        return observation, info
 
     def step(self, action: Any) -> Any:
         self.actions.append(action)
-        return self.observation, 0.0, False, False, {}
+        observation, reward, info = self.told
+        return observation, reward, False, False, info
+
+
+class _FullInfo(dict[str, Any]):
+    """Has something other than the default under every key."""
+
+    def __contains__(self, key: object) -> bool:
+        return True
+
+    def __missing__(self, key: str) -> float:
+        return 1.0
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return 1.0 if default is None else np.add(default, 1)
 
 
 class WrappedPolicy(Policy):
@@ -107,6 +156,10 @@ class WrappedPolicy(Policy):
         self.uses_mask, self.samples_only = base.uses_mask, base.samples_only
         self.description = base.description.replace(", ", ", with the run's wrappers, ", 1)
         base.check_observation_space(wrappers.observation_space)
+        rng, rewards = np.random.default_rng(0), _MADE_UP_REWARDS
+        spaces = self.observation_space, self.action_space
+        observations, actions = (samples(space, len(rewards), rng) for space in spaces)
+        _check_playback(wrappers, observations, actions, rewards)
 
     def check_observation_space(self, space: Space) -> None:
         if not validation.same_layout(self._wrappers.unwrapped.raw_space, space):
@@ -116,7 +169,26 @@ class WrappedPolicy(Policy):
     def check_masks(self, masks: Array | None) -> None:
         self.base.check_masks(masks)
 
+    def for_log(self, data: "Dataset") -> Policy:
+        super().for_log(data)
+        for rows in episode_starts(data, _N_LOGGED_STEPS):
+            observations, rewards = unstack(take(data.observations, rows)), data.rewards[rows]
+            _check_playback(self._wrappers, observations, data.actions[rows], rewards)
+        check_agent(self, data)
+        return self
+
     def decide(self, context: Context) -> Decision:
+        envs, shown = self._advance(context)
+        decision = self.base.decide(shown)
+        return Decision(decision.distribution, (envs, decision.memory))
+
+    def agent_actions(
+        self, context: Context, draws: int, rng: np.random.Generator, deterministic: bool = False
+    ) -> Array:
+        return self.base.agent_actions(self._advance(context)[1], draws, rng, deterministic)
+
+    def _advance(self, context: Context) -> tuple[Array, Context]:
+        """Each row's wrappers after its step, and what they show to `base`."""
         require_memory(context)
         earlier, inner = context.memory or ((), None)
         actions: Any = context.previous_actions
@@ -126,8 +198,37 @@ class WrappedPolicy(Policy):
             envs[row] = _copy(self._wrappers if starts else earlier[row])
             shown.append(_show(envs[row], observation, None if starts else actions[row]))
         observations = stack(shown, self._wrappers.observation_space)
-        decision = self.base.decide(replace(context, observations=observations, memory=inner))
-        return Decision(decision.distribution, (envs, decision.memory))
+        return envs, replace(context, observations=observations, memory=inner)
+
+
+def _check_playback(wrappers: Any, observations: Any, actions: Any, rewards: Any) -> None:
+    """Playback gives fresh wrappers no rewards or infos. Refuse those to which that matters."""
+
+    def play(env: Any, paid: Any = None, info: type[dict[str, Any]] = dict) -> Array:
+        shown = []
+        for step, observation in enumerate(observations):
+            action = actions[step - 1] if step else None
+            reward = 0.0 if paid is None else float(paid[step - 1])
+            shown.append(copy.deepcopy(_show(env, observation, action, reward, info())))
+        return np.concatenate(
+            [leaf.ravel() for leaf in leaves(stack(shown, env.observation_space))]
+        )
+
+    with attempt(), globals_preserved():
+        ours = play(used := _copy(wrappers))
+        trials: dict[str, Callable[[], Array]] = {
+            "draw random numbers": lambda: play(_copy(wrappers)),
+            "carry state from one episode to the next": lambda: play(used),
+            "read the reward": lambda: play(_copy(wrappers), rewards),
+            "read the env's info": lambda: play(_copy(wrappers), info=_FullInfo),
+        }
+        for cause, trial in trials.items():
+            with attempt():
+                if not np.array_equal(trial(), ours, equal_nan=True):
+                    raise MismatchError(
+                        f"The run's wrappers {cause}, so what the model sees does not follow from "
+                        f"an episode's observations and actions. {_LOG_THROUGH_THEM}"
+                    )
 
 
 def _copy(env: Any) -> Any:
@@ -140,10 +241,10 @@ def _copy(env: Any) -> Any:
     return copy.deepcopy(env, shared)
 
 
-def _show(env: Any, observation: Any, action: Any) -> Any:
+def _show(env: Any, observation: Any, action: Any, reward: float = 0.0, info: Any = None) -> Any:
     """What the wrappers make of the observation that followed `action`, or else a reset."""
     core = env.unwrapped
-    core.observation, core.actions = copy.deepcopy(observation), []
+    core.told, core.actions = (copy.deepcopy(observation), reward, {} if info is None else info), []
     try:
         shown = env.reset()[0] if action is None else env.step(action.copy())[0]
     except (AttributeError, KeyError) as error:
