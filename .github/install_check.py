@@ -25,6 +25,38 @@ import sys, gym_ope
 assert gym_ope.__file__.startswith(sys.prefix), gym_ope.__file__
 assert open("report.html", encoding="utf-8").read().count("data:image/svg+xml") >= 4
 """
+# Polars is no dependency of ours, so the newest meets the lowest pyarrow and pandas that we allow.
+POLARS = """
+import polars as pl
+table = pl.DataFrame({"episode": [0, 1, 2], "step": 0, "reward": [1.0, 0.0, 1.0]})
+words = pl.Series(["wait", "treat", "wait"])
+for kind in (pl.String, pl.Categorical, pl.Enum(["treat", "wait"])):
+    data = gym_ope.Dataset.from_dataframe(
+        table.with_columns(observation=words.cast(kind), action=words.cast(kind))
+    )
+    assert data.actions.tolist() == [1, 0, 1], (kind, data.layout)
+"""
+EXPORTED = """
+import pickle, torch
+network, data = torch.nn.Linear(4, 2), gym_ope.collect("CartPole-v1", lambda _: [0.5, 0.5], 5)
+rows = ({0: torch.export.Dim("rows")},)
+program = torch.export.export(network, (torch.zeros(2, 4),), dynamic_shapes=rows)
+torch.export.save(program, "network.pt2")
+saved = pickle.loads(pickle.dumps(gym_ope.as_policy("network.pt2", data.action_space)))
+values = [gym_ope.evaluators.PDIS().evaluate(data, each).value for each in (network, saved)]
+assert abs(values[0] / values[1] - 1) < 1e-4, values
+"""
+# Fails unless each requirement is installed at the very version that we declare as its floor.
+FLOORS = """
+from importlib.metadata import requires, version
+from packaging.requirements import Requirement
+from packaging.version import Version
+for each in map(Requirement, requires("gym-ope")):
+    if each.marker is None or WITH_EXTRAS:
+        (floor,) = (Version(bound.version) for bound in each.specifier if bound.operator == ">=")
+        found = Version(version(each.name))
+        assert found.release[: len(floor.release)] == floor.release, f"{each}, but got {found}"
+"""
 AGENT = """
 from stable_baselines3 import A2C
 import gym_ope
@@ -94,7 +126,7 @@ def install(case: Case, uv: Path, clone: Path, folder: Path) -> None:
         run(*into, *floors, folder=folder)
     (wheel,) = clone.glob("dist/*.whl")
     address = wheel.as_uri() if case.source == "wheel" else f"git+{clone.as_uri()}"
-    run(*into, f"gym-ope{case.extras} @ {address}", folder=folder)
+    run(*into, f"gym-ope{case.extras} @ {address}", "polars", folder=folder)
 
 
 def use(case: Case, folder: Path) -> None:
@@ -106,10 +138,13 @@ def use(case: Case, folder: Path) -> None:
         sys.exit(f"The demo printed no table:\n{table}")
     shell("gym-ope collect SparseGrid-v0 @safe --epsilon 0.4 -n 200 --seed 0 --out log")
     shell("gym-ope compare log @safe @uniform --epsilon 0.3 --report report.html")
+    if case.lowest:
+        shell("python -c", f"WITH_EXTRAS = {bool(case.extras)}" + FLOORS)
+    shell("python -c", CORE + POLARS + EXPORTED)
     if case.extras:
-        shell("python -c", CORE + AGENT + MINARI)
+        shell("python -c", AGENT + MINARI)
     else:
-        shell(shell("python -c", CORE + WITHOUT_EXTRAS).rpartition("Run: ")[2])
+        shell(shell("python -c", WITHOUT_EXTRAS).rpartition("Run: ")[2])
         shell("python -c", MINARI)
 
 
