@@ -30,6 +30,7 @@ from gym_ope.policies.models import (
     OnnxFunction,
     import_package,
 )
+from gym_ope.policies.sb3.folders import config_folder, final_model
 from gym_ope.policies.tables import TablePolicy
 
 # The options that only some kinds of policy take.
@@ -50,6 +51,7 @@ _CLASSES = {
     ("stable_baselines3", "BasePolicy"): "a Stable-Baselines3 model",
     ("d3rlpy", "QLearningAlgoBase"): "a d3rlpy algorithm",
     ("torch", "Module"): "a torch module",
+    ("torch", "ExportedProgram"): "a torch module",
 }
 
 
@@ -71,7 +73,7 @@ def as_policy(
     """Turn an agent, a table, a function, a torch module or a classifier into a `Policy`.
 
     An agent is an SB3 model, its policy network or a d3rlpy algorithm. A string or path names a
-    saved agent, an RL Zoo run's folder, an ONNX or TorchScript file, a .npy table or
+    saved agent, an RL Zoo run's folder, an ONNX, TorchScript or .pt2 file, a .npy table or
     `module:function`. A `Policy` that no option changes is returned as it is.
 
     Args:
@@ -164,16 +166,16 @@ def _adapt(
     name = type(obj).__name__
     function: Any
     if kind == "a torch module":
-        from gym_ope.policies.modules import ModuleFunction
+        from gym_ope.policies.modules import module_function
 
-        function, name = ModuleFunction(obj, space, outputs), getattr(obj, "original_name", name)
+        function, name = module_function(obj, space, outputs), getattr(obj, "original_name", name)
     elif kind == "an ONNX model":
         function, name = OnnxFunction(obj, space, outputs), printable(obj.path.name)
     elif kind == "a d3rlpy algorithm":
         function = D3rlpyFunction(obj, space)
     else:
-        function, samples_only = EstimatorFunction(obj, space), False
-    return CallablePolicy(function, space, True, samples_only, name, outputs)
+        function, samples_only = EstimatorFunction(obj, space, deterministic), False
+    return CallablePolicy(function, space, True, samples_only, name, outputs, deterministic)
 
 
 def _agent(obj: Any, deterministic: bool, options: dict[str, Any]) -> Policy:
@@ -197,17 +199,15 @@ def load_object(source: str | PathLike[str]) -> Any:
     for path in (Path(text), Path(f"{text}.zip")):
         if path.is_file() and path.suffix != ".py":
             return _load_file(path)
-    if configs := sorted(Path(text).glob("*/config.yml")):
-        with needs_extra("sb3", f"Loading {text}"):
-            from gym_ope.policies.sb3.zoo import load_run
-
-            return load_run(configs[0].parent)
+    if Path(text).is_dir() and (archive := final_model(Path(text).resolve())):
+        return _load_file(archive)
     module, _, name = text.rpartition(":")
     if module and all(part.isidentifier() for part in name.split(".")) and name[-4:] != ".zip":
         return _import_object(module, name)
     raise PolicyError(
         f"There is no saved policy at {text!r}. Give a Stable-Baselines3 zip, the folder of one "
-        "RL Zoo run, an ONNX, TorchScript or d3rlpy file, a .npy table, or module:function."
+        "RL Zoo run, an ONNX, TorchScript, .pt2 or d3rlpy file, a .npy table, or "
+        "module:function."
     )
 
 
@@ -218,12 +218,16 @@ def _load_file(path: Path) -> Any:
         return OnnxFile(path)
     if path.suffix == ".d3":
         return _load_d3rlpy(path)
-    if _is_torchscript(path):
+    if path.suffix == ".pt2" or _holds(path, "/archive_format"):
+        return _load_program(path)
+    if _holds(path, "/constants.pkl"):
         return import_package("torch", path).jit.load(path, map_location="cpu")
     with needs_extra("sb3", f"Loading {path}"):
         from gym_ope.policies.sb3.archive import load_model
+        from gym_ope.policies.sb3.zoo import load_run
 
-    return load_model(path)
+        folder = config_folder(path)
+        return load_model(path) if folder is None else load_run(path, folder)
 
 
 def _load_d3rlpy(path: Path) -> Any:
@@ -233,10 +237,21 @@ def _load_d3rlpy(path: Path) -> Any:
         raise PolicyError(f"Cannot load {path}: {error} Give the file that save wrote.") from error
 
 
-def _is_torchscript(path: Path) -> bool:
-    """It is a zip too, and has no suffix of its own."""
+def _load_program(path: Path) -> Any:
+    try:
+        with path.open("rb") as file:
+            return import_package("torch", path).export.load(file)
+    except Exception as error:  # its errors share no base class
+        raise PolicyError(
+            f"Cannot load {path}: {error} Give a file that torch.export.save wrote, with this "
+            "version of torch."
+        ) from error
+
+
+def _holds(path: Path, entry: str) -> bool:
+    """torch's formats are zips too, and often share the suffix .pt."""
     with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
-        return any(name.endswith("/constants.pkl") for name in archive.namelist())
+        return any(name.endswith(entry) for name in archive.namelist())
     return False
 
 

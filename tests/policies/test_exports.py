@@ -1,6 +1,9 @@
 """Saved networks, d3rlpy algorithms and RL Zoo runs act as their own packages run them."""
 
 import pickle
+import random
+import shutil
+import sys
 from collections import OrderedDict
 
 import cloudpickle
@@ -17,7 +20,9 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNorm
 from torch import nn
 
 from gym_ope import Dataset, collect
+from gym_ope.batches import take
 from gym_ope.errors import PolicyError
+from gym_ope.evaluators import PDIS
 from gym_ope.policies import as_policy, replay
 from tests.policies.support import THREE, TORQUE, Noise, at_start, make_model, vectors
 
@@ -42,21 +47,24 @@ def save_onnx(module, inputs, path, **options):
     torch.onnx.export(module, inputs, path, dynamo=False, **options)
 
 
-def export(module, path, width=3):
-    example = (torch.zeros(1, width),)
+def export(module, path, n_rows=1):
+    example = (torch.zeros(n_rows, 3),)
     if path.suffix == ".onnx":
         save_onnx(module, example, path)
+    elif path.suffix == ".pt2":
+        torch.export.save(torch.export.export(module.eval(), example), path)
     else:
         torch.jit.save(torch.jit.trace(module.eval(), example), path)
     return path
 
 
-@pytest.mark.parametrize("name", ["network.pt", "network.onnx"])
-def test_a_saved_network_gives_its_logits_values_or_one_hot_states(name, tmp_path):
+@pytest.mark.parametrize("name", ["network.pt", "network.onnx", "network.pt2"])
+@pytest.mark.parametrize("n_rows", [1, 7])
+def test_a_saved_network_gives_its_logits_values_or_one_hot_states(name, n_rows, tmp_path):
     torch.manual_seed(0)
     module = nn.Sequential(nn.Linear(3, 3))
     scores = module(torch.as_tensor(STATES)).detach().numpy()
-    path = export(module, tmp_path / name)
+    path = export(module, tmp_path / name, n_rows)
     policy = pickle.loads(cloudpickle.dumps(as_policy(path, THREE)))
     found = at_start(policy, STATES.astype(np.float64)).probabilities
     np.testing.assert_allclose(found, special.softmax(scores, axis=1), atol=1e-6)
@@ -78,6 +86,39 @@ def test_an_exported_agent_acts_as_the_model(name, space, tmp_path):
     outputs = "actions" if space is TORQUE else None
     found = at_start(as_policy(path, space, outputs=outputs, samples_only=False), STATES).mode()
     np.testing.assert_allclose(found, model.predict(STATES, deterministic=True)[0], atol=1e-5)
+
+
+@pytest.mark.parametrize("limits", [{}, {"min": 3, "max": 6}])
+def test_an_exported_program_takes_any_batch(limits):
+    class Pair(nn.Linear):
+        def forward(self, parts):
+            return super().forward(parts["b"] - parts["a"]), parts["a"]
+
+    torch.manual_seed(0)
+    module, states = Pair(3, 3).double(), {"a": STATES, "b": STATES**2}
+    example = {key: torch.zeros(4, 3).double() for key in "ba"}
+    rows = {0: torch.export.Dim("rows", **limits)}
+    program = torch.export.export(module, (example,), dynamic_shapes=({"b": rows, "a": rows},))
+    expected = module({k: torch.tensor(v).double() for k, v in states.items()})[0].softmax(1)
+    for source in (program, program.module()):
+        policy = as_policy(source, THREE, outputs="logits")
+        for each in (policy, pickle.loads(cloudpickle.dumps(policy))):
+            for part in (slice(1), slice(None)):
+                found = at_start(each, take(states, part)).probabilities
+                np.testing.assert_allclose(found, expected[part].detach())
+
+
+def test_a_broken_program_is_refused(tmp_path):
+    (path := tmp_path / "network.pt2").write_text("nothing")
+    with pytest.raises(PolicyError, match=r"torch\.export\.save"):
+        as_policy(path, THREE)
+
+
+def test_the_advice_for_d3rlpy_leaves_gymnasium_alone(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "d3rlpy", None)
+    (path := tmp_path / "agent.d3").touch()
+    with pytest.raises(PolicyError, match="pip install --no-deps d3rlpy"):
+        as_policy(path, THREE)
 
 
 def test_onnx_inputs_are_matched_to_columns_by_name(tmp_path):
@@ -121,7 +162,7 @@ def test_a_d3rlpy_algorithm_follows_its_predict_and_scalers(kind, env_id, tmp_pa
         as_policy(algorithm, TORQUE)
 
 
-def zoo_run(folder, wrappers, wrap):
+def zoo_run(folder, wrappers, wrap, env_id="Pendulum-v1"):
     """A run in the layout of RL Zoo's train.py, and its model."""
     env = DummyVecEnv([lambda: wrap(gym.make("Pendulum-v1"))])
     model = make_model("PPO", VecFrameStack(VecNormalize(env), 2)).learn(16)
@@ -131,7 +172,7 @@ def zoo_run(folder, wrappers, wrap):
     model.get_vec_normalize_env().save(own / "vecnormalize.pkl")
     config = OrderedDict(env_wrapper=wrappers, frame_stack=2, normalize=True)
     (own / "config.yml").write_text(yaml.dump(config))
-    (own / "args.yml").write_text(yaml.dump(OrderedDict(env="Pendulum-v1", env_kwargs=None)))
+    (own / "args.yml").write_text(yaml.dump(OrderedDict(env=env_id, env_kwargs=None)))
     return model
 
 
@@ -171,6 +212,99 @@ def test_a_zoo_wrapper_that_repeats_actions_cannot_be_played_back(tmp_path):
     zoo_run(tmp_path, names, lambda env: gym.wrappers.MaxAndSkipObservation(env, 2))
     with pytest.raises(PolicyError, match="change or repeat actions"):
         collect("Pendulum-v1", tmp_path, 1)
+
+
+class Adding(gym.Wrapper):
+    """Adds what `extra` makes of a step's reward and info to the observation."""
+
+    def __init__(self, env, extra):
+        super().__init__(env)
+        self.extra = extra
+
+    def step(self, action):
+        observation, reward, *ends, info = self.env.step(action)
+        return observation + np.float32(EXTRAS[self.extra](reward, info)), reward, *ends, info
+
+
+EXTRAS = {
+    "reward": lambda reward, info: reward > 0,
+    "info": lambda reward, info: info.get("lives", 0),
+    "random": lambda reward, info: random.random(),
+    "logged reward": lambda reward, info: -20 < reward < -1,
+}
+
+
+def adding_run(folder, extra):
+    zoo_run(folder, {f"{__name__}.Adding": {"extra": extra}}, lambda env: Adding(env, extra))
+
+
+@pytest.mark.parametrize("extra", ["reward", "info", "random"])
+def test_a_zoo_wrapper_that_reads_more_than_the_episode_is_refused(extra, tmp_path):
+    adding_run(tmp_path, extra)
+    with pytest.raises(PolicyError, match=f"{extra}.*wrapped=True"):
+        as_policy(tmp_path)
+    as_policy(tmp_path, wrapped=True)
+
+
+def test_zoo_wrappers_are_tried_on_the_logged_rewards(tmp_path):
+    adding_run(tmp_path, "logged reward")
+    policy = as_policy(tmp_path)
+    with pytest.raises(PolicyError, match="read the reward"):
+        PDIS().evaluate(collect("Pendulum-v1", policy, 3, seed=0, horizon=5), policy)
+
+
+def test_a_zoo_wrapper_that_outlasts_an_episode_is_refused(tmp_path):
+    zoo_run(tmp_path, "gymnasium.wrappers.NormalizeObservation", gym.wrappers.NormalizeObservation)
+    with pytest.raises(PolicyError, match="from one episode to the next"):
+        as_policy(tmp_path)
+
+
+def test_every_path_into_a_zoo_run_brings_its_config(tmp_path, monkeypatch):
+    run, hub = tmp_path / "run", tmp_path / "hub"
+    run.mkdir()
+    names = [
+        {"gymnasium.wrappers.DelayObservation": {"delay": 1}},
+        {"gymnasium.wrappers.ClipReward": {"min_reward": -1}},
+    ]
+    model = zoo_run(run, names, lambda env: gym.wrappers.DelayObservation(env, 1))
+    shutil.copytree(run / "Pendulum-v1", hub)
+    (hub / "vecnormalize.pkl").rename(hub / "vec_normalize.pkl")
+    (hub / "train_eval_metrics.zip").touch()
+    zips = [run / "best_model.zip", run / "rl_model_8_steps.zip", hub / "ppo-Pendulum-v1.zip"]
+    for path in zips:
+        model.save(path)
+    data = collect("Pendulum-v1", run, 2, seed=0, horizon=4)
+    monkeypatch.chdir(run / "Pendulum-v1")
+    for path in [*zips, hub, run / "Pendulum-v1", f"{run}/Pendulum-v1/", "."]:
+        policy = as_policy(path).for_log(data)
+        played = replay(policy, data.observations, data.actions, data.offsets).distribution
+        np.testing.assert_allclose(played.log_prob(data.actions), data.log_propensities, atol=1e-4)
+    make_model("PPO").save(stranger := tmp_path / "best_model.zip")
+    assert as_policy(stranger).description == "PPO, sampling"
+    shutil.copytree(run / "Pendulum-v1", run / "Other-v0")
+    for path in (run, zips[0]):
+        with pytest.raises(PolicyError, match="RL Zoo run"):
+            as_policy(path)
+
+
+def test_a_resumed_zoo_run_is_normalised_whatever_its_config_says(tmp_path):
+    zoo_run(tmp_path, None, lambda env: env)
+    (tmp_path / "Pendulum-v1" / "config.yml").write_text("frame_stack: 2")
+    assert "normalised observations" in as_policy(tmp_path).description
+    (tmp_path / "Pendulum-v1" / "vecnormalize.pkl").unlink()
+    with pytest.raises(PolicyError, match="trained under VecNormalize"):
+        as_policy(tmp_path)
+
+
+@pytest.mark.parametrize(("env_id", "limit"), [("ReacherBulletEnv-v0", 150), ("Ant-v3", 1000)])
+def test_a_published_zoo_run_needs_no_env_for_its_time_feature(env_id, limit, tmp_path):
+    def timed():
+        return TimeFeatureWrapper(gym.make("Pendulum-v1", max_episode_steps=limit))
+
+    zoo_run(tmp_path, "sb3_contrib.common.wrappers.TimeFeatureWrapper", lambda _: timed(), env_id)
+    own = collect(timed(), as_policy(tmp_path, wrapped=True), 1, seed=0, horizon=20)
+    found = collect("Pendulum-v1", as_policy(tmp_path), 1, seed=0, horizon=20)
+    np.testing.assert_allclose(found.actions, own.actions, atol=1e-6)
 
 
 @pytest.mark.parametrize("batched", [False, True])
