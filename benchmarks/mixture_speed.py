@@ -10,8 +10,8 @@ import gymnasium as gym
 import numpy as np
 
 import gym_ope
-from gym_ope.dynamics import simulate
 from gym_ope.dynamics.mixture.experts import fit_experts
+from gym_ope.dynamics.simulation import simulate
 from gym_ope.evaluators import MCTSMoE
 from gym_ope.evaluators.base import solve
 from gym_ope.nuisance.log import FittedLog
@@ -28,7 +28,7 @@ def measure(evaluator: MCTSMoE, problem: Problem) -> str:
     _, whole = timed(solve, evaluator, problem)
     experts, starts = fit_experts(problem.log, evaluator.experts), np.arange(len(problem.data))
     step = evaluator.chooser(problem, experts)
-    rollouts, fast = timed(simulate, problem, step, starts, step.rng)
+    rollouts, fast = timed(simulate, problem, experts.states, step, starts, step.rng)
     settings = evaluator.penalties(experts), evaluator.budget, evaluator.depth
     (choices, _), slow = timed(plan_episodes, problem, experts, starts, *settings)
     same = np.mean(rollouts.trajectories.infos["expert"] == choices)

@@ -10,10 +10,14 @@ if TYPE_CHECKING:
     from gym_ope.callbacks import RecordTraining as RecordTraining
     from gym_ope.data import Dataset as Dataset
     from gym_ope.data import load as load
+    from gym_ope.dynamics import Model as Model
+    from gym_ope.dynamics import Outcome as Outcome
+    from gym_ope.dynamics import State as State
     from gym_ope.errors import LogError as LogError
     from gym_ope.errors import PolicyError as PolicyError
     from gym_ope.evaluators import compare as compare
     from gym_ope.evaluators import evaluate as evaluate
+    from gym_ope.evaluators import fit as fit
     from gym_ope.evaluators import plan_logging as plan_logging
     from gym_ope.evaluators import return_distribution as return_distribution
     from gym_ope.evaluators import sensitivity as sensitivity
@@ -36,6 +40,10 @@ _HOMES = {
     "PolicyError": "errors",
     "compare": "evaluators",
     "evaluate": "evaluators",
+    "fit": "evaluators",
+    "Model": "dynamics",
+    "Outcome": "dynamics",
+    "State": "dynamics",
     "behaviour_policy": "nuisance.behaviour_policy",
     "plan_logging": "evaluators",
     "return_distribution": "evaluators",

@@ -5,11 +5,11 @@ Idle threads spin, and slow down the many small steps.
 
 import sys
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import lru_cache
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 from joblib import Parallel, delayed, effective_n_jobs
 
@@ -28,18 +28,6 @@ def workers(n_jobs: int | None) -> Iterator[None]:
         yield
     finally:
         _n_jobs.reset(token)
-
-
-class Cache(Generic[Result]):
-    """`functools.cache` for a method or a closure. Unlike that, it can be sent to a worker."""
-
-    def __init__(self, function: Callable[..., Result]) -> None:
-        self._function, self._results = function, dict[Hashable, Result]()
-
-    def __call__(self, *arguments: Hashable) -> Result:
-        if arguments not in self._results:
-            self._results[arguments] = self._function(*arguments)
-        return self._results[arguments]
 
 
 def count_workers() -> int:

@@ -1,18 +1,5 @@
-"""Models of one step of the process behind a log, and rollouts in them."""
+"""Models of the process behind a log, and rollouts in them."""
 
-from gym_ope.dynamics.base import Deviations, Dynamics, Outcome, Query
-from gym_ope.dynamics.fitting import check_model, fit_dynamics
-from gym_ope.dynamics.simulation import Move, Rollouts, act, simulate
+from gym_ope.dynamics.model import Model, Outcome, State
 
-__all__ = [
-    "Deviations",
-    "Dynamics",
-    "Move",
-    "Outcome",
-    "Query",
-    "Rollouts",
-    "act",
-    "check_model",
-    "fit_dynamics",
-    "simulate",
-]
+__all__ = ["Model", "Outcome", "State"]

@@ -4,31 +4,41 @@ from dataclasses import replace
 
 import numpy as np
 
-from gym_ope.batches import Array, Batch, some_rows, take
+from gym_ope.batches import Array, Batch, chunks, some_rows, take
 from gym_ope.data import Dataset
+from gym_ope.dynamics.inputs import MOST_ROWS
 from gym_ope.dynamics.neighbours import TREE_DIMENSIONS, Neighbours
 from gym_ope.dynamics.transitions import Transitions
 from gym_ope.inference import Bound
 from gym_ope.inference.constants import FAR, NOTICEABLE_MASS
 from gym_ope.inference.returns import ReturnRange
+from gym_ope.learners.cross_fitting import Examples
 from gym_ope.nuisance.log import FittedLog
 
 _PROBES = 2000
-_MOST_ROWS = 200_000
+_MOST_IN_A_TREE = 200_000
 _MOST_STEPS, _FEWEST_ROLLOUTS = 40_000, 200
 
 
 class SupportDistance:
-    """Distances to the nearest logged row with the same action, in standard deviations."""
+    """Distances to the nearest of some logged rows with the same action, in standard deviations.
 
-    def __init__(self, transitions: Transitions) -> None:
-        self.transitions, rows = transitions, transitions.rows
-        few = transitions.examples(rows[:1], transitions.before(rows[:1]), rows[:1])
+    `typical` is that of a held-out row. By default it takes as many rows as are quick to search.
+    """
+
+    def __init__(self, log: FittedLog, most: int | None = None) -> None:
+        logged = Transitions(log)
+        self._encoder = encoder = logged.encoder
+
+        def examples_at(rows: Array) -> Examples:
+            inputs = encoder.pairs(logged.before(rows), log.data.actions[rows])
+            return logged.examples(rows, inputs, rows)
+
+        few = examples_at(np.arange(1))
         self.is_wide = few.variables(few.inputs).shape[1] > TREE_DIMENSIONS
-        if not self.is_wide:
-            rows = transitions.some(np.ones(transitions.log.data.n_steps, bool), _MOST_ROWS)
-        examples = transitions.examples(rows, transitions.before(rows), rows)
-        probes = examples.take(some_rows(len(rows), _PROBES, transitions.log.rng("probes")))
+        most = most or (MOST_ROWS if self.is_wide else _MOST_IN_A_TREE)
+        examples = examples_at(logged.some(np.ones(log.data.n_steps, bool), most))
+        probes = examples.take(some_rows(len(examples.groups), _PROBES, log.rng("probes")))
         self._neighbours = Neighbours(examples)
         usual = self._neighbours(probes.inputs, probes.held_out_members)[0]
         self.typical, self._reach = float(usual.mean()), float(np.quantile(usual, 0.99))
@@ -37,24 +47,23 @@ class SupportDistance:
 
     def overshoots(self, observations: Batch) -> Array:
         """How far the furthest coordinate of each is past its logged range."""
-        states = self.transitions.coordinates.encode(observations)
+        states = self._encoder.coordinates.encode(observations)
         return np.asarray(np.abs(states - states.clip(*self._range)).max(axis=1))
 
-    def __call__(self, trajectories: Dataset, rows: Array) -> tuple[Array, Array]:
+    def __call__(self, observations: Batch, actions: Array) -> tuple[Array, Array]:
         """Each row's distance, and how far it is beyond the log, where 1 is `FAR`.
 
         Among many coordinates a distance hides the one that has run past its logged range.
         """
-        transitions, distances = self.transitions, []
-        for part in transitions.in_chunks(rows):
-            states = transitions.coordinates.encode(take(trajectories.observations, part))
-            inputs = transitions.inputs(states, trajectories.actions[part])
-            distances.append(self._neighbours(inputs, np.zeros(len(part), np.int64))[0][:, 0])
-        distance = np.concatenate(distances)
-        beyond = (distance - self._reach) / max(FAR, self.typical)
-        return distance, np.maximum(
-            beyond, self.overshoots(take(trajectories.observations, rows)) / FAR
-        )
+        coordinates, parts = self._encoder.coordinates, []
+        for rows in chunks(len(actions), max(coordinates.size, 256)):
+            inputs = self._encoder.pairs(
+                coordinates.encode(take(observations, rows)), actions[rows]
+            )
+            parts.append(self._neighbours(inputs, np.zeros(len(inputs.states), np.int64))[0][:, 0])
+        distances = np.concatenate(parts)
+        beyond = (distances - self._reach) / max(FAR, self.typical)
+        return distances, np.maximum(beyond, self.overshoots(observations) / FAR)
 
 
 class Extrapolation:
@@ -70,7 +79,7 @@ class Extrapolation:
         some = trajectories[self.chosen]
         stride = max(round(some.n_steps / _MOST_STEPS * (8 if support.is_wide else 1)), 1)
         rows = np.flatnonzero((some.lengths[some.episodes] - 1 - some.steps) % stride == 0)
-        distances, beyond = support(some, rows)
+        distances, beyond = support(*take((some.observations, some.actions), rows))
         furthest = np.zeros((len(some), some.lengths.max()))
         furthest[some.episodes[rows], some.steps[rows]] = beyond
         self._furthest = np.maximum.accumulate(furthest, axis=1)

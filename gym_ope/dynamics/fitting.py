@@ -1,120 +1,207 @@
-"""From what a user names as the model to a fitted `Dynamics`."""
+"""From a log, and what a user names as the model, to a fitted `Model`."""
 
-from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
 from gymnasium.spaces import Discrete
 
-from gym_ope.dynamics.base import Dynamics
+from gym_ope.batches import is_finite_space
+from gym_ope.dynamics.exogenous import Exogenous
 from gym_ope.dynamics.extrapolation import SupportDistance
-from gym_ope.dynamics.functions import FunctionDynamics
-from gym_ope.dynamics.hints import Hints, TableWithPrior
-from gym_ope.dynamics.learned import DeltaTargets, Family, LearnedDynamics, TransitionModel
-from gym_ope.dynamics.neighbours import LoggedStates
+from gym_ope.dynamics.fitted import FittedModel, cache_key
+from gym_ope.dynamics.functions import FunctionModel, OwnModel
+from gym_ope.dynamics.gaps import Gaps
+from gym_ope.dynamics.history import History
+from gym_ope.dynamics.inputs import InputEncoder
+from gym_ope.dynamics.learned import Changes, Family, LearnedModel
+from gym_ope.dynamics.memory import Traces, with_memory
+from gym_ope.dynamics.model import Model, Outcome, Unfitted
 from gym_ope.dynamics.neural import with_networks
-from gym_ope.dynamics.payoff import PayoffByStep
-from gym_ope.dynamics.selection import LINEAR, LOCAL_LINEAR, Ranked, rank
-from gym_ope.dynamics.stitching import Nearest, Tabular
+from gym_ope.dynamics.one_step import OneStep
+from gym_ope.dynamics.payoff import WithPayoff
+from gym_ope.dynamics.selection import LINEAR, LOCAL_LINEAR, Search
+from gym_ope.dynamics.stitching import Nearest, Table, TableWithPrior
+from gym_ope.dynamics.storage import read_entry, write_entry
 from gym_ope.dynamics.transitions import Transitions
-from gym_ope.dynamics.validation import multi_step_error
+from gym_ope.errors import LogError
+from gym_ope.fits import Fits
+from gym_ope.inference import Check
+from gym_ope.learners.encoder import MOST_LEVELS
 from gym_ope.learners.scikit import is_regressor, scikit
+from gym_ope.nuisance.columns import gap_entries
 from gym_ope.nuisance.log import FittedLog
 from gym_ope.nuisance.states import count_actions
-from gym_ope.parallel import Cache
 
 _FAMILIES = {"linear": LINEAR, "local_linear": LOCAL_LINEAR}
-_STITCHING: dict[str, Callable[[Transitions], Dynamics]] = {"nearest": Nearest, "tabular": Tabular}
-NAMES = ("auto", *_FAMILIES, "neural", *_STITCHING)
+NAMES = ("auto", *_FAMILIES, "neural", "nearest", "tabular")
 
 
-class Models:
-    """The dynamics models of one log, and the parts that they share."""
+class Models(Fits):
+    """The models of one log, each with the log's rows as it meets them.
+
+    None depends on a target policy, or on the discount.
+    """
 
     def __init__(self, log: FittedLog) -> None:
-        self.transitions = Transitions(log)
-        self.payoff = PayoffByStep(self.transitions)
-        self._by_name = Cache(self._named)
-        self.hints: Hints | None = None
-        self.simulator: FunctionDynamics | None = None
-        knowledge = log.knowledge
-        if (base := getattr(log, "base", None)) is not None:  # Its observations hold a history too.
-            if hints := models_of(base).hints:
-                self.hints = hints
-                self.transitions.hints = lambda q: hints(q._replace(observations=q.observations[0]))
-        elif knowledge.simulator is not None or knowledge.exogenous is not None:
-            if knowledge.simulator is not None:
-                self.simulator = FunctionDynamics(
-                    self.transitions, knowledge.simulator, self.payoff.given
-                )
-            self.hints = self.transitions.hints = Hints(self.transitions, self.simulator)
+        self.log = log
 
     @cached_property
-    def changes(self) -> DeltaTargets:
-        return DeltaTargets(self.transitions)
+    def default(self) -> Transitions:
+        """The model behind `Auto`: the best that the log offers, with the memory that it needs."""
+        return self._fresh if self._kept is None else self.log.shared(self._kept.meet)
 
     @cached_property
-    def ranked(self) -> list[Ranked]:
-        """The families that "auto" tries where states do not recur, the best first."""
-        if (regressor := self.transitions.log.knowledge.regressor) is not None:
-            model = _fit_own(regressor, self.transitions.log)
-            return [Ranked(model, found := multi_step_error(model), found.error)]
-        return rank(self.changes, self.payoff)
+    def fitted(self) -> FittedModel:
+        """The default, as users may keep it."""
+        return self._kept or self._packed
+
+    @cached_property
+    def checks(self) -> tuple[Check, ...]:
+        """The test of a model that the user gave, on episodes that it has not seen."""
+        given = self.log.knowledge.model
+        return () if given is None else given.checks_on(self.log)
+
+    @cached_property
+    def regression(self) -> Transitions:
+        """The default, unless that answers with logged transitions or has no dynamics."""
+        is_regression = not (self._is_bandit or self._stitches)
+        return self.default if is_regression else self._regression(self._wrapped({}))
 
     @cached_property
     def support(self) -> SupportDistance:
-        return SupportDistance(self.transitions)
+        return self.log.shared(SupportDistance) if self._kept is None else self._kept.support
 
     @cached_property
-    def logged_states(self) -> LoggedStates:
-        return LoggedStates(self.transitions)
+    def is_table(self) -> bool:
+        """Whether next states come from the empirical MDP alone."""
+        return self._is_fresh_table if self._kept is None else self._kept.is_table
 
-    def summary(self) -> dict[str, Any]:
-        """The diagnostics of the search among families."""
-        model, found, _ = self.ranked[0]
-        why = f"the best of {len(self.ranked)} families" if len(self.ranked) > 1 else "exact"
-        why = why if self.transitions.log.knowledge.regressor is None else "checked"
-        method = f"dynamics: {model.name}, {why} on held-out episodes (error {found.error:.2g})"
-        if isinstance(model, LearnedDynamics):
-            method += f"; {model.payoff_name}"
-        errors = {entry.model.name: entry.errors.error for entry in self.ranked}
-        return {"method": method, "held_out_errors": errors}
-
-    def fit(self, model: Any) -> Dynamics:
+    def fit(self, model: Any = "auto") -> Transitions:
+        """For anything that `ModelRollout` takes. A regression gets the default's memory."""
+        check_model(model)
         if isinstance(model, str):
-            return self._by_name(model)
-        return self.transitions.log.borrow(_fit_own, model)
+            return self.shared(Models._named, model)
+        return self.log.borrow(_fit_own, model)
 
-    def _named(self, name: str) -> Dynamics:
-        log = self.transitions.log
+    @cached_property
+    def _kept(self) -> FittedModel | None:
+        """The user's model, or the cache's. A plain table is only counts, so it counts again."""
+        given, folder = self.log.knowledge.model, self.log.knowledge.cache
+        if given is not None:
+            is_refuted = any(check.finding for check in self.checks)
+            return None if is_refuted or isinstance(given.model, Table) else given
+        if folder is None or (key := cache_key(self.log)) is None:
+            return None
+        if isinstance(found := read_entry(folder, key), FittedModel):
+            return found
+        write_entry(folder, key, self._packed)
+        return None
+
+    @cached_property
+    def _packed(self) -> FittedModel:
+        return FittedModel(self._fresh, self._is_fresh_table)
+
+    @cached_property
+    def _fresh(self) -> Transitions:
+        if self._is_bandit:
+            return Transitions(self.log, OneStep(self.log))
+        return with_memory(self._default_with({}), self._wrappers, self._default_with)
+
+    @property
+    def _is_fresh_table(self) -> bool:
+        return self._stitches and self.log.knowledge.simulator is None
+
+    @property
+    def _recurs(self) -> bool:
+        log = self.log
+        return count_actions(log.data.action_space) is not None and log.states is not None
+
+    @cached_property
+    def _stitches(self) -> bool:
+        """Numbers that recur are a table, unless that lacks some pair and a polynomial is exact."""
+        log, knowledge = self.log, self.log.knowledge
+        if not self._recurs or knowledge.needs_regression:
+            return False
+        if is_finite_space(log.data.observation_space):
+            return True
+        if knowledge.simulator is not None or log.table is None:
+            return False
+        if log.table.has_every_pair:
+            return True
+        search = self._wrapped({}).shared(Search)
+        return not search.errors_of(search.best()).is_exact
+
+    @cached_property
+    def _is_bandit(self) -> bool:
+        """Among hundreds of items, or along a dial, few rows match a target. A model must then
+        share strength between actions, as those of dynamics do."""
+        log, knowledge = self.log, self.log.knowledge
+        is_listed = 0 < (count_actions(log.data.action_space) or 0) <= MOST_LEVELS
+        is_informed = knowledge.simulator is not None or knowledge.action_features is not None
+        return log.is_one_step and is_listed and not is_informed and not self._stitches
+
+    def _default_with(self, traces: Traces) -> Transitions:
+        log = self.log
+        if not self._stitches:
+            return self._regression(self._wrapped(traces))
+        if (simulator := log.knowledge.simulator) is None:
+            table: Model = Table(log)
+        else:
+            table = TableWithPrior(log, _fit_own(simulator, log).model)
+        if not traces:
+            return Transitions(log, table)
+        return (wrapped := self._wrapped(traces)).of(WithPayoff(table, wrapped))
+
+    def _regression(self, wrapped: Transitions) -> Transitions:
+        if (regressor := self.log.knowledge.regressor) is not None:
+            return _fit_family(wrapped, _own_family(regressor, self.log))
+        search = wrapped.shared(Search)
+        if isinstance(best := search.run(), LearnedModel):
+            best.fit_noise(wrapped.shared(Changes))
+        best.families = search.errors
+        return wrapped.of(best)
+
+    def _named(self, name: str) -> Transitions:
+        log = self.log
         if name == "auto":
-            if not is_finite(log):
-                return self.ranked[0].model
-            if self.simulator is not None:
-                return TableWithPrior(Tabular(self.transitions), self.simulator)
-            return self.fit("tabular")
-        if (
-            name == "nearest"
-            and isinstance(log.data.observation_space, Discrete)
-            and is_finite(log)
-        ):
-            return Tabular(self.transitions)  # No state is nearer than any other.
-        if name == "neural":
-            return with_networks(
-                LearnedDynamics(TransitionModel(self.changes, LINEAR), self.payoff)
+            return self.default
+        if name == "tabular" and count_actions(log.data.action_space) is None:
+            raise LogError(
+                f"A tabular model needs actions that can be listed, not {log.data.action_space}. "
+                'Use model="auto".'
             )
-        if name in _STITCHING:
-            return _STITCHING[name](self.transitions)
-        return LearnedDynamics(TransitionModel(self.changes, _FAMILIES[name]), self.payoff)
+        if name in ("tabular", "nearest"):
+            # Among Discrete states, none is nearer than any other.
+            is_table = name == "tabular" or isinstance(log.data.observation_space, Discrete)
+            return Transitions(log, Table(log) if is_table and self._recurs else Nearest(log))
+        if name in _FAMILIES:
+            return _fit_family(self.remembering, _FAMILIES[name])
+        changes = self.remembering.shared(Changes)
+        (networks := with_networks(changes, LearnedModel(changes, LINEAR))).fit_noise(changes)
+        return self.remembering.of(networks)
 
+    @cached_property
+    def remembering(self) -> Transitions:
+        """The default's wrappers, around no model yet."""
+        history = self.default.model.layer(History)
+        return self._wrapped(history.traces if history else {})
 
-def _fit_own(model: Any, log: FittedLog) -> Dynamics:
-    models = models_of(log)
-    if not is_regressor(model):
-        return FunctionDynamics(models.transitions, model, models.payoff.given)
-    learner = partial(scikit, regressor=model, seed=log.seed)
-    family = Family(type(model).__name__, learner, is_slow=True)
-    return LearnedDynamics(TransitionModel(models.changes, family), models.payoff)
+    def _wrapped(self, traces: Traces) -> Transitions:
+        return self.shared(Models._replayed, *traces.items())
+
+    def _replayed(self, *traces: tuple[str, int]) -> Transitions:
+        wrapped = Transitions(self.log, self._wrappers(dict(traces)))
+        if (history := wrapped.model.layer(History)) is not None:
+            history.standardise(wrapped.model.view(wrapped.states))
+        return wrapped
+
+    def _wrappers(self, traces: Traces) -> Model:
+        log = self.log
+        model: Model = History(log, traces) if traces else Unfitted()
+        has_gaps = len(gap_entries(log.data)[0]) and not log.is_one_step and log.states is None
+        if has_gaps and not log.shared(InputEncoder).coordinates.is_reduced:
+            model = log.shared(Gaps).around(model)
+        return model if log.knowledge.exogenous is None else log.shared(Exogenous).around(model)
 
 
 def models_of(log: FittedLog) -> Models:
@@ -124,24 +211,32 @@ def models_of(log: FittedLog) -> Models:
 def check_model(model: Any) -> None:
     if isinstance(model, type):
         raise ValueError(f"model is the class {model.__name__}. Pass {model.__name__}() instead.")
-    if not (model in NAMES if isinstance(model, str) else is_regressor(model) or callable(model)):
+    is_own = isinstance(model, Model) or callable(model) or is_regressor(model)
+    if not (model in NAMES if isinstance(model, str) else is_own):
         raise ValueError(
             f"model={model!r} is not a dynamics model. Give one of {', '.join(map(repr, NAMES))}, "
-            "a scikit-learn regressor, or a function of (observations, actions)."
+            "a scikit-learn regressor, a function of (observations, actions), or a `gym_ope.Model`."
         )
 
 
-def is_learned(model: Any) -> bool:
-    """Whether the model is a regression, which can be given more columns."""
-    return model not in _STITCHING if isinstance(model, str) else is_regressor(model)
+def _fit_family(wrapped: Transitions, family: Family) -> Transitions:
+    (model := LearnedModel(changes := wrapped.shared(Changes), family)).fit_noise(changes)
+    return wrapped.of(model)
 
 
-def fit_dynamics(log: FittedLog, model: Any = "auto") -> Dynamics:
-    """The log keeps the result for the next caller."""
-    check_model(model)
-    return models_of(log).fit(model)
+def _own_family(regressor: Any, log: FittedLog) -> Family:
+    learner = partial(scikit, regressor=regressor, seed=log.seed)
+    return Family(type(regressor).__name__, learner, is_slow=True)
 
 
-def is_finite(log: FittedLog) -> bool:
-    listed = count_actions(log.data.action_space) is not None
-    return listed and log.states is not None and not log.knowledge.needs_regression
+def _fit_own(model: Any, log: FittedLog) -> Transitions:
+    if isinstance(model, FittedModel):
+        return model.meet(log)
+    if isinstance(model, Model):
+        return Transitions(log, OwnModel(model))
+    if is_regressor(model):
+        return _fit_family(models_of(log).remembering, _own_family(model, log))
+    function, plain = FunctionModel(model, log), log.shared(Transitions)
+    if function.n_parts == len(Outcome._fields):
+        return plain.of(function)
+    return plain.of(WithPayoff(function, plain, keeps_rewards=function.n_parts > 1))

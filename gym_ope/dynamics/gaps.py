@@ -1,20 +1,14 @@
-"""Measurements with gaps. Models see an estimate of each, and policies its last recorded value."""
-
-from dataclasses import replace
+"""Measurements with gaps. Policies see the last recorded value, and the model an estimate."""
 
 import numpy as np
-from scipy.linalg import solve
 
-from gym_ope.batches import Array, Batch, read_entries, some_rows, with_entries
-from gym_ope.data import Dataset
+from gym_ope.batches import Array, Batch, read_entries, some_rows, take, with_entries
 from gym_ope.data.layout import width
-from gym_ope.dynamics.transitions import MOST_ROWS, Query, Transitions, state_encoder
-from gym_ope.nuisance.censoring import lost_rows
+from gym_ope.dynamics.inputs import MOST_ROWS
+from gym_ope.dynamics.model import Generator, Member, Outcome, State, Unfitted, Wrapper
 from gym_ope.nuisance.columns import gap_entries, observation_columns
 from gym_ope.nuisance.features import narrow_encoder
 from gym_ope.nuisance.log import FittedLog
-from gym_ope.nuisance.problem import Problem
-from gym_ope.policies import Context, Decision, Policy, decide
 
 _ROUNDS = 4
 _LONGEST_GAP = 24  # steps; longer ones share its chance of going on
@@ -22,132 +16,146 @@ _FEWEST_MEASURED = 30
 _LEAST_CHANCE = 0.1  # of being measured, by which a change is divided
 
 
-class Gaps:
-    """Which measurements a step records, and a linear filter for those that it does not.
+class Gaps(Wrapper):
+    """Draws which measurements a step records, and remembers an estimate of the others.
+
+    On logged episodes a linear filter gives the estimates. In a rollout the model inside does,
+    with no noise where nothing is measured, since no news arrives there.
 
     Attributes:
-        counts: The entries that count each measurement's steps missing.
-        values: The entries that the filter estimates; `filtered` gives their places in `counts`.
-        forecasts: At each logged row, its estimate of their next values.
-        chances: At each logged row, the chance that each measurement is missing a step later.
+        counts: The entries of an observation that count each measurement's steps missing.
+        estimated: The entries of the K numbers that move enough to need an estimate.
+        counters: Those of `counts` that belong to them.
     """
 
+    note = "gaps in the measurements are simulated"
+
     def __init__(self, log: FittedLog) -> None:
-        data, rng = log.data, log.rng("gaps")
+        super().__init__(Unfitted())
+        data, columns = log.data, observation_columns(log.data)
         measured, self.counts = gap_entries(data)
-        self._entries = np.setdiff1d(np.arange(width(data.observation_space)), self.counts)
-        self._encode = narrow_encoder(data.actions, data.action_space, log.rng("actions")).encode
-        before, after = (
-            read_entries(x, self._entries) for x in (data.observations, data.next_observations)
-        )
-        self._mean, self._scale = before.mean(axis=0), np.maximum(before.std(axis=0), 1e-12)
-        self.next_missing = read_entries(data.next_observations, self.counts) > 0
-        rows = np.flatnonzero(data.final_observations_known | ~data.terminated)
-        rows = np.setdiff1d(rows, lost_rows(log.given))
-        rows = rows[some_rows(len(rows), MOST_ROWS, rng)]
+        self._width = width(data.observation_space)
+        self._entries = np.setdiff1d(np.arange(self._width), self.counts)
+        self._actions = narrow_encoder(data.actions, data.action_space, log.rng("actions"))
+        entries = read_entries(data.observations, self._entries)
+        self._mean, self._scale = entries.mean(axis=0), np.maximum(entries.std(axis=0), 1e-12)
 
-        places, known = np.searchsorted(self._entries, measured), ~self.next_missing[rows]
-        moves = (known & (after[rows] != before[rows])[:, places]).sum(axis=0)
-        is_number = np.array([len(np.unique(column)) > 2 for column in before[rows][:, places].T])
-        labelled = {c.name for c in (data.layout.observations if data.layout else ()) if c.labels}
-        is_number &= ~np.isin([observation_columns(data)[k].name for k in measured], list(labelled))
-        self.filtered = np.flatnonzero(
-            is_number & (moves > np.maximum(known.sum(axis=0) / 2, _FEWEST_MEASURED))
-        )
-        self.values, places = measured[self.filtered], places[self.filtered]
-        self.is_whole = (before[:, places] % 1 == 0).all(axis=0)
-        self.forecasts = after[:, places]
-        if len(places):
-            self._filter(log, rows, before, after, places)
-        self.data = replace(
-            data,
-            observations=with_entries(data.observations, self.values, before[:, places]),
-            next_observations=with_entries(data.next_observations, self.values, after[:, places]),
-        )
-        self._fit_missingness(rows, before)
+        rows = np.flatnonzero(log.has_successor)
+        rows = rows[some_rows(len(rows), MOST_ROWS, log.rng("gaps"))]
+        now, later = take((data.observations, data.next_observations), rows)
+        self._patterns = read_entries(later, self.counts) > 0
+        values, known = read_entries(now, measured), ~self._patterns
+        moves = (known & (read_entries(later, measured) != values)).sum(axis=0)
+        is_number = [
+            columns[entry].labels is None and len(np.unique(column)) > 2
+            for entry, column in zip(measured, values.T, strict=True)
+        ]
+        self._is_estimated = is_number & (moves > np.maximum(known.sum(0) / 2, _FEWEST_MEASURED))
+        self.estimated, self.counters = (x[self._is_estimated] for x in (measured, self.counts))
+        values = read_entries(data.observations, self.estimated)
+        self._is_whole = (values % 1 == 0).all(axis=0)
+        self._limits = values.min(axis=0), values.max(axis=0)
+        self._fit_missingness(self._fit_filter(log, rows), data.actions[rows])
 
-    def chance_missing(self, observations: Batch, actions: Array) -> Array:
+    def first_memory(self, observations: Batch) -> Array:
+        return read_entries(observations, self.estimated)
+
+    def next_memory(self, state: State, actions: Array, observations: Batch) -> Array:
+        forecasts = self._forecasts(self.shown(state).observations, actions)
+        is_missing = read_entries(observations, self.counters) > 0
+        return np.where(is_missing, forecasts, read_entries(observations, self.estimated))
+
+    def shown(self, state: State) -> State:
+        estimates = with_entries(state.observations, self.estimated, state.memory)
+        return state._replace(observations=estimates)
+
+    def step(
+        self, state: State, actions: Array, rng: Generator, member: Member = 0
+    ) -> tuple[State, Outcome]:
+        inside, shape = self.split(state)[1], (len(actions), self._width)
+        chances = self._chance_missing(inside.observations, actions)
+        missing = (0.5 if rng is None else self._uniforms(len(actions), rng)) < chances
+        fixed = np.full(shape, np.nan) if state.fixed is None else state.fixed.copy()
+        fixed[:, self.counts] = missing * (read_entries(state.observations, self.counts) + 1)
+        quiet = np.zeros(shape, bool)
+        quiet[:, self.estimated] = is_stale = missing[:, self._is_estimated]
+        after, outcome = self.model.step(
+            inside._replace(fixed=fixed, quiet=quiet), actions, rng, member
+        )
+        estimates = read_entries(after.observations, self.estimated)
+        fresh = np.where(self._is_whole, np.rint(estimates), estimates)
+        values = np.where(is_stale, read_entries(state.observations, self.estimated), fresh)
+        recorded = with_entries(after.observations, self.estimated, values)
+        state = State(recorded, after.steps, (estimates, after.memory))
+        return state, outcome._replace(observations=recorded)
+
+    def unbiased(self, observations: Batch, actions: Array, later: Batch) -> Batch:
+        """Filtered next observations, changed so that their mean is the true one.
+
+        Only a measurement brings a surprise, so each is weighted by its inverse chance:
+        `forecast + surprise / P(measured)`.
+        """
+        forecasts = self._forecasts(observations, actions)
+        chances = 1 - self._chance_missing(observations, actions)[:, self._is_estimated]
+        surprises = read_entries(later, self.estimated) - forecasts
+        weighted = forecasts + surprises / np.maximum(chances, _LEAST_CHANCE)
+        return with_entries(later, self.estimated, weighted)
+
+    def _forecasts(self, observations: Batch, actions: Array) -> Array:
+        changes = self._design(observations, actions) @ self._filter
+        return np.clip(read_entries(observations, self.estimated) + changes, *self._limits)
+
+    def _chance_missing(self, observations: Batch, actions: Array) -> Array:
         """By how long it has been missing, and then linearly in the state and action."""
-        design = self._design(read_entries(observations, self._entries), actions)
-        return np.asarray((self._usual_chances(observations) + design @ self._slopes).clip(0, 1))
+        effects = self._design(observations, actions) @ self._slopes
+        return np.asarray((self._usual_chances(observations) + effects).clip(0, 1))
 
-    def uniforms(self, count: int, rng: np.random.Generator) -> Array:
+    def _uniforms(self, count: int, rng: np.random.Generator) -> Array:
         """Those behind a logged row's gaps, so that what is measured together stays together."""
         rows = rng.integers(len(self._patterns), size=count)
         draws, chances = rng.random((count, len(self.counts))), self._pattern_chances[rows]
         return np.where(self._patterns[rows], draws * chances, 1 - draws * (1 - chances))
 
-    def recorded(self, episodes: Dataset) -> Dataset:
-        """Simulated episodes as a table would show them, with values carried forward."""
-        now, later = (
-            read_entries(x, self.values)
-            for x in (episodes.observations, episodes.next_observations)
-        )
-        was, will_be = (
-            read_entries(x, self.counts[self.filtered]) == 0
-            for x in (episodes.observations, episodes.next_observations)
-        )
-        was |= (episodes.steps == 0)[:, None]
-        latest = np.maximum.accumulate(was * np.arange(len(now))[:, None], axis=0)
-        now = self.rounded(np.take_along_axis(now, latest, axis=0))
-        later = np.where(will_be, self.rounded(later), now)
-        return replace(
-            episodes,
-            observations=with_entries(episodes.observations, self.values, now),
-            next_observations=with_entries(episodes.next_observations, self.values, later),
-        )
-
-    def rounded(self, values: Array) -> Array:
-        return np.where(self.is_whole, np.rint(values), values)
-
-    def _filter(
-        self, log: FittedLog, rows: Array, before: Array, after: Array, places: Array
-    ) -> None:
-        """Regress each change where it was measured, run that over the gaps in place, and repeat.
+    def _fit_filter(self, log: FittedLog, rows: Array) -> Batch:
+        """Regress each change where it was measured, run that over the gaps, and repeat.
 
         An error in one step's change adds up over a gap, so each round is damped by its length.
+        Returns the filtered observations at the `rows`.
         """
-        data, missing = log.data, self.next_missing[:, self.filtered]
-        ages = read_entries(data.observations, self.counts[self.filtered])[rows]
-        pace = 1 / (1 + np.average(ages, axis=0, weights=~missing[rows]))
-        limits, weights = (before[:, places].min(axis=0), before[:, places].max(axis=0)), 0.0
-        for _ in range(_ROUNDS):
-            design = self._design(before[rows], data.actions[rows])
-            gram, changes = design.T @ design, (after[rows] - before[rows])[:, places]
+        data, missing = log.data, self._patterns[:, self._is_estimated]
+        now, later, actions = take((data.observations, data.next_observations, data.actions), rows)
+        pace = 1 / (1 + np.average(read_entries(now, self.counters), axis=0, weights=~missing))
+        self._filter = np.zeros((self._design(now, actions).shape[1], len(self.estimated)))
+        chosen = np.unique(data.episodes[rows])
+        episodes = data[chosen]
+        places = episodes.offsets[np.searchsorted(chosen, data.episodes[rows])] + data.steps[rows]
+        for _ in range(_ROUNDS if len(self.estimated) else 0):
+            design = self._design(now, actions)
+            changes = read_entries(later, self.estimated) - read_entries(now, self.estimated)
             fitted = [
-                _ridge(gram - design[lacks].T @ design[lacks], (change * ~lacks) @ design)
-                for change, lacks in zip(changes.T, missing[rows].T, strict=True)
+                _ridge(design[~lacks], change[~lacks])
+                for change, lacks in zip(changes.T, missing.T, strict=True)
             ]
-            weights = weights + pace * (np.transpose(fitted) - weights)
-            for step in range(data.lengths.max()):
-                now = log.rows_at(step)
-                cells = np.ix_(now, places)
-                if step:
-                    before[cells] = after[np.ix_(now - 1, places)]
-                moved = before[cells] + self._design(before[now], data.actions[now]) @ weights
-                self.forecasts[now] = moved = moved.clip(*limits)
-                after[cells] = np.where(missing[now], moved, after[cells])
+            self._filter += pace * (np.transpose(fitted) - self._filter)
+            now = self.view(self.replay(episodes).take(places)).observations
+        return now
 
-    def _fit_missingness(self, rows: Array, before: Array) -> None:
-        data, self._patterns = self.data, self.next_missing[rows]
-        ages = self._ages(data.observations)[rows]
+    def _fit_missingness(self, observations: Batch, actions: Array) -> None:
         self._rates = np.array(
             [
                 (np.bincount(age, gone, _LONGEST_GAP + 1) + gone.sum() / (len(gone) + 1))
                 / (np.bincount(age, minlength=_LONGEST_GAP + 1) + 1)
-                for age, gone in zip(ages.T, self._patterns.T, strict=True)
+                for age, gone in zip(self._ages(observations).T, self._patterns.T, strict=True)
             ]
         )
-        design = self._design(before[rows], data.actions[rows])
-        left: Array = self._patterns - self._usual_chances(data.observations)[rows]
-        self._slopes = _ridge(design.T @ design, design.T @ left)
-        # James and Stein's share, so that gaps at random stay so.
+        design = self._design(observations, actions)
+        left: Array = self._patterns - self._usual_chances(observations)
+        self._slopes = _ridge(design, left)
+        # Shrunk by James and Stein's share, 1 - (what noise explains) / (what is explained), so
+        # that gaps at random stay so.
         explained = np.maximum(((design @ self._slopes) ** 2).sum(axis=0), 1e-12)
         self._slopes *= np.maximum(1 - design.shape[1] * left.var(axis=0) / explained, 0)
-        self.chances: Array = self.chance_missing(data.observations, data.actions).astype(
-            np.float32
-        )
-        self._pattern_chances: Array = self.chances[rows]
+        self._pattern_chances = self._chance_missing(observations, actions)
 
     def _usual_chances(self, observations: Batch) -> Array:
         return np.asarray(self._rates[np.arange(len(self.counts)), self._ages(observations)])
@@ -155,107 +163,12 @@ class Gaps:
     def _ages(self, observations: Batch) -> Array:
         return read_entries(observations, self.counts).clip(0, _LONGEST_GAP).astype(np.int64)
 
-    def _design(self, entries: Array, actions: Array) -> Array:
-        standard = (entries - self._mean) / self._scale
-        return np.hstack([np.ones((len(entries), 1)), standard, self._encode(actions)])
+    def _design(self, observations: Batch, actions: Array) -> Array:
+        standard = (read_entries(observations, self._entries) - self._mean) / self._scale
+        return np.hstack([np.ones((len(actions), 1)), standard, self._actions.encode(actions)])
 
 
-class GapColumns:
-    """A log's `Gaps` in the standard coordinates of its dynamics."""
-
-    def __init__(self, transitions: Transitions) -> None:
-        self._gaps: Gaps = transitions.log.gaps
-        self._coordinates = coordinates = transitions.coordinates
-        self.values, self.counts = (
-            np.searchsorted(coordinates.entries, x) for x in (self._gaps.values, self._gaps.counts)
-        )
-
-    def measured(self, rows: Array) -> Array:
-        """Whether each of the `values` was recorded after these logged rows."""
-        return np.asarray(~self._gaps.next_missing[rows][:, self._gaps.filtered])
-
-    def stand_ins(self, rows: Array) -> Array:
-        """For each of the `values`, the places of these rows if they measured it next, and
-        otherwise of one that did after as long a gap."""
-        data, places = self._gaps.data, np.tile(np.arange(len(rows))[:, None], len(self.values))
-        ages = read_entries(data.observations, self._gaps.counts[self._gaps.filtered])[rows]
-        shuffled = np.random.default_rng(0).permutation(len(rows))
-        for own, age, known in zip(places.T, ages.T, self.measured(rows).T, strict=True):
-            order = np.lexsort((shuffled, age, age > data.steps[rows]))
-            donors = np.flatnonzero(known[order])
-            if len(donors):
-                nearest = np.searchsorted(donors, np.arange(len(rows))).clip(max=len(donors) - 1)
-                own[order] = order[donors[nearest]]
-        return places
-
-    def unbiased(self, rows: Array, after: Array) -> Array:
-        """Next states whose mean is the true one: `forecast + measured * surprise / chance`."""
-        gaps, after = self._gaps, after.copy()
-        forecasts = self._standard(gaps.forecasts[rows], self.values)
-        chances = np.maximum(1 - gaps.chances[rows][:, gaps.filtered], _LEAST_CHANCE)
-        after[:, self.values] = forecasts + (after[:, self.values] - forecasts) / chances
-        return after
-
-    def after(self, query: Query, rng: np.random.Generator | None) -> tuple[Array, Array]:
-        """The next counts, and a flag for each column that is measured."""
-        gaps, count = self._gaps, len(query.steps)
-        chances = gaps.chance_missing(query.observations, query.actions)
-        missing = (0.5 if rng is None else gaps.uniforms(count, rng)) < chances
-        has_news = np.ones((count, self._coordinates.width), bool)
-        has_news[:, self.values] = ~missing[:, gaps.filtered]
-        counts = missing * (read_entries(query.observations, gaps.counts) + 1)
-        return self._standard(counts, self.counts), has_news
-
-    def _standard(self, raw: Array, columns: Array) -> Array:
-        return np.asarray(
-            (raw - self._coordinates.mean[columns]) / self._coordinates.scale[columns]
-        )
-
-
-def with_estimates(problem: Problem) -> Problem:
-    """The same question as models see it."""
-    if (log := problem.log.shared(_estimated)) is None:
-        return problem
-    _ = problem.target  # Only a policy that has been asked knows if it only samples.
-    return Problem(log, _CarryingForward(problem.policy, log.gaps))
-
-
-def _estimated(log: FittedLog) -> FittedLog | None:
-    data = log.data
-    if not len(gap_entries(data)[0]) or log.is_one_step or log.states is not None:
-        return None
-    if log.shared(state_encoder).is_reduced:
-        return None
-    gaps = Gaps(log)
-    estimated = log.afresh(gaps.data)
-    estimated.gaps, estimated.states, estimated.encoder = gaps, None, log.encoder
-    return estimated
-
-
-class _CarryingForward(Policy):
-    """Shows a policy each measurement as it was last recorded, which it holds in its memory."""
-
-    uses_memory = True
-
-    def __init__(self, policy: Policy, gaps: Gaps) -> None:
-        self._policy, self._gaps, self.action_space = policy, gaps, policy.action_space
-        self.uses_step, self.uses_mask = policy.uses_step, policy.uses_mask
-        self.samples_only = policy.samples_only
-
-    def decide(self, context: Context) -> Decision:
-        gaps, seen = self._gaps, context.observations
-        values, memory = gaps.rounded(read_entries(seen, gaps.values)), None
-        if context.memory is not None:
-            carried, memory = context.memory
-            is_stale = read_entries(seen, gaps.counts[gaps.filtered]) * context.steps[:, None] > 0
-            values = np.where(is_stale, carried, values)
-        shown = replace(
-            context, observations=with_entries(seen, gaps.values, values), memory=memory
-        )
-        distribution, memory = decide(self._policy, shown)
-        return Decision(distribution, (values, memory))
-
-
-def _ridge(gram: Array, moments: Array) -> Array:
+def _ridge(design: Array, targets: Array) -> Array:
     """With a penalty of a row for each coefficient."""
-    return np.asarray(solve(gram + len(gram) * np.eye(len(gram)), moments, assume_a="pos"))
+    gram = design.T @ design
+    return np.asarray(np.linalg.solve(gram + len(gram) * np.eye(len(gram)), design.T @ targets))

@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gym_ope.batches import Array
-from gym_ope.dynamics.base import Dynamics, Outcome, Query
-from gym_ope.dynamics.gaps import GapColumns
+from gym_ope.batches import Array, read_entries, take, with_entries
+from gym_ope.dynamics.gaps import Gaps
+from gym_ope.dynamics.inputs import MOST_ROWS
+from gym_ope.dynamics.model import Generator, Member, Model, Outcome, State, advanced, each_member
 from gym_ope.dynamics.noise import Noise, random_share
-from gym_ope.dynamics.payoff import LEARNED, PayoffByStep, PayoffMeans
-from gym_ope.dynamics.transitions import MOST_ROWS, Transitions
+from gym_ope.dynamics.payoff import LEARNED, Payoff, PayoffMeans
+from gym_ope.dynamics.transitions import Transitions
 from gym_ope.errors import LogError
 from gym_ope.learners.cross_fitting import Examples, Inputs, Learner, held_out
 from gym_ope.learners.encoder import Encoder
@@ -49,51 +50,25 @@ class LinearLaw:
         return np.asarray(actions @ self._weights[len(self._weights) - actions.shape[1] :])
 
 
-class DeltaTargets:
-    """The logged changes of state, scaled to deviation 1, and the region where states stay."""
+class Scaling:
+    """Between (N, D) next states and their changes, scaled to mean 0 and deviation 1.
 
-    def __init__(self, transitions: Transitions) -> None:
-        self.transitions = transitions
-        self.rows = transitions.some(transitions.has_successor, MOST_ROWS)
-        if not len(self.rows):  # Every episode ends at once, so no next state matters.
-            if transitions.log.data.lengths.max() > 1:
-                raise LogError("These episodes show no next observation. Fit on longer ones.")
-            self.rows = transitions.rows
-        inputs, self.after = transitions.hinted(self.rows), transitions.after(self.rows)
-        self.gaps = transitions.log.gaps and GapColumns(transitions)
-        if self.gaps:  # They have a model of their own.
-            self.after[:, self.gaps.counts] = inputs.states[:, self.gaps.counts]
-        changes = self.after - inputs.states
-        deviation = changes.std(axis=0)
+    It also knows the region where states stay. `none` is the scaled change of standing still.
+    """
+
+    def __init__(self, before: Array, after: Array, coordinates: Encoder) -> None:
+        deviation = (after - before).std(axis=0)
         self.scale = np.where(deviation > 1e-9, deviation, 1e-9)
-        self.centre = changes.mean(axis=0)
+        self.centre = (after - before).mean(axis=0)
         self.none = -self.centre / self.scale
-        targets = self._actual = self.scaled(inputs.states, self.after)
-        if self.gaps:
-            targets = self.scaled(inputs.states, self.gaps.unbiased(self.rows, self.after))
-            self._stand_ins = self.gaps.stand_ins(self.rows)
-        self.examples = transitions.examples(self.rows, inputs, targets)
-        self._walls = _walls(inputs.states, self.after)
-        self._state_limits = _padded(np.vstack([inputs.states, self.after]), 3.0)
+        self._walls, self._circles = _walls(before, after), _circles(after, coordinates)
+        self._state_limits = _padded(np.vstack([before, after]), 3.0)
         for side, column, place in self._walls:
             self._state_limits[side][column] = place
-        self._change_limits = _padded(self._actual, 1.0)
-        self._circles = _circles(self.after, transitions)
-
-    @cached_property
-    def law(self) -> LinearLaw:
-        return LinearLaw(self.examples, self.transitions.coordinates)
+        self._change_limits = _padded(self.scaled(before, after), 1.0)
 
     def scaled(self, states: Array, after: Array) -> Array:
         return np.asarray((after - states - self.centre) / self.scale)
-
-    def misses(self, guesses: Array) -> Array:
-        """The examples' scaled changes less these. Where one was not measured, another's."""
-        misses = self._actual - guesses
-        if self.gaps:
-            columns = self.gaps.values
-            misses[:, columns] = np.take_along_axis(misses[:, columns], self._stand_ins, axis=0)
-        return np.asarray(misses)
 
     @property
     def n_draws(self) -> int:
@@ -124,17 +99,64 @@ class DeltaTargets:
         return np.asarray(states[:, columns] + (self.centre[columns] + changes))
 
 
-class TransitionModel:
-    """One family's fit to the changes."""
+class Changes:
+    """What a regression of the dynamics learns from: the scaled changes at some logged `rows`."""
 
-    def __init__(self, changes: DeltaTargets, family: Family) -> None:
-        self.changes, self.family = changes, family
-        self.predictor = family.learner(changes.examples)
+    def __init__(self, transitions: Transitions) -> None:
+        self.transitions, log, coordinates = transitions, transitions.log, transitions.coordinates
+        self.rows = rows = transitions.some(log.has_successor, MOST_ROWS)
+        if not len(rows):  # Every episode ends at once, so no next state matters.
+            if log.data.lengths.max() > 1:
+                raise LogError("These episodes show no next observation. Fit on longer ones.")
+            self.rows = rows = transitions.rows
+        inputs, self.after = transitions.inputs(rows), transitions.after(rows)
+        wanted, self._stand_ins = self.after, None
+        if (gaps := transitions.model.layer(Gaps)) is not None:
+            now, later = (
+                take(x.observations, rows) for x in (transitions.seen, transitions.seen_next)
+            )
+            wanted = coordinates.encode(gaps.unbiased(now, log.data.actions[rows], later))
+            counts = np.isin(coordinates.entries, gaps.counts)  # `Gaps` draws these itself.
+            wanted[:, counts] = self.after[:, counts] = inputs.states[:, counts]
+            self._stand_ins = _stand_ins(transitions, gaps, rows)
+        self.scaling = Scaling(inputs.states, self.after, coordinates)
+        self._actual = self.scaling.scaled(inputs.states, self.after)
+        targets = self.scaling.scaled(inputs.states, wanted)
+        self.examples = transitions.examples(rows, inputs, targets)
 
     @cached_property
-    def residuals(self) -> Array:
-        """Held-out errors of the scaled changes."""
-        return self.changes.misses(held_out(self.predictor, self.changes.examples))
+    def law(self) -> LinearLaw:
+        return LinearLaw(self.examples, self.transitions.coordinates)
+
+    @property
+    def held_out(self) -> tuple[Inputs, Array]:
+        """The examples' inputs, each with the member that has not learned from it."""
+        return self.examples.inputs, self.examples.held_out_members
+
+    def misses(self, guesses: Array) -> Array:
+        """The examples' scaled changes less these. Where one was not measured, another's."""
+        misses = np.asarray(self._actual - guesses)
+        return misses if self._stand_ins is None else np.take_along_axis(misses, self._stand_ins, 0)
+
+
+def _stand_ins(transitions: Transitions, gaps: Gaps, rows: Array) -> Array:
+    """(rows, D) places: a row's own where it measured that coordinate next, and otherwise that of
+    a row which did, after as long a gap."""
+    data, coordinates = transitions.log.data, transitions.coordinates
+    places = np.tile(np.arange(len(rows))[:, None], coordinates.width)
+    ages, unmeasured = (
+        read_entries(data.observations, gaps.counters)[rows],
+        transitions.unmeasured(rows),
+    )
+    shuffled = np.random.default_rng(0).permutation(len(rows))
+    for column, age in zip(
+        np.searchsorted(coordinates.entries, gaps.estimated), ages.T, strict=True
+    ):
+        order = np.lexsort((shuffled, age, age > data.steps[rows]))
+        if len(donors := np.flatnonzero(~unmeasured[order, column])):
+            nearest = np.searchsorted(donors, np.arange(len(rows))).clip(max=len(donors) - 1)
+            places[order, column] = order[donors[nearest]]
+    return places
 
 
 def _clip(values: Array, low: Array, high: Array) -> Array:
@@ -160,9 +182,8 @@ def _padded(values: Array, share: float) -> tuple[Array, Array]:
     return values.min(axis=0) - margin, values.max(axis=0) + margin
 
 
-def _circles(states: Array, transitions: Transitions) -> list[tuple[list[int], Array, Array]]:
+def _circles(states: Array, coordinates: Encoder) -> list[tuple[list[int], Array, Array]]:
     """The cosine and sine of one angle: their columns, and the circle's centre and radii."""
-    coordinates = transitions.coordinates
     if coordinates.is_reduced or coordinates.width > _MOST_CIRCLE_COLUMNS:
         return []
     squares = (states[:: len(states) // 200 + 1] * coordinates.scale + coordinates.mean) ** 2
@@ -184,76 +205,81 @@ class Forecast(NamedTuple):
     payoff: PayoffMeans = LEARNED
     stays: Array | None = None
 
-    def mean(self, changes: DeltaTargets) -> Array:
+    def mean(self, scaling: Scaling) -> Array:
         if self.stays is None:
             return self.changes
-        return np.asarray(self.changes + self.stays * (changes.none - self.changes))
+        return np.asarray(self.changes + self.stays * (scaling.none - self.changes))
 
 
-class LearnedDynamics(Dynamics):
-    def __init__(self, regression: TransitionModel, payoff: PayoffByStep) -> None:
-        super().__init__(regression.changes.transitions)
-        self.regression, self.payoff = regression, payoff
-        self.name, self.is_slow = regression.family.name, regression.family.is_slow
-        self.is_drawn = self.coordinates.is_reduced
-        self.is_slow |= self.transitions.log.knowledge.simulator is not None
+class LearnedModel(Model):
+    """`s' = s + f(s, a) + noise`, where f is one `family`'s regression.
 
-    def predict(self, query: Query) -> Outcome:
-        return self._outcome(query, None)
+    It draws no noise until `fit_noise` is called, which only a chosen model needs.
+    """
 
-    def sample(self, query: Query, rng: np.random.Generator) -> Outcome:
-        return self._outcome(query, rng)
+    def __init__(self, changes: Changes, family: Family) -> None:
+        transitions = changes.transitions
+        self.encoder, self.scaling = transitions.encoder, changes.scaling
+        self.predictor, self.payoff = family.learner(changes.examples), transitions.shared(Payoff)
+        self.name, self._interpolates = family.name, family.interpolates
+        self.is_slow = family.is_slow or self.encoder.simulator is not None
+        self.is_drawn = self.encoder.coordinates.is_reduced
+        self.noise: Noise | None = None
 
-    def mean_states(self, query: Query) -> Array:
-        inputs, changes = self.transitions.asked(query), self.regression.changes
-        return changes.apply(inputs.states, self.step(inputs, query.fits).mean(changes)[None])
+    def step(
+        self, state: State, actions: Array, rng: Generator, member: Member = 0
+    ) -> tuple[State, Outcome]:
+        coordinates, inputs = self.encoder.coordinates, self.encoder(state, actions)
+        forecast = self.forecast(inputs, members := each_member(state, member))
+        changes = forecast.changes[None]
+        if rng is not None and self.noise is not None:
+            noise = forecast.deviations * self.noise(inputs, rng, self.scaling.n_draws)
+            is_noisy = True if state.quiet is None else ~state.quiet[:, coordinates.entries]
+            changes = changes + noise * is_noisy
+        after = self.scaling.apply(inputs.states, changes)
+        if forecast.stays is not None:
+            draws = 0.5 if rng is None else rng.random(after.shape)
+            after = np.where(draws < forecast.stays, inputs.states, after)
+        observations = coordinates.decode(after, rng)
+        if state.fixed is not None:
+            entries = np.flatnonzero(~np.isnan(state.fixed[0]))
+            observations = with_entries(observations, entries, state.fixed[:, entries])
+        if not coordinates.is_reduced:
+            after = coordinates.encode(observations)
+        paid = self.payoff(inputs, after, state.steps, members, rng, forecast.payoff)
+        return advanced(state, Outcome(observations, *paid))
 
-    def step(self, inputs: Inputs, members: Array) -> Forecast:
-        return Forecast(self.regression.predictor(inputs, members))
+    def forecast(self, inputs: Inputs, members: Array) -> Forecast:
+        return Forecast(self.predictor(inputs, members))
+
+    def mean_states(self, inputs: Inputs, members: Array) -> Array:
+        """(N, D) in standard coordinates, which need not be valid observations."""
+        changes = self.forecast(inputs, members).mean(self.scaling)
+        return self.scaling.apply(inputs.states, changes[None])
+
+    def residuals(self, changes: Changes) -> Array:
+        """The regression's held-out errors on the scaled changes."""
+        return changes.misses(held_out(self.predictor, changes.examples))
 
     @property
     def payoff_name(self) -> str:
-        return self.payoff.usual.named()
+        return self.payoff.named()
 
-    @cached_property
-    def noise(self) -> Noise:
-        regression, coordinates = self.regression, self.coordinates
-        examples = regression.changes.examples
-        if regression.family.interpolates:
-            return Noise(examples.inputs, np.zeros((1, 1)))
-        step = self.step(examples.inputs, examples.held_out_members)
-        residuals = regression.changes.misses(step.changes) / step.deviations
-        for column in [] if step.stays is None else np.flatnonzero(step.stays.any(axis=0)):
-            moved = np.abs(examples.targets[:, column] - regression.changes.none[column]) > 1e-9
-            residuals[~moved, column] = np.resize(residuals[moved, column], (~moved).sum())
-        shares = self.noise_shares(
-            examples, regression.changes.misses(step.mean(regression.changes))
-        )
-        return Noise(
-            examples.inputs, shares * coordinates.numeric * ~coordinates.binary * residuals
-        )
+    def fit_noise(self, changes: Changes) -> Noise:
+        """From the held-out residuals, less the part that is the model's own error."""
+        examples, coordinates = changes.examples, self.encoder.coordinates
+        if self.noise is None and self._interpolates:
+            self.noise = Noise(examples.inputs, np.zeros((1, 1)))
+        if self.noise is None:
+            forecast = self.forecast(*changes.held_out)
+            residuals = changes.misses(forecast.changes) / forecast.deviations
+            for column in () if forecast.stays is None else np.flatnonzero(forecast.stays.any(0)):
+                moved = np.abs(examples.targets[:, column] - self.scaling.none[column]) > 1e-9
+                residuals[~moved, column] = np.resize(residuals[moved, column], (~moved).sum())
+            shares = self._noise_shares(examples, changes.misses(forecast.mean(self.scaling)))
+            is_number = coordinates.numeric * ~coordinates.binary
+            self.noise = Noise(examples.inputs, shares * is_number * residuals)
+        return self.noise
 
-    def noise_shares(self, examples: Examples, residuals: Array) -> Array:
+    def _noise_shares(self, examples: Examples, residuals: Array) -> Array:
         return random_share(examples, residuals)
-
-    def _outcome(self, query: Query, rng: np.random.Generator | None) -> Outcome:
-        coordinates, inputs, changes = (
-            self.coordinates,
-            self.transitions.asked(query),
-            self.regression.changes,
-        )
-        step = self.step(inputs, query.fits)
-        noise = 0.0 if rng is None else step.deviations * self.noise(inputs, rng, changes.n_draws)
-        if changes.gaps:  # What is not measured brings no news.
-            counts, has_news = changes.gaps.after(query, rng)
-            noise = noise * has_news
-        after = changes.apply(inputs.states, step.changes[None] + noise)
-        if step.stays is not None:
-            draws = 0.5 if rng is None else rng.random(after.shape)
-            after = np.where(draws < step.stays, inputs.states, after)
-        if changes.gaps:
-            after[:, changes.gaps.counts] = counts
-        observations = coordinates.decode(after, rng)
-        if not coordinates.is_reduced:
-            after = coordinates.encode(observations)
-        return Outcome(observations, *self.payoff(query, inputs, after, rng, step.payoff))

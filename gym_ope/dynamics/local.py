@@ -15,20 +15,20 @@ _NUDGE = 0.02
 _LANES = 32  # queries that are solved side by side, in the processor's vector registers
 
 
-def local_linear(examples: Examples) -> Predictor:
+class LocalLinear:
     """A ridge regression around each query, on its nearest examples, weighted by nearness."""
-    neighbours = Neighbours(examples)
-    points = neighbours.known
-    width = points.shape[1]
-    k = min(4 * width + 8, 96)
 
-    def predict(inputs: Inputs, members: Array) -> Array:
-        distances, rows = neighbours(inputs, members, k)
+    def __init__(self, examples: Examples) -> None:
+        self._neighbours = Neighbours(examples)
+
+    def __call__(self, inputs: Inputs, members: Array) -> Array:
+        neighbours, width = self._neighbours, self._neighbours.known.shape[1]
+        distances, rows = neighbours(inputs, members, min(4 * width + 8, 96))
         reach = distances[:, -1:] + 1e-9
         weights = np.exp(-2 * (distances / reach) ** 2)
         weights = (weights / weights.sum(axis=1, keepdims=True))[:, None]
-        offsets = (points[rows] - neighbours.points(inputs)[:, None]) / reach[:, :, None]
-        centre, targets = weights @ offsets, examples.targets[rows]
+        offsets = (neighbours.known[rows] - neighbours.points(inputs)[:, None]) / reach[:, :, None]
+        centre, targets = weights @ offsets, neighbours.examples.targets[rows]
         centred = offsets - centre
         weighted = centred.transpose(0, 2, 1) * weights
         # The further the query is from its neighbours, the less their slopes are trusted.
@@ -36,20 +36,21 @@ def local_linear(examples: Examples) -> Predictor:
         lever = np.linalg.solve(weighted @ centred + penalty * np.eye(width), -centre.mT)
         return np.asarray((weights + lever.mT @ weighted) @ targets)[:, 0]
 
-    return predict
 
-
-def kriging(examples: Examples, metric: Array, noise: float = 1e-7) -> Predictor:
+class Kriging:
     """A Gaussian process on each query's nearest examples: a plane plus a Matern 5/2 kernel."""
-    neighbours = Neighbours(examples, metric, distinct=True)
-    k = min(5 * len(metric) + 10, 40)
 
-    def predict(inputs: Inputs, members: Array) -> Array:
-        distances, rows = neighbours(inputs, members, k)
-        queries, reaches = neighbours.points(inputs), distances[:, -1] + 1e-9
-        return _krige(neighbours.known, examples.targets, queries, rows, reaches, noise)
+    def __init__(self, examples: Examples, metric: Array, noise: float = 1e-7) -> None:
+        self._neighbours, self._noise = Neighbours(examples, metric, distinct=True), noise
 
-    return predict
+    def __call__(self, inputs: Inputs, members: Array) -> Array:
+        neighbours, targets = self._neighbours, self._neighbours.examples.targets
+        queries, width = neighbours.points(inputs), neighbours.known.shape[1]
+        distances, rows = neighbours(inputs, members, k := min(5 * width + 10, 40))
+        results, reaches = np.empty((len(queries), targets.shape[1])), distances[:, -1] + 1e-9
+        room = np.zeros((k + 1, width, _LANES)), np.empty((k + 1, k, _LANES))
+        _solve_lanes(neighbours.known, targets, queries, rows, reaches, self._noise, *room, results)
+        return results
 
 
 def bending_metric(examples: Examples, smooth: Predictor) -> Array:
@@ -68,15 +69,6 @@ def bending_metric(examples: Examples, smooth: Predictor) -> Array:
     slopes = (slopes - slopes.mean(axis=0)).reshape(-1, width)
     sizes, axes = np.linalg.eigh(slopes.T @ slopes)
     return np.asarray(axes * (np.abs(sizes) / max(sizes.mean(), 1e-30) + 0.01) ** 0.45)
-
-
-def _krige(
-    points: Array, targets: Array, queries: Array, rows: Array, reaches: Array, noise: float
-) -> Array:
-    results, k = np.empty((len(queries), targets.shape[1])), rows.shape[1]
-    offsets, factor = np.zeros((k + 1, points.shape[1], _LANES)), np.empty((k + 1, k, _LANES))
-    _solve_lanes(points, targets, queries, rows, reaches, noise, offsets, factor, results)
-    return results
 
 
 @partial(compiled, fastmath=True, error_model="numpy")

@@ -35,7 +35,7 @@ class Noise:
         self.size = float(np.abs(residuals).mean(axis=0).max())
         if not self.size:
             return
-        joined = inputs.joined().astype(np.float32)
+        joined = inputs.joined()
         sizes = np.sqrt(np.abs(residuals[:, :16]) / (np.abs(residuals[:, :16]).mean(0) + 1e-30))
         some = slice(None, None, len(joined) // _TREE_ROWS + 1)
         # Splits that chance explains would only keep two policies from meeting the same noise.
@@ -50,12 +50,39 @@ class Noise:
         centred = residuals - sums[regions] / self._counts[regions, None]
         self._residuals = centred[np.lexsort((centred[:, centred.var(axis=0).argmax()], regions))]
 
-    def __call__(
-        self, inputs: Inputs, rng: np.random.Generator | None, draws: int = 1
-    ) -> Array | float:
+    def __call__(self, inputs: Inputs, rng: np.random.Generator, draws: int = 1) -> Array | float:
         """(draws, N, targets), or 0."""
-        if rng is None or not self.size:
+        if not self.size:
             return 0.0
-        regions = self._tree.apply(inputs.joined().astype(np.float32))
+        regions = self._tree.apply(inputs.joined())
         picks = (rng.random((draws, len(regions))) * self._counts[regions]).astype(np.int64)
         return np.asarray(self._residuals[self._firsts[regions] + picks])
+
+
+def reward_limits(rewards: Array, declared: tuple[float, float] | None) -> Array:
+    """(2, K) for (N, K) rewards. One that keeps returning to its extreme is bounded there."""
+    ends = np.array([rewards.min(axis=0), rewards.max(axis=0)])
+    recurs = (rewards[:, None] == ends).mean(axis=0) > max(0.05, 1 / len(rewards))
+    padded = ends + np.ptp(ends, axis=0) * np.array([[-3], [3]]) * ~recurs
+    return np.asarray(padded.clip(*(declared or (-np.inf, np.inf))))
+
+
+class RewardNoise:
+    """Moves a mean reward down or up by a drawn residual, within the `limits`.
+
+    It rises by `up` with the chance `down / (down + up)`, which keeps the mean.
+    """
+
+    def __init__(self, rewards: Array, limits: Array, inputs: Inputs, residuals: Array) -> None:
+        self._limits, self._noise = limits, Noise(inputs, residuals)
+        self._is_binary = bool(np.isin(rewards, limits).all())
+
+    def __call__(self, means: Array, inputs: Inputs, rng: np.random.Generator) -> Array:
+        """(N, 1), as the `means` are."""
+        if not self._noise.size:
+            return means
+        size = np.inf if self._is_binary else abs(np.reshape(self._noise(inputs, rng), (-1, 1)))
+        low, high = self._limits
+        down, up = np.minimum(size, means - low), np.minimum(size, high - means)
+        rises = rng.random(means.shape) * (down + up) < down
+        return np.asarray(means + np.where(rises, up, -down))

@@ -9,42 +9,35 @@ the reward and one for each V_j, and its residual at any step is a weighted sum 
 model has none, however rough V is.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gym_ope.batches import (
     Array,
-    Batch,
-    by_value,
     chunks,
     concatenate,
-    leaves,
     read_entries,
     some_rows,
-    take,
     with_entries,
 )
 from gym_ope.data import Dataset
-from gym_ope.dynamics.base import Dynamics, Outcome, Query
-from gym_ope.dynamics.extrapolation import returns_to_go
-from gym_ope.dynamics.fitting import models_of
-from gym_ope.dynamics.history import HistoryLog
-from gym_ope.dynamics.neighbours import searcher
-from gym_ope.dynamics.simulation import explore
+from gym_ope.dynamics.extrapolation import SupportDistance, returns_to_go
+from gym_ope.dynamics.features import Features
+from gym_ope.dynamics.gaps import Gaps
+from gym_ope.dynamics.model import Outcome, State
+from gym_ope.dynamics.simulation import Rollouts
+from gym_ope.dynamics.transitions import Transitions
 from gym_ope.inference.constants import NOTICEABLE_MASS, SHARED_ERROR
 from gym_ope.inference.ladder import Balance, Residuals
 from gym_ope.inference.weights import capped_exp
-from gym_ope.nuisance.features import RadialBasis, time_basis
+from gym_ope.nuisance.features import time_basis
 from gym_ope.nuisance.log import FittedLog
 from gym_ope.nuisance.problem import Problem
 from gym_ope.nuisance.states import number_actions
 
-MOST_ROWS, _MOST_VALUES = 400_000, 2**27  # of the log, and of its observations
 _SIMULATED_ROWS = 12_000
-_ROWS_A_FEATURE, _MOST_FEATURES = 40, 64
 _DRAWS = 200_000  # in all, for the model's expectations
 _PRINTS = 4096
 _LARGEST_INTERACTION = 0.5  # of a residual's deviation
@@ -67,107 +60,53 @@ class Correction(NamedTuple):
     unchecked: Array
 
 
-class Features:
-    """Functions of the state, and of the state and action, on which weights balance the log."""
-
-    def __init__(self, log: FittedLog) -> None:
-        self._log, self._base = log, log.base if isinstance(log, HistoryLog) else log
-        data, transitions = log.data, models_of(log).transitions
-        most = min(MOST_ROWS, _MOST_VALUES // transitions.coordinates.size)
-        order = log.rng("checked").permutation(len(data))
-        chosen = order[np.cumsum(data.lengths[order]) - data.lengths[order] < most]
-        self.rows: Array = np.flatnonzero(np.isin(data.episodes, chosen) & (data.steps < most))
-        self.n_linear: int = self._base.encoder.sample.shape[1]
-        size = min(len(self.rows) // _ROWS_A_FEATURE, _MOST_FEATURES)
-        self._basis = RadialBasis(self._base.encoder.sample, size, log.rng("balance"))
-        if log is not self._base:
-            history = data.observations[1]
-            self._history = history.mean(axis=0), np.maximum(history.std(axis=0), 1e-9)
-
-    def states(self, observations: Batch) -> Array:
-        return self._parts(observations)[0]
-
-    def inside(self, observations: Batch) -> Array:
-        """1 within the logged range of every coordinate, falling to 0 a deviation past it."""
-        seen = self._plain(observations)
-        return np.asarray(1 - np.minimum(models_of(self._base).support.overshoots(seen), 1))
-
-    def pairs(self, data: Dataset, rows: Array) -> Array:
-        states, linear = self._parts(take(data.observations, rows))
-        actions = self._base.action_basis(data.actions[rows])[:, 1:]
-        columns = [states, actions]
-        if actions.shape[1] * linear.shape[1] <= _MOST_FEATURES:
-            columns.append((actions[:, :, None] * linear[:, None]).reshape(len(rows), -1))
-        if not self._log.step_masks[0].all():
-            is_last = (data.steps[rows] == data.horizon - 1)[:, None]
-            columns.append(is_last * np.column_stack([np.ones(len(rows)), actions, linear]))
-        return np.hstack(columns)
-
-    @cached_property
-    def logged_pairs(self) -> Array:
-        data = self._log.data
-        pairs = np.empty((len(self.rows), self.pairs(data, self.rows[:1]).shape[1]), np.float32)
-        for part in chunks(len(pairs), 8 * pairs.shape[1]):
-            pairs[part] = self.pairs(data, self.rows[part])
-        return pairs
-
-    def _parts(self, observations: Batch) -> tuple[Array, Array]:
-        """All the features, and the linear ones. The history counts only as a sum of effects."""
-        encoded = self._base.encoder.encode(self._plain(observations)).astype(np.float32)
-        if self._log is self._base:
-            return self._basis(encoded), encoded / 2
-        history = (observations[1] - self._history[0]) / self._history[1]
-        return np.hstack([self._basis(encoded), history]), np.hstack([encoded / 2, history])
-
-    def _plain(self, observations: Batch) -> Batch:
-        return observations if self._log is self._base else observations[0]
-
-
 class Corrector:
-    """What the bias of `simulated` episodes needs, whatever the reward.
+    """What the bias of the `simulated` rollouts needs, whatever the reward.
 
-    Where `models` took turns, `infos["expert"]` names each row's.
+    `explored` rollouts start all over the log, so that V is known there too.
     """
 
     def __init__(
-        self, posed: Problem, problem: Problem, models: Sequence[Dynamics], simulated: Dataset
+        self,
+        problem: Problem,
+        logged: Transitions,
+        support: SupportDistance,
+        simulated: Rollouts,
+        explored: Rollouts,
     ) -> None:
-        log, data, features = posed.log, posed.data, posed.log.shared(Features)
-        self._log, self._models, self.rows = log, models, (rows := features.rows)
-        experts = simulated.infos.get("expert", np.zeros(simulated.n_steps, np.int64))
-        self.leader = models[int(np.bincount(experts).argmax())]
-        self.explored = explore(posed, self.leader)
-        self._experts = _experts_at(log, simulated, experts)
-        self._regression = _ValueRegression(log, (simulated, self.explored))
+        log, episodes, features = problem.log, simulated.trajectories, logged.shared(Features)
+        self._logged, self.rows = logged, (rows := features.rows)
+        self._regression = _ValueRegression(logged, (simulated, explored))
 
         # Each feature's discounted sum over the target's episodes, for each of the errors.
         # No weights on the log can stand for rows outside it, which have a bound of their own.
-        some = some_rows(simulated.n_steps, 2 * _SIMULATED_ROWS, log.rng("occupancy"))
-        steps, inside = simulated.steps[some], features.inside(take(simulated.observations, some))
-        mass = inside * log.discounts[steps] * simulated.n_steps / len(some) / len(simulated)
-        totals = features.pairs(simulated, some).T @ (mass[:, None] * _loadings(log, steps))
+        some = some_rows(episodes.n_steps, 2 * _SIMULATED_ROWS, log.rng("occupancy"))
+        state, steps = simulated.states.take(some), episodes.steps[some]
+        inside = 1 - np.minimum(support.overshoots(state.observations), 1)
+        mass = inside * log.discounts[steps] * episodes.n_steps / len(some) / len(episodes)
+        pairs = features.pairs(logged.model.view(state), episodes.actions[some])
+        totals = pairs.T @ (mass[:, None] * _loadings(log, steps))
 
-        # The tests of the past weigh the present action only as far as that doubles their variance.
-        # So does the correction among many actions, where models share strength across them.
+        # Rows are weighted by the target's ratio for their action. Uneven weights make tests noisy,
+        # so `tempered` ones are shrunk towards 1 until their variance is at most 1.
         full, self._shifts = (part[rows] for part in problem.action_weights)
-        self._followed, recorded = (part[rows] for part in problem.log.presence)
+        self._followed, recorded = (part[rows] for part in log.presence)
         tempered, self._unchecked = 1 + (full - 1) / max(full.std(), 1), np.zeros(0)
-        if count := models_of(log).transitions.n_items:
+        if count := logged.encoder.n_items:
             self._unchecked = _unchecked_share(problem, rows) * mass.sum()
             if log.knowledge.action_features is None:
-                tempered = _item_ratios(data, rows, simulated, count)
+                tempered = _item_ratios(log.data, rows, episodes, count)
             else:  # The features test most of it.
                 self._unchecked *= SHARED_ERROR
-        shares_strength, self._weights = (
-            models_of(log).transitions.n_listed == 1,
-            tempered * recorded,
-        )
+        # The correction takes the full weights only where each action has a fit of its own.
+        self._weights, is_listed = tempered * recorded, logged.encoder.n_listed > 1
         self._balance = self._tested = Balance(
-            features.logged_pairs, self._weights if shares_strength else full * recorded
+            features.checked, full * recorded if is_listed else self._weights
         )
-        if full.std() > 1 and not shares_strength:
-            self._tested = Balance(features.logged_pairs, self._weights)
+        if full.std() > 1 and is_listed:
+            self._tested = Balance(features.checked, self._weights)
         self._ratios = self._balance.ratios(totals)
+        # A residual from a regression is too small by 1 less its row's leverage.
         self._room = np.maximum(1 - self._balance.leverage(), 0.1)
 
     def __call__(
@@ -175,16 +114,13 @@ class Corrector:
     ) -> Correction:
         """For the rewards of these episodes, which are the model's own unless `reward_misses`
         gives their held-out errors."""
-        log, data, rows, ratios = self._log, self._log.data, self.rows, self._ratios
-        values = self._regression.coefficients((simulated, explored))
+        log, rows, ratios = self._logged.log, self.rows, self._ratios
+        data, values = log.data, self._regression.coefficients((simulated, explored))
+        paid, onward = self._logged.shared(_state_misses)
         errors = np.empty((len(rows), 1 + values.shape[1]))
-        for expert, own in by_value(self._experts):
-            paid, onward = self._models[expert].shared(_state_misses)
-            for part in chunks(len(own), len(values)):
-                errors[own[part]] = np.column_stack([paid[own[part]], onward[own[part]] @ values])
-        if reward_misses is not None:
-            errors[:, 0] = reward_misses
-
+        errors[:, 0] = paid if reward_misses is None else reward_misses
+        for part in chunks(len(rows), len(values)):
+            errors[part, 1:] = onward[part] @ values
         left = errors - self._balance.fitted(errors)
         terms, raw = (np.einsum("nc,nc->n", ratios, each) for each in (left, errors))
         influence, explained = (
@@ -211,11 +147,10 @@ class Corrector:
         )
 
 
-def backed_up(log: FittedLog, values: Array, steps: Array, outcome: Outcome) -> Array:
-    """`r + gamma V(s')` at these steps, for a V with these coefficients."""
-    onward = (
-        log.shared(Features).states(outcome.observations) @ values * _loadings(log, steps)[:, 1:]
-    )
+def backed_up(logged: Transitions, values: Array, after: State, outcome: Outcome) -> Array:
+    """`r + gamma V(s')`, for a V with these coefficients."""
+    features = logged.shared(Features).states(logged.model.view(after))
+    onward = features @ values * _loadings(logged.log, after.steps - 1)[:, 1:]
     return np.asarray(outcome.rewards + ~outcome.terminated * onward.sum(axis=1))
 
 
@@ -239,58 +174,35 @@ def _unchecked_share(problem: Problem, rows: Array) -> Array:
     return np.asarray(min(share, _LARGEST_INTERACTION) * prints / np.linalg.norm(prints))
 
 
-def misses_of(model: Dynamics, measure: Callable[[Query, Outcome, bool], Array]) -> Iterator[Array]:
-    """`measure(query, outcome, is_logged)` less the model's held-out mean, for each chunk of the
-    checked rows."""
-    log = model.transitions.log
-    data, checked, rng = log.data, log.shared(Features).rows, log.rng("expectations")
-    budget = _DRAWS // (5 if model.is_slow else 1)
-    draws = int(np.clip(budget // len(checked), 2, 32)) if is_random(model) else 1
-    for part in chunks(len(checked), max(model.coordinates.size, 512)):
-        query = model.held_out(rows := checked[part])
-        samples = [model.sample(query, rng) for _ in range(draws)]
-        logged = Outcome(*take((data.next_observations, data.rewards, data.terminated), rows))
-        if log.gaps:  # What was not measured cannot refute the model.
-            gaps, guess = log.gaps, model.predict(query).observations
-            sides = (read_entries(x, gaps.values) for x in (guess, logged.observations))
-            known = np.where(gaps.next_missing[rows][:, gaps.filtered], *sides)
-            logged = logged._replace(
-                observations=with_entries(logged.observations, gaps.values, known)
-            )
-        expected = sum(measure(query, outcome, False) for outcome in samples) / draws
-        yield measure(query, logged, True) - expected
+def held_out_draws(logged: Transitions) -> Iterator[tuple[Array, list[tuple[State, Outcome]]]]:
+    """For each chunk of the checked rows, enough of the model's draws to give its means."""
+    checked, rng = logged.shared(Features).rows, logged.log.rng("expectations")
+    budget = _DRAWS // (5 if logged.model.is_slow else 1)
+    count = int(np.clip(budget // len(checked), 2, 32)) if logged.is_random else 1
+    for part in chunks(len(checked), max(logged.coordinates.size, 512)):
+        yield checked[part], [logged.step(checked[part], rng) for _ in range(count)]
 
 
-def is_random(model: Dynamics) -> bool:
-    log = model.transitions.log
-    rows, rng = log.shared(Features).rows, log.rng("randomness")
-    probe = model.held_out(rows[:: len(rows) // 256 + 1])
-    once, again = (leaves(tuple(model.sample(probe, rng))) for _ in range(2))
-    return not all(map(np.array_equal, once, again))
+def _state_misses(logged: Transitions) -> tuple[Array, Array]:
+    """Logged less expected, at the checked rows: (N,) of the reward, (N, F) of the next state."""
+    features, view, parts = logged.shared(Features), logged.model.view, []
 
-
-def _state_misses(model: Dynamics) -> tuple[Array, Array]:
-    """Of the reward, and of the next state's features."""
-    states = model.transitions.log.shared(Features).states
-
-    def measure(_: Query, outcome: Outcome, __: bool) -> Array:
-        onward = states(outcome.observations) * ~outcome.terminated[:, None]
+    def measured(seen: State, outcome: Outcome) -> Array:
+        onward = features.states(seen) * ~outcome.terminated[:, None]
         return np.column_stack([outcome.rewards, onward])
 
-    parts = [(x[:, 0].copy(), x[:, 1:].astype(np.float32)) for x in misses_of(model, measure)]
+    for rows, draws in held_out_draws(logged):
+        real = logged.seen_next.take(rows)
+        if (gaps := logged.model.layer(Gaps)) is not None:  # What was not measured refutes nothing.
+            sides = view(logged.step(rows, None)[0]).observations, real.observations
+            is_missing = read_entries(real.observations, gaps.counters) > 0
+            known = np.where(is_missing, *(read_entries(x, gaps.estimated) for x in sides))
+            real = real._replace(observations=with_entries(sides[1], gaps.estimated, known))
+        expected = sum(measured(view(after), outcome) for after, outcome in draws) / len(draws)
+        misses = measured(real, logged.outcomes(rows)) - expected
+        parts.append((misses[:, 0].copy(), misses[:, 1:].astype(np.float32)))
     paid, onward = concatenate(parts)
     return paid, onward
-
-
-def _experts_at(log: FittedLog, simulated: Dataset, experts: Array) -> Array:
-    """For each checked row, the expert that the nearest simulated row used."""
-    rows, transitions = log.shared(Features).rows, models_of(log).transitions
-    if not np.ptp(experts):
-        return np.full(len(rows), experts[0])
-    some = some_rows(len(experts), _SIMULATED_ROWS, log.rng("experts"))
-    states = transitions.coordinates.encode(take(simulated.observations, some))
-    search = searcher(transitions.inputs(states, simulated.actions[some]).joined())
-    return np.asarray(experts[some][search(transitions.before(rows).joined(), 1)[1][:, 0]])
 
 
 def _loadings(log: FittedLog, steps: Array) -> Array:
@@ -301,17 +213,18 @@ def _loadings(log: FittedLog, steps: Array) -> Array:
 class _ValueRegression:
     """Ridge regression of simulated returns. Half of the episodes choose the penalty."""
 
-    def __init__(self, log: FittedLog, simulated: Sequence[Dataset]) -> None:
-        features, rng, self._gamma = log.shared(Features), log.rng("values"), log.gamma
+    def __init__(self, logged: Transitions, simulated: Sequence[Rollouts]) -> None:
+        log, features = logged.log, logged.shared(Features)
+        rng, self._gamma = log.rng("values"), log.gamma
         self._parts: list[tuple[Array, Array, Array, Array]] = []
         grams: list[Any] = [0, 0]
-        for episodes in simulated:
+        for episodes, _, visited, *_ in simulated:
             chances = rng.random(episodes.n_steps) - (episodes.steps == 0) * 0.5
             count = min(_SIMULATED_ROWS, len(chances))
             rows = np.sort(np.argpartition(chances, count - 1)[:count])
-            states = features.states(take(episodes.observations, rows))
+            states = features.states(logged.model.view(visited.take(rows)))
             clock, halves = (
-                time_basis(log, episodes.infos["step"][rows]),
+                time_basis(log, visited.steps[rows]),
                 episodes.episodes[rows] % 2,
             )
             self._parts.append((rows, states, clock, halves))

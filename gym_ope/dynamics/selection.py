@@ -1,20 +1,19 @@
 """Choose among families by how well they replay episodes that they have not seen."""
 
 from collections.abc import Callable, Iterator
-from functools import cache, partial
-from typing import NamedTuple
+from functools import partial
 
 import numpy as np
 
 from gym_ope.batches import leaves
-from gym_ope.dynamics.base import Dynamics
-from gym_ope.dynamics.learned import DeltaTargets, Family, LearnedDynamics, TransitionModel
-from gym_ope.dynamics.local import bending_metric, kriging, local_linear
+from gym_ope.dynamics.inputs import MOST_ROWS
+from gym_ope.dynamics.learned import Changes, Family, LearnedModel
+from gym_ope.dynamics.local import Kriging, LocalLinear, bending_metric
+from gym_ope.dynamics.model import Model
 from gym_ope.dynamics.neighbours import TREE_DIMENSIONS
 from gym_ope.dynamics.neural import leaves_own_error, with_networks
-from gym_ope.dynamics.payoff import PayoffByStep
 from gym_ope.dynamics.stitching import Nearest
-from gym_ope.dynamics.transitions import MOST_ROWS
+from gym_ope.dynamics.transitions import Transitions
 from gym_ope.dynamics.validation import MultiStepError, multi_step_error, step_error
 from gym_ope.learners import bases
 from gym_ope.learners.bases import Basis
@@ -28,110 +27,102 @@ _ROWS_FOR_NETWORKS = 2000
 _FEW_VARIABLES = 6
 _NOISY = 0.02  # as a share of the usual change of state
 
-
-class Ranked(NamedTuple):
-    model: Dynamics
-    errors: MultiStepError
-    score: float
-
-
 LINEAR = Family("linear", partial(ridge, make_basis=bases.linear))
-LOCAL_LINEAR = Family("local linear", local_linear, is_slow=True)
+LOCAL_LINEAR = Family("local linear", LocalLinear, is_slow=True)
 
 
-class _Search:
-    """Each family is tried only while those before it leave enough error."""
+class Search:
+    """Each family is tried only while those before it leave enough error.
 
-    def __init__(self, changes: DeltaTargets, payoff: PayoffByStep) -> None:
-        self._changes, self._payoff, self._examples = changes, payoff, changes.examples
-        self._entries: list[Ranked] = []
-        self._step_error = cache(step_error)
+    It starts with the polynomials, which are cheap, and `run` goes on to the others.
+    """
 
-    def ranked(self) -> list[Ranked]:
-        """By the multi-step error, unless the model that is best at single steps finds noise."""
-        by_replay = _in_order(self._entries, _MARGIN)
-        if self._error < _CLOSE_ENOUGH:
-            return by_replay
-        stepwise = [entry._replace(score=self._step_error(entry.model)) for entry in self._entries]
-        by_step = _in_order(stepwise, _MARGIN / 10)
-        return by_step if is_noisy(by_step[0].model) else by_replay
+    def __init__(self, transitions: Transitions) -> None:
+        self._changes, self._tried = transitions.shared(Changes), dict[Model, Transitions]()
+        for name, basis in self._polynomials():
+            model = self._try_ridge(name, basis)
+            if self._error < _EXACT:
+                if len(self._tried) > 1:  # It is the law itself, so it holds well beyond the log.
+                    del self._tried[model]
+                    self._try_ridge(name, partial(basis, margin=3.0))
+                break
 
-    def run(self) -> None:
-        transitions, examples = self._changes.transitions, self._examples
-        n_variables = examples.variables(examples.inputs).shape[1]
-        self._try_polynomials()
+    def run(self) -> Model:
+        """The best of all that are worth trying."""
+        changes, examples = self._changes, self._changes.examples
+        log, n_variables = changes.transitions.log, examples.variables(examples.inputs).shape[1]
         if self._error >= _CLOSE_ENOUGH:
             smooth = self._try_ridge("radial basis functions", partial(bases.radial, width=0.7))
-        simple, found, _ = self.ranked()[0]
-        assert isinstance(simple, LearnedDynamics)
+        simple = self.best()
+        assert isinstance(simple, LearnedModel)
         # Among few variables, ridge leaves only noise unless neighbours share its errors.
         needs_more = n_variables > _FEW_VARIABLES
         if self._error < _CLOSE_ENOUGH:
-            needs_more &= found.reward_error > _NOISY
-        elif transitions.coordinates.is_reduced:
-            if any(leaf.ndim > 2 for leaf in leaves(transitions.log.data.observations)):
-                self._enter(Nearest(transitions))  # Real images may beat drawn ones.
+            needs_more &= self.errors_of(simple).reward_error > _NOISY
+        elif changes.transitions.coordinates.is_reduced:
+            if any(leaf.ndim > 2 for leaf in leaves(log.data.observations)):
+                self._enter(Nearest(log))  # Real images may beat drawn ones.
         else:
-            needs_more |= leaves_own_error(simple.regression)
-            if n_variables <= TREE_DIMENSIONS and self._kriging_suffices(smooth.regression):
+            needs_more |= leaves_own_error(changes, simple.residuals(changes))
+            if n_variables <= TREE_DIMENSIONS and self._kriging_suffices(smooth):
                 needs_more = False
-        if needs_more and transitions.log.data.n_steps >= _ROWS_FOR_NETWORKS:
-            self._enter(with_networks(simple))
+        if needs_more and log.data.n_steps >= _ROWS_FOR_NETWORKS:
+            self._enter(networks := with_networks(changes, simple))
             # It holds the simple model, and so need not beat that by a margin.
-            self._entries.insert(0, self._entries.pop())
+            self._tried = {networks: self._tried[networks]} | self._tried
+        return self.best()
 
-    def _kriging_suffices(self, smooth: TransitionModel) -> bool:
-        """If it wins, networks follow only with more effort, or more rows than it can use."""
-        local = partial(kriging, metric=bending_metric(self._examples, smooth.predictor))
-        model = self._try(Family("local kriging", local, is_slow=True, interpolates=True))
-        log = self._changes.transitions.log
-        is_modest = log.training.effort <= 1 and log.data.n_steps <= 2 * MOST_ROWS
-        return is_modest and model is self.ranked()[0].model
+    def best(self) -> Model:
+        """By the multi-step error, unless the model that is best at single steps finds noise."""
+        by_replay = self._least(lambda model: self.errors_of(model).error, _MARGIN)
+        if self._error < _CLOSE_ENOUGH:
+            return by_replay
+        by_step = self._least(lambda x: self._tried[x].shared(_step_error, x), _MARGIN / 10)
+        if isinstance(by_step, LearnedModel) and by_step.fit_noise(self._changes).size > _NOISY:
+            return by_step
+        return by_replay
 
-    def _try_polynomials(self) -> None:
-        for name, basis in self._polynomials():
-            self._try_ridge(name, basis)
-            if self._error < _EXACT:
-                if len(self._entries) > 1:  # It is the law itself, so it holds well beyond the log.
-                    self._entries.pop()
-                    self._try_ridge(name, partial(basis, margin=3.0))
-                return
+    def errors_of(self, model: Model) -> MultiStepError:
+        return multi_step_error(self._tried[model])
+
+    @property
+    def errors(self) -> dict[str, float]:
+        """Each family's held-out error."""
+        return {model.name: self.errors_of(model).error for model in self._tried}
 
     @property
     def _error(self) -> float:
-        return min(entry.errors.error for entry in self._entries)
+        return min(self.errors.values())
+
+    def _least(self, error_of: Callable[[Model], float], margin: float) -> Model:
+        errors = np.maximum(list(map(error_of, self._tried)), _EXACT)
+        return list(self._tried)[np.argmin(errors * (1 + margin * np.arange(len(errors))))]
+
+    def _kriging_suffices(self, smooth: LearnedModel) -> bool:
+        """If it wins, networks follow only with more effort, or more rows than it can use."""
+        local = partial(Kriging, metric=bending_metric(self._changes.examples, smooth.predictor))
+        family = Family("local kriging", local, is_slow=True, interpolates=True)
+        self._enter(model := LearnedModel(self._changes, family))
+        log = self._changes.transitions.log
+        is_modest = log.training.effort <= 1 and log.data.n_steps <= 2 * MOST_ROWS
+        return is_modest and model is self.best()
 
     def _polynomials(self) -> Iterator[tuple[str, Callable[..., Basis]]]:
         yield "linear", bases.linear
         for degree in (2, 3, 4, 5):
-            if bases.count_terms(self._examples, degree) <= bases.MOST_FEATURES:
+            if bases.count_terms(self._changes.examples, degree) <= bases.MOST_FEATURES:
                 yield f"a polynomial of degree {degree}", partial(bases.polynomial, degree=degree)
 
-    def _try_ridge(self, name: str, basis: Callable[[Examples], Basis]) -> LearnedDynamics:
-        return self._try(Family(name, partial(ridge, make_basis=basis)))
-
-    def _try(self, family: Family) -> LearnedDynamics:
-        model = LearnedDynamics(TransitionModel(self._changes, family), self._payoff)
+    def _try_ridge(self, name: str, basis: Callable[[Examples], Basis]) -> LearnedModel:
+        model = LearnedModel(self._changes, Family(name, partial(ridge, make_basis=basis)))
         self._enter(model)
         return model
 
-    def _enter(self, model: Dynamics) -> None:
-        self._entries.append(Ranked(model, found := multi_step_error(model), found.error))
+    def _enter(self, model: Model) -> None:
+        self._tried[model] = self._changes.transitions.of(model)
 
 
-def _in_order(entries: list[Ranked], margin: float) -> list[Ranked]:
-    handicapped = [
-        max(entry.score, _EXACT) * (1 + margin * place) for place, entry in enumerate(entries)
-    ]
-    return [entries[place] for place in np.argsort(handicapped, kind="stable")]
-
-
-def is_noisy(model: Dynamics) -> bool:
-    return isinstance(model, LearnedDynamics) and model.noise.size > _NOISY
-
-
-def rank(changes: DeltaTargets, payoff: PayoffByStep) -> list[Ranked]:
-    """The families that were tried, the best first."""
-    search = _Search(changes, payoff)
-    search.run()
-    return search.ranked()
+def _step_error(transitions: Transitions, model: Model) -> float:
+    if not isinstance(model, LearnedModel):
+        return step_error(transitions)
+    return step_error(transitions, model.mean_states)

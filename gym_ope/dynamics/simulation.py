@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gym_ope.batches import Array, Batch, concatenate, take
+from gym_ope.batches import Array, Batch, concatenate, leaves, take
 from gym_ope.data import Dataset
-from gym_ope.dynamics.base import Dynamics, Outcome, Query
-from gym_ope.dynamics.fitting import models_of
+from gym_ope.dynamics.model import Member, Model, Outcome, State
+from gym_ope.dynamics.neighbours import LoggedMasks
+from gym_ope.dynamics.transitions import Transitions
 from gym_ope.learners.cross_fitting import FOLDS
 from gym_ope.nuisance.log import FittedLog
 from gym_ope.nuisance.problem import Problem
@@ -31,23 +32,32 @@ class Move(NamedTuple):
     `notes`, at every step, becomes a column of the trajectories' `infos`.
     """
 
-    query: Query
+    state: State
+    actions: Array
     rollouts: Array
     memory: Batch
     notes: dict[str, Array]
 
 
+Step = Callable[[Move], tuple[State, Outcome]]
+
+
 class Rollouts(NamedTuple):
-    """Simulated episodes, the logged episode that each started from, and their returns."""
+    """Simulated episodes, and the logged episode that each started in.
+
+    `states` and `successors` are the model's, before and after each row of the `trajectories`.
+    """
 
     trajectories: Dataset
     starts: Array
-    returns: Array
+    states: State
+    successors: State
+    discounts: Array
 
-    @classmethod
-    def of(cls, trajectories: Dataset, starts: Array, log: FittedLog) -> "Rollouts":
-        discounted = log.discounts[trajectories.steps] * trajectories.rewards
-        return cls(trajectories, starts, np.bincount(trajectories.episodes, discounted))
+    @property
+    def returns(self) -> Array:
+        episodes = self.trajectories
+        return np.bincount(episodes.episodes, self.discounts[episodes.steps] * episodes.rewards)
 
     def by_start(self) -> tuple[Array, Array]:
         """The distinct starts, and the mean return from each."""
@@ -55,41 +65,52 @@ class Rollouts(NamedTuple):
         return starts, np.bincount(codes, self.returns) / counts
 
 
-Step = Callable[[Move], Outcome]
-
-
 def act(problem: Problem, context: Context, rng: np.random.Generator) -> tuple[Array, Batch]:
     """The target's actions and memory. With no masks given, the nearest logged state's are used."""
-    masks = problem.data.masks
-    if masks is not None and context.masks is None:
-        states = models_of(problem.log).logged_states
-        context = replace(context, masks=masks[states.first_rows[states(context.observations)[0]]])
+    if problem.data.masks is not None and context.masks is None:
+        context = replace(context, masks=problem.log.shared(LoggedMasks)(context.observations))
     distribution, memory = decide(problem.policy, context)
     return distribution.sample(rng), memory
 
 
-def simulate(problem: Problem, step: Step, starts: Array, rng: np.random.Generator) -> Rollouts:
-    """Run the target to the horizon, once from the start of each logged episode in `starts`."""
+def sampling(model: Model, rng: np.random.Generator, members: Member = 0) -> Step:
+    """The step that draws from one model, with one member for all rollouts or for each."""
+
+    def step(move: Move) -> tuple[State, Outcome]:
+        member = members[move.rollouts] if isinstance(members, np.ndarray) else members
+        return model.step(move.state, move.actions, rng, member)
+
+    return step
+
+
+def simulate(
+    problem: Problem, states: State, step: Step, starts: Array, rng: np.random.Generator
+) -> Rollouts:
+    """Run the target to the horizon, once from the start of each logged episode in `starts`.
+
+    `states` are the model's at the logged rows.
+    """
     data, first = problem.data, problem.data.offsets[starts]
     context = Context(take(data.observations, first), data.steps[first], take(data.masks, first))
-    return Rollouts.of(_trajectories(problem, step, context, rng, first), starts, problem.log)
+    return _run(problem, step, states.take(first), context, starts, rng)
 
 
-def roll_out(problem: Problem, model: Dynamics, count: int | None = None) -> Rollouts:
+def roll_out(problem: Problem, logged: Transitions, count: int | None = None) -> Rollouts:
     """`count` rollouts. By default one for each start, or more where that reduces the noise.
 
     Every policy meets the same random numbers, so that they cancel in a difference.
     """
-    data, order = problem.data, problem.log.rng("starts").permutation(len(problem.data))
+    log, data = problem.log, problem.data
+    order = log.rng("starts").permutation(len(data))
 
     def run(starts: Array) -> Rollouts:
-        return simulate(problem, _sampling(problem, model), starts, problem.log.rng("actions"))
+        step = sampling(logged.model, log.rng("rollouts"))
+        return simulate(problem, logged.states, step, starts, log.rng("actions"))
 
     if count is not None:
         return run(np.sort(np.resize(order, count)))
-    budget, storable = step_budget(model), _MOST_VALUES // model.coordinates.size
-    length = min(data.horizon, 10 * data.lengths.max())
-    most = max(min(4 * budget, storable) // length, _FEWEST_STARTS)
+    budget, length = step_budget(logged), min(data.horizon, 10 * data.lengths.max())
+    most = max(min(4 * budget, storable_steps(log)) // length, _FEWEST_STARTS)
     starts = np.sort(order[: min(most, MOST_ROLLOUTS)])
     first = run(np.r_[starts, starts[:_REPEATED]])
     once, again = np.split(first.returns, [len(starts)])
@@ -100,112 +121,93 @@ def roll_out(problem: Problem, model: Dynamics, count: int | None = None) -> Rol
     return run(starts.repeat(repeats)) if repeats > 1 else first
 
 
-def member_rollouts(problem: Problem, model: Dynamics, rollouts: Rollouts) -> Rollouts:
-    """Those of each member of an ensemble in turn, from some of the same starts."""
-    starts, count = (
-        np.unique(rollouts.starts),
-        max(len(rollouts.starts) // (2 * FOLDS), _FEWEST_STARTS),
-    )
-    starts = np.resize(starts[problem.log.rng("members").permutation(len(starts))], count)
-    rng = problem.log.rng("rollouts")
-
-    def step(move: Move) -> Outcome:
-        return model.sample(move.query._replace(members=1 + move.rollouts // count), rng)
-
-    return simulate(problem, step, np.tile(starts, FOLDS), problem.log.rng("actions"))
+def member_rollouts(problem: Problem, logged: Transitions, starts: Array) -> Rollouts:
+    """Those of each member of an ensemble in turn, from some of these `starts`."""
+    log, count = problem.log, max(len(starts) // (2 * FOLDS), _FEWEST_STARTS)
+    starts = np.resize(log.rng("members").permutation(np.unique(starts)), count)
+    step = sampling(logged.model, log.rng("rollouts"), np.arange(1, FOLDS + 1).repeat(count))
+    return simulate(problem, logged.states, step, np.tile(starts, FOLDS), log.rng("actions"))
 
 
-def member_gaps(alone: Rollouts, rollouts: Rollouts) -> Array:
-    """How much more each member earns alone."""
-    starts, means = rollouts.by_start()
-    usual = means[np.searchsorted(starts, alone.starts)].mean()
-    return np.asarray(alone.returns.reshape(FOLDS, -1).mean(axis=1) - usual)
-
-
-def run_on(problem: Problem, model: Dynamics, starts: Array, n_steps: int) -> Dataset:
+def run_on(problem: Problem, logged: Transitions, starts: Array, n_steps: int) -> Rollouts:
     """Rollouts of so many steps, whatever the horizon, for a target that reads no clock."""
-    first, rng = problem.data.offsets[starts], problem.log.rng("long run")
-    context = problem.logged_context.take(first)
-    return _trajectories(problem, _sampling(problem, model), context, rng, first, n_steps)
+    return _from_rows(problem, logged, problem.data.offsets[starts], "long run", n_steps)
 
 
-def explore(problem: Problem, model: Dynamics) -> Dataset:
+def explore(problem: Problem, logged: Transitions) -> Rollouts:
     """Rollouts of the target from random logged rows."""
-    log, data = problem.log, problem.data
+    data = problem.data
     length = max(min(data.horizon, 10 * data.lengths.max()) // 2, 1)
-    count = min(max(step_budget(model) // 8 // length, _FEWEST_STARTS), MOST_ROLLOUTS // 4)
-    rows = log.rng("exploring starts").integers(data.n_steps, size=count)
-    step, context = _sampling(problem, model), problem.logged_context.take(rows)
-    return _trajectories(problem, step, context, log.rng("exploring"), rows)
+    count = min(max(step_budget(logged) // 8 // length, _FEWEST_STARTS), MOST_ROLLOUTS // 4)
+    rows = problem.log.rng("exploring starts").integers(data.n_steps, size=count)
+    return _from_rows(problem, logged, rows, "exploring")
 
 
-def step_budget(model: Dynamics) -> int:
+def step_budget(logged: Transitions) -> int:
     """How many simulated steps are spent on reducing rollout noise."""
-    steps = 100_000 if model.is_slow else 150_000 if model.is_ensemble else 500_000
-    return min(steps, _MOST_VALUES // model.coordinates.size)
+    steps = 100_000 if logged.model.is_slow else 150_000 if logged.model.is_ensemble else 500_000
+    return min(steps, storable_steps(logged.log))
 
 
-def _sampling(problem: Problem, model: Dynamics) -> Step:
-    rng = problem.log.rng("rollouts")
-    return lambda move: model.sample(move.query, rng)
+def storable_steps(log: FittedLog) -> int:
+    return int(_MOST_VALUES // sum(leaf[0].size for leaf in leaves(log.data.observations)))
 
 
-def queries(simulated: Dataset) -> Query:
-    """What the model was asked at each row of some rollouts."""
-    steps, rows = simulated.infos["step"], simulated.infos.get("row")
-    return Query(simulated.observations, simulated.actions, steps, None, rows)
+def _from_rows(
+    problem: Problem, logged: Transitions, rows: Array, purpose: str, n_steps: int | None = None
+) -> Rollouts:
+    log, context = problem.log, problem.logged_context.take(rows)
+    step, starts = sampling(logged.model, log.rng("rollouts")), problem.data.episodes[rows]
+    return _run(problem, step, logged.states.take(rows), context, starts, log.rng(purpose), n_steps)
 
 
-def _trajectories(
+def _run(
     problem: Problem,
     step: Step,
+    state: State,
     context: Context,
+    starts: Array,
     rng: np.random.Generator,
-    rows: Array | None,
     n_steps: int | None = None,
-) -> Dataset:
-    """`rows` are where they start in the log. With `n_steps`, the clock stops short of the end."""
+) -> Rollouts:
+    """With `n_steps`, the clock stops short of the horizon."""
     running, records, last = np.arange(len(context)), [], problem.data.horizon - 1
-    has_exogenous = problem.log.knowledge.exogenous is not None
-    hints = models_of(problem.log).hints if has_exogenous else None
-    rows = rows if has_exogenous else None
     counted = np.count_nonzero(problem.log.discounts > _NEGLIGIBLE_DISCOUNT)
     for _ in track(range(n_steps or counted), "Simulating"):
         actions, memory = act(problem, context, rng)
-        query = Query(context.observations, actions, context.steps, None, rows)
-        notes = {"step": context.steps} | ({} if rows is None else {"row": rows})
-        outcome = step(Move(query, running, memory, notes))
-        records.append((running, context.observations, actions, *outcome, notes))
-        goes_on = ~outcome.terminated & (context.steps < last)
+        after, outcome = step(move := Move(state, actions, running, memory, {}))
+        records.append((running, state[:3], actions, tuple(outcome), after.memory, move.notes))
+        goes_on = ~outcome.terminated & (state.steps < last)
         if not goes_on.any():
             break
+        state = after._replace(steps=np.minimum(after.steps, last - bool(n_steps)))
         previous = actions if problem.policy.uses_memory else None
-        steps = np.minimum(context.steps + 1, last - bool(n_steps))
-        context = Context(outcome.observations, steps, None, memory, previous)
-        if hints and hints.exogenous:
-            rows = hints.exogenous.following[rows]
+        context = Context(state.observations, state.steps, None, memory, previous)
         if not goes_on.all():
-            context, running, rows = context.take(goes_on), running[goes_on], take(rows, goes_on)
+            state, context, running = state.take(goes_on), context.take(goes_on), running[goes_on]
     columns = concatenate(records)
     records.clear()
-    return _as_dataset(problem.data, columns)
+    return _in_episodes(problem.log, columns, starts)
 
 
-def _as_dataset(like: Dataset, columns: Batch) -> Dataset:
-    rollouts, observations, actions, successors, rewards, terminated, notes = take(
+def _in_episodes(log: FittedLog, columns: Batch, starts: Array) -> Rollouts:
+    rollouts, before, actions, (observations, rewards, terminated), memory, notes = take(
         columns, np.argsort(columns[0], kind="stable")
     )
-    return Dataset(
+    states = State(*before)
+    trajectories = Dataset(
         offsets=np.r_[0, np.cumsum(np.bincount(rollouts))],
-        observations=observations,
+        observations=states.observations,
         actions=actions,
         rewards=rewards,
-        next_observations=successors,
+        next_observations=observations,
         terminated=terminated,
         truncated=(np.diff(rollouts, append=-1) != 0) & ~terminated,
-        observation_space=like.observation_space,
-        action_space=like.action_space,
-        horizon=like.horizon,
+        observation_space=log.data.observation_space,
+        action_space=log.data.action_space,
+        horizon=log.data.horizon,
         infos=notes,
-        layout=like.layout,
+        layout=log.data.layout,
     )
+    successors = State(observations, states.steps + 1, memory)
+    return Rollouts(trajectories, starts, states, successors, log.discounts)

@@ -1,73 +1,91 @@
-"""The logged transitions that a dynamics model learns from, and how they are resampled."""
+"""A log's rows as one model meets them: what it learns from, and what it is tested on."""
 
-from collections.abc import Callable, Iterator
-from functools import cached_property, partial
-from typing import NamedTuple
+from collections.abc import Iterator
+from functools import cached_property
 
 import numpy as np
 
-from gym_ope.batches import Array, Batch, chunks, concatenate, leaves, some_rows, take
+from gym_ope.batches import Array, Batch, chunks, leaves, read_entries, some_rows, take
+from gym_ope.dynamics.gaps import Gaps
+from gym_ope.dynamics.inputs import MOST_ROWS, InputEncoder
+from gym_ope.dynamics.model import Generator, Model, Outcome, State, Unfitted
+from gym_ope.fits import Fits
 from gym_ope.learners.cross_fitting import FOLDS, Examples, Inputs
-from gym_ope.learners.encoder import MOST_LEVELS, Encoder
-from gym_ope.nuisance.censoring import lost_rows
-from gym_ope.nuisance.features import narrow_encoder, telling_columns
+from gym_ope.learners.encoder import Encoder
 from gym_ope.nuisance.log import FittedLog
-from gym_ope.nuisance.states import count_actions, number_actions
-
-MOST_ROWS = 20_000
-_MOST_LISTED = 8
-_SAMPLE_VALUES = 2**23
 
 
-class Query(NamedTuple):
-    """A batch of decisions. `members` picks a refit for each row; None is the fit on all rows.
+class Transitions(Fits):
+    """The `model`'s state before and after each of the N rows of a `log`.
 
-    `rows` are the logged rows whose exogenous columns they replay.
+    `members` names, for each row, a member of the model that has not learned from it.
     """
 
-    observations: Batch
-    actions: Array
-    steps: Array
-    members: Array | None = None
-    rows: Array | None = None
+    def __init__(
+        self, log: FittedLog, model: Model | None = None, members: Array | None = None
+    ) -> None:
+        self.log, self.model = log, model or Unfitted()
+        if members is not None:
+            self.members = members
 
-    def take(self, rows: Array | slice) -> "Query":
-        return Query(*take(tuple(self), rows))
+    def of(self, model: Model) -> "Transitions":
+        """For another model inside the same wrappers, which need not replay the log again."""
+        other = Transitions(self.log, self.model.around(model))
+        self.lend(other, "states", "successors", "seen", "seen_next", "_hints")
+        return other
+
+    @cached_property
+    def members(self) -> Array:
+        return np.asarray(1 + self.log.row_folds)
+
+    @cached_property
+    def origins(self) -> Array:
+        """Each row's place in the log that the model was fitted to; -1 if it was not there."""
+        return np.arange(self.log.data.n_steps)
+
+    @cached_property
+    def states(self) -> State:
+        return self.model.replay(self.log.data)
+
+    @cached_property
+    def successors(self) -> State:
+        data = self.log.data
+        return self.model.observe(self.states, data.actions, data.next_observations)
+
+    @cached_property
+    def seen(self) -> State:
+        """The `states` as regressions read them."""
+        return self.model.view(self.states)
+
+    @cached_property
+    def seen_next(self) -> State:
+        return self.model.view(self.successors)
+
+    def step(
+        self, rows: Array, rng: Generator, state: State | None = None
+    ) -> tuple[State, Outcome]:
+        """A held-out step with the logged actions, from the logged state or from another."""
+        state = self.states.take(rows) if state is None else state
+        return self.model.step(state, self.log.data.actions[rows], rng, self.members[rows])
+
+    def outcomes(self, rows: Array) -> Outcome:
+        """What really followed."""
+        data = self.log.data
+        return Outcome(*take((data.next_observations, data.rewards, data.terminated), rows))
+
+    @cached_property
+    def is_random(self) -> bool:
+        rows, rng = self.rows[:: len(self.rows) // 256 + 1], self.log.rng("randomness")
+        once, again = (leaves(tuple(self.step(rows, rng)[1])) for _ in range(2))
+        return not all(map(np.array_equal, once, again))
+
+    @cached_property
+    def encoder(self) -> InputEncoder:
+        return self.log.shared(InputEncoder)
 
     @property
-    def fits(self) -> Array:
-        return np.zeros(len(self.steps), np.int64) if self.members is None else self.members
-
-
-def state_encoder(log: FittedLog) -> Encoder:
-    """Fitted on observations and next observations alike."""
-    data = log.data
-    most = max(_SAMPLE_VALUES // sum(leaf[0].size for leaf in leaves(data.observations)), 256)
-    rows = some_rows(data.n_steps, min(most, 50_000) // 2, log.rng("coordinates"))
-    sample = concatenate([take(data.observations, rows), take(data.next_observations, rows)])
-    return Encoder(sample, data.observation_space, screen=partial(telling_columns, log))
-
-
-class Transitions:
-    """The rows of a log, in groups that are left out together."""
-
-    def __init__(self, log: FittedLog) -> None:
-        self.log, self.coordinates, data = log, log.shared(state_encoder), log.data
-        self.has_successor = data.final_observations_known | ~data.terminated
-        self.has_successor[lost_rows(log.given)] = False
-        self.groups = log.folds().scorer[data.episodes]
-        self.hints: Callable[[Query], Array] | None = None
-        if len(data) < FOLDS:  # Stretches of an episode stand in for episodes.
-            self.groups = np.arange(data.n_steps) * min(FOLDS, data.n_steps) // data.n_steps
-        self.held_out_members = 1 + self.groups
-        folds = np.arange(self.groups.max() + 1)
-        self.training = folds != np.arange(-1, FOLDS)[:, None]
-        count = count_actions(data.action_space)
-        self._described = log.knowledge.action_features
-        is_few = count is not None and count <= _MOST_LISTED and self._described is None
-        self.n_listed = count if count is not None and is_few else 1
-        self.n_items = count if count is not None and count > MOST_LEVELS else 0
-        self.actions = narrow_encoder(data.actions, data.action_space, log.rng("actions"))
+    def coordinates(self) -> Encoder:
+        return self.encoder.coordinates
 
     @cached_property
     def rows(self) -> Array:
@@ -79,58 +97,47 @@ class Transitions:
         rows = np.flatnonzero(among)
         return np.asarray(rows[some_rows(len(rows), most, self.log.rng("transitions"))])
 
+    def some_episodes(self, most: int) -> Array:
+        """The rows of random whole episodes, about so many in all. A longer episode is cut."""
+        data = self.log.data
+        order = self.log.rng("checked").permutation(len(data))
+        chosen = order[np.cumsum(data.lengths[order]) - data.lengths[order] < most]
+        return np.flatnonzero(np.isin(data.episodes, chosen) & (data.steps < most))
+
     def in_chunks(self, rows: Array) -> Iterator[Array]:
         return (rows[part] for part in chunks(len(rows), max(self.coordinates.size, 256)))
 
-    def inputs(self, states: Array, actions: Array) -> Inputs:
-        if self.n_listed == 1:
-            items = number_actions(actions, self.log.data.action_space) if self.n_items else None
-            if self._described is None:
-                encoded = self.actions.encode(actions)
-            else:
-                encoded = self._described[number_actions(actions, self.log.data.action_space)]
-            return Inputs(states, encoded, np.zeros(len(states), np.int64), items)
-        index = number_actions(actions, self.log.data.action_space)
-        return Inputs(states, np.eye(self.n_listed)[index], index)
+    def inputs(self, rows: Array) -> Inputs:
+        pairs = self.encoder.pairs(self.before(rows), self.log.data.actions[rows])
+        return pairs._replace(hints=take(self._hints, rows))
 
-    @property
-    def action_ranks(self) -> Array:
-        if self._described is not None:
-            return self._described.T[:, :0]
-        return self.actions.ranks if self.n_listed == 1 else np.linspace([-2], [2], self.n_listed)
-
-    def before(self, rows: Array) -> Inputs:
-        data = self.log.data
-        return self.inputs(self._encoded(data.observations, rows), data.actions[rows])
-
-    def logged(self, rows: Array) -> Query:
-        data = self.log.data
-        return Query(
-            take(data.observations, rows), data.actions[rows], data.steps[rows], None, rows
-        )
-
-    def asked(self, query: Query) -> Inputs:
-        """All that a regression is given."""
-        inputs = self.inputs(self.coordinates.encode(query.observations), query.actions)
-        return inputs if self.hints is None else inputs._replace(hints=self.hints(query))
-
-    def hinted(self, rows: Array) -> Inputs:
-        """The same for logged rows."""
-        inputs = self.before(rows)
-        return inputs if self.hints is None else inputs._replace(hints=self._logged_hints[rows])
-
-    @cached_property
-    def _logged_hints(self) -> Array:
-        assert self.hints is not None
-        parts = self.in_chunks(np.arange(self.log.data.n_steps))
-        return np.concatenate([self.hints(self.logged(rows)) for rows in parts])
+    def before(self, rows: Array) -> Array:
+        """(rows, D) states in standard coordinates."""
+        return self._encoded(self.seen.observations, rows)
 
     def after(self, rows: Array) -> Array:
-        return self._encoded(self.log.data.next_observations, rows)
+        return self._encoded(self.seen_next.observations, rows)
+
+    def unmeasured(self, rows: Array) -> Array:
+        """(rows, D): which coordinates of the next state are only a filter's estimate."""
+        flags = np.zeros((len(rows), self.coordinates.width), bool)
+        if (gaps := self.model.layer(Gaps)) is not None:
+            counts = read_entries(take(self.log.data.next_observations, rows), gaps.counters)
+            flags[:, np.searchsorted(self.coordinates.entries, gaps.estimated)] = counts > 0
+        return flags
+
+    def examples(self, rows: Array, inputs: Inputs, targets: Array) -> Examples:
+        folds = self.log.row_folds
+        training = np.arange(folds.max() + 1) != np.arange(-1, FOLDS)[:, None]
+        return Examples(inputs, targets, folds[rows], training, self.encoder.n_listed)
+
+    @cached_property
+    def _hints(self) -> Array | None:
+        if self.encoder.simulator is None:
+            return self.seen.covariates
+        parts, actions = self.in_chunks(np.arange(self.log.data.n_steps)), self.log.data.actions
+        return np.concatenate([self.encoder.hints(self.seen.take(x), actions[x]) for x in parts])
 
     def _encoded(self, observations: Batch, rows: Array) -> Array:
         parts = (self.coordinates.encode(take(observations, part)) for part in self.in_chunks(rows))
         return np.concatenate([np.zeros((0, self.coordinates.width)), *parts])
-
-    def examples(self, rows: Array, inputs: Inputs, targets: Array) -> Examples:
-        return Examples(inputs, targets, self.groups[rows], self.training, self.n_listed)

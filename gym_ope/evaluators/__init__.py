@@ -1,6 +1,6 @@
 """The evaluators. Each works with no arguments and has `evaluate(data, policy, gamma=, seed=)`."""
 
-from gym_ope.evaluators.auto import Auto, evaluate
+from gym_ope.evaluators.auto import Auto, evaluate, fit
 from gym_ope.evaluators.base import Evaluator
 from gym_ope.evaluators.comparison import compare
 from gym_ope.evaluators.confounding import sensitivity
@@ -34,6 +34,7 @@ __all__ = [
     "compare",
     "dr_value",
     "evaluate",
+    "fit",
     "plan_logging",
     "return_distribution",
     "sensitivity",

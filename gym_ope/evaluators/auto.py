@@ -3,39 +3,46 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from numbers import Real
+from os import PathLike
+from pathlib import Path
 from typing import Any, ClassVar
 
 from gym_ope.batches import is_finite_space
 from gym_ope.data import Dataset
 from gym_ope.data.dataset import PathName
-from gym_ope.dynamics.hints import moved_by_actions
-from gym_ope.dynamics.transitions import state_encoder
+from gym_ope.dynamics.exogenous import moved_by_actions
+from gym_ope.dynamics.fitted import FittedModel
+from gym_ope.dynamics.fitting import models_of
+from gym_ope.dynamics.inputs import InputEncoder
 from gym_ope.evaluators.allowances import concluded
-from gym_ope.evaluators.base import Evaluator
+from gym_ope.evaluators.base import Evaluator, as_asked
 from gym_ope.evaluators.checker import checker_of
+from gym_ope.evaluators.rollout import RolloutEstimate
 from gym_ope.evaluators.streaming import give_whole_table
-from gym_ope.inference import Check, Estimate
+from gym_ope.inference import Check
 from gym_ope.inference.constants import SURPRISING
 from gym_ope.learners.designs import Training
 from gym_ope.learners.scikit import is_regressor
 from gym_ope.nuisance.columns import entries_named, observation_columns
 from gym_ope.nuisance.knowledge import Knowledge, described_actions
-from gym_ope.nuisance.log import FittedLog
+from gym_ope.nuisance.log import FittedLog, last_gamma
 from gym_ope.nuisance.problem import Problem
-from gym_ope.nuisance.stream import Stream
+from gym_ope.nuisance.stream import Stream, open_log
+from gym_ope.parallel import thrifty_threads, workers
+from gym_ope.policies.randomness import seeded_globals
 
 _MOST_EFFORT = 1000
 
 
 @dataclass(frozen=True, kw_only=True)
-class Auto(Evaluator[Estimate]):
+class Auto(Evaluator[RolloutEstimate]):
     """A model's value plus its bias, `E[sum_t gamma^t w_t (r_t + gamma v_{t+1} - q_t)]`.
 
-    The model is a table where states recur, and otherwise the dynamics with the least held-out
-    error. The weights w start as the ratio of state-action frequencies, and trust the model less
-    as far as the log refutes it, up to those of weighted `DR`. If the past predicts the residuals,
-    the model is fitted again with it. One-step logs get cross-fitted `DR`. It assumes that the log
-    holds all that the behaviour saw. `diagnostics["method"]` says what was used.
+    The model is that of `gym_ope.fit`, and so the same for every policy. The weights w start as the
+    ratio of state-action frequencies, and trust the model less as far as the log refutes it, up to
+    those of weighted `DR`. One-step logs get cross-fitted `DR`. It assumes that the log holds all
+    that the behaviour saw. `diagnostics["method"]` says what was used, and `trajectories` holds
+    some simulated episodes.
 
     Args:
         effort: A factor on how long networks train. More helps on physics and on large logs.
@@ -48,6 +55,9 @@ class Auto(Evaluator[Estimate]):
             array, or a DataFrame indexed by the actions' labels.
         learner: A scikit-learn regressor for the dynamics and rewards, or a classifier for
             unknown propensities, or a list of one of each.
+        model: What `gym_ope.fit` returned, in place of a new fit. The log may have grown since. If
+            its new episodes refute the model, that is fitted again and the verdict says so.
+        cache: A folder that keeps the model for other processes. It is as sensitive as the log.
 
     >>> import gym_ope
     >>> uniform = gym_ope.reference_policy("SparseGrid-v0", "uniform")
@@ -64,6 +74,8 @@ class Auto(Evaluator[Estimate]):
     exogenous: Any = None
     action_features: Any = field(default=None, repr=False, compare=False)
     learner: Any = None
+    model: FittedModel | None = field(default=None, repr=False)
+    cache: PathName | None = field(default=None, repr=False)
     cuts_endless_logs: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
@@ -81,22 +93,37 @@ class Auto(Evaluator[Estimate]):
                 f"simulator={self.simulator!r:.100} cannot be called. Give a function from "
                 "(observations, actions) to (next_observations, rewards, terminated)."
             )
+        if self.cache is not None and (
+            not isinstance(self.cache, str | PathLike) or Path(self.cache).is_file()
+        ):
+            raise ValueError(f'cache={self.cache!r:.100} is not a folder. Give one such as "fits".')
+        if self.model is not None and not isinstance(self.model, FittedModel):
+            raise ValueError(
+                f"model={self.model!r:.100} does not come from `gym_ope.fit`. Score your "
+                "own with `ModelRollout(model=...)`."
+            )
+        if self.model is not None and (self._is_informed or self._training != Training()):
+            raise ValueError("A model keeps the options of its fit. Give those to `gym_ope.fit`.")
         _ = self._learners
 
     def prepared(self, log: FittedLog) -> FittedLog:
-        training = self._training
-        given = self.simulator, self.exogenous, self.action_features, self.learner
-        if all(each is None for each in given):
-            return log if training == log.training else log.shared(FittedLog.informed, training)
-        return log if log.knowledge.source is self else log.borrow(Auto._informed, self)
+        if self.model is not None:
+            return log if log.knowledge.model is self.model else log.shared(_with_model, self.model)
+        if self._is_informed:
+            return log if log.knowledge.source is self else log.borrow(Auto._informed, self)
+        settings = self._training, self._folder
+        is_so = settings == (log.training, log.knowledge.cache)
+        return log if is_so else log.shared(_with_settings, *settings)
 
-    def estimate(self, problem: Problem) -> Estimate:
+    def estimate(self, problem: Problem) -> RolloutEstimate:
         if (log := self.prepared(problem.log)) is not problem.log:
             problem = Problem(log, problem.policy)
-        evidence = checker_of(problem).evidence
-        return concluded(problem, replace(evidence, checks=evidence.checks + log.knowledge.checks))
+        checker, checks = checker_of(problem), log.knowledge.checks + models_of(log).checks
+        evidence = replace(checker.evidence, checks=checker.evidence.checks + checks)
+        estimate = concluded(problem, evidence, RolloutEstimate)
+        return replace(estimate, simulate=checker.valuation.trajectories())
 
-    def on_stream(self, stream: Stream, sample: Problem) -> Estimate:
+    def on_stream(self, stream: Stream, sample: Problem) -> RolloutEstimate:
         if type(self) is Auto:
             give_whole_table(stream, sample)
         return super().on_stream(stream, sample)
@@ -105,8 +132,17 @@ class Auto(Evaluator[Estimate]):
     def _training(self) -> Training:
         return Training(self.effort, str(self.device))
 
+    @property
+    def _folder(self) -> Path | None:
+        return None if self.cache is None else Path(self.cache).expanduser().absolute()
+
+    @property
+    def _is_informed(self) -> bool:
+        given = self.simulator, self.exogenous, self.action_features, self.learner
+        return any(each is not None for each in given)
+
     def _informed(self, log: FittedLog) -> FittedLog:
-        return log.informed(self._training, self._knowledge(log))
+        return log.informed(self._training, self._knowledge(log)._replace(cache=self._folder))
 
     @property
     def _learners(self) -> dict[str, Any]:
@@ -120,7 +156,12 @@ class Auto(Evaluator[Estimate]):
                     f"learner={learner!r:.100} is not a scikit-learn regressor or classifier. "
                     "Give an instance, such as `RandomForestRegressor()`."
                 )
-            learners["classifier" if is_classifier(learner) else "regressor"] = learner
+            if (kind := "classifier" if is_classifier(learner) else "regressor") in learners:
+                raise ValueError(
+                    f"`learner` lists two {kind}s. Give one of each kind, or join them in "
+                    "scikit-learn's stacking."
+                )
+            learners[kind] = learner
         return learners
 
     def _knowledge(self, log: FittedLog) -> Knowledge:
@@ -140,7 +181,7 @@ class Auto(Evaluator[Estimate]):
             entries := entries_named(data, self.exogenous, "exogenous")
         ):
             return knowledge
-        if log.shared(state_encoder).is_reduced:
+        if log.shared(InputEncoder).coordinates.is_reduced:
             raise ValueError(
                 "These observations are too wide to replay a part. Leave out `exogenous`."
             )
@@ -158,6 +199,47 @@ class Auto(Evaluator[Estimate]):
         )
 
 
+def _with_settings(log: FittedLog, training: Training, cache: Path | None) -> FittedLog:
+    return log.informed(training, Knowledge(cache=cache))
+
+
+def _with_model(log: FittedLog, model: FittedModel) -> FittedLog:
+    return log.informed(model.training, model.knowledge._replace(model=model))
+
+
+def fit(
+    data: Dataset | PathName,
+    *,
+    seed: int | None = 0,
+    n_jobs: int | None = None,
+    reward: str | Callable[..., Any] | None = None,
+    average: bool = False,
+    **options: Any,
+) -> FittedModel:
+    """The model that `Auto` values policies in: `P(s', r, terminated | s, a, what it remembers)`.
+
+    It depends on the log alone, and is the one with the least error on held-out episodes. It
+    assumes that the log holds all that the behaviour saw. `options` are `Auto`'s, such as `cache`
+    and `effort`, and the other arguments are as in `evaluate`.
+
+    >>> import gym_ope
+    >>> uniform = gym_ope.reference_policy("SparseGrid-v0", "uniform")
+    >>> data = gym_ope.collect("SparseGrid-v0", uniform, 500, seed=0)
+    >>> model = fit(data)
+    >>> model.env().action_space
+    Discrete(4)
+    >>> Auto(model=model).evaluate(data, uniform).verdict
+    'reliable'
+    """
+    auto = Auto(**options)
+    gamma = 1.0 if average else last_gamma(data)
+    with workers(n_jobs), thrifty_threads():
+        log = open_log(data, gamma, seed, reward, average)
+        log = log.sample if isinstance(log, Stream) else as_asked(auto, log, [], average)
+        with seeded_globals(log.seed):
+            return models_of(auto.prepared(log)).fitted
+
+
 def evaluate(
     data: Dataset | PathName,
     policy: Any,
@@ -167,7 +249,7 @@ def evaluate(
     n_jobs: int | None = None,
     reward: str | Callable[..., Any] | None = None,
     average: bool = False,
-) -> Estimate:
+) -> RolloutEstimate:
     """Estimate what `policy` is worth from a log, or its path, with the `Auto` evaluator.
 
     `reward` scores another outcome: a column, or a function of a DataFrame of the rows. `average`

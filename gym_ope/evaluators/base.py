@@ -11,7 +11,7 @@ import numpy as np
 from gym_ope.data import Dataset
 from gym_ope.data.dataset import PathName
 from gym_ope.evaluators.allowances import Result, checked_as_stated, concluded, of_the_log
-from gym_ope.evaluators.decisions import with_fitting_error
+from gym_ope.evaluators.fitted_behaviour import with_fitting_error
 from gym_ope.evaluators.long_run import behaviour_in_the_long_run, in_blocks, in_the_long_run
 from gym_ope.evaluators.streaming import mean_return
 from gym_ope.inference import Estimate, Evidence

@@ -23,8 +23,8 @@ from gym_ope.evaluators.base import (
     starts_of,
 )
 from gym_ope.evaluators.checker import checker_of
-from gym_ope.evaluators.decisions import Simulated, simulated
 from gym_ope.evaluators.metrics import Outcomes, rescored_logs
+from gym_ope.evaluators.valuations.base import Summary
 from gym_ope.inference import Estimate
 from gym_ope.inference.comparison import BEHAVIOUR, Comparison
 from gym_ope.inference.evidence import LOGGED
@@ -114,7 +114,7 @@ class Run(NamedTuple):
     evaluator: Evaluator[Any]
     streamed: Any
     log: FittedLog
-    kept: dict[Any, Simulated]
+    kept: dict[Any, Summary]
 
     @property
     def is_average(self) -> bool:
@@ -134,6 +134,8 @@ class Run(NamedTuple):
                 f"{name} has changed since it was compared, so it would not match its "
                 "estimate. Compare again, and write the report before training further."
             )
+        if name in self.kept:
+            checker_of(problem).valuation.summary = self.kept[name]
         return problem
 
     def explain(
@@ -150,7 +152,6 @@ class Run(NamedTuple):
             gain = comparison.gain_evidence(name), comparison.difference(name)
             return explain(
                 problem or self.problem(comparison, name),
-                self.kept.get(name),
                 name,
                 *gain,
                 identifiable,
@@ -192,7 +193,7 @@ def _score(
     evaluator: Evaluator[Any],
     outcomes: Outcomes,
     targets: Iterable[tuple[Hashable, Policy]],
-    kept: dict[Any, Simulated] | None = None,
+    kept: dict[Any, Summary] | None = None,
 ) -> _Estimates:
     """Each policy's estimate of the reward, under None, and of each metric."""
     estimates: _Estimates = {}
@@ -202,8 +203,9 @@ def _score(
             with thrifty_threads():
                 for metric, own in outcomes.problems(problem):
                     estimates[name, metric] = answer(evaluator, own.log, own)
-            if kept is not None and checker_of(problem).has_simulated:
-                kept[name] = simulated(problem)
+            checker = checker_of(problem)
+            if kept is not None and checker.has("valuation") and checker.valuation.has("summary"):
+                kept[name] = checker.valuation.summary
     return estimates
 
 

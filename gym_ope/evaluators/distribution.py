@@ -11,7 +11,6 @@ from gym_ope.data import Dataset
 from gym_ope.evaluators.auto import Auto
 from gym_ope.evaluators.base import Evaluator, answer, solve
 from gym_ope.evaluators.checker import checker_of
-from gym_ope.evaluators.decisions import Simulated, simulated
 from gym_ope.evaluators.weighted import weighted_estimate
 from gym_ope.inference import Concern, Estimate
 from gym_ope.inference.conclusion import design_effect
@@ -57,9 +56,7 @@ def return_distribution(
     )
 
 
-def distribution_of(
-    problem: Problem, by_model: tuple[Estimate, Simulated] | None = None
-) -> ReturnDistribution:
+def distribution_of(problem: Problem, by_model: Estimate | None = None) -> ReturnDistribution:
     """By weights if they are worth enough episodes, or give the narrower interval."""
     log, weighed = problem.log, None
     _ = problem.target
@@ -70,15 +67,16 @@ def distribution_of(
         weighed = ReturnDistribution(log.episode_returns, weights, missing, estimate, dilution)
         enough = np.clip(len(log.data) / 4, ENOUGH_EPISODES, 10 * ENOUGH_EPISODES)
         is_sound = estimate.verdict != "unsupported" and estimate.effective_sample_size >= enough
-        if is_sound or len(log.data) < ENOUGH_EPISODES or checker_of(problem).is_bandit:
+        if is_sound or len(log.data) < ENOUGH_EPISODES:
             return weighed
-        if by_model is None and checker_of(problem).cannot_simulate:
+        if not checker_of(problem).valuation.has_dynamics:
             return weighed
-    estimate, found = by_model or (answer(Auto(), log, problem), simulated(problem))
+    estimate = by_model or answer(Auto(), log, problem)
     if weighed is not None:
         ours, theirs = (high - low for low, high in (estimate.interval, weighed.estimate.interval))
         if estimate.verdict == "unsupported" or not 2 * ours < theirs:
             return weighed
+    found = checker_of(problem).valuation.summary
     size = min(len(log.data) / design_effect(estimate.evidence), len(found.returns))
     return around_simulated(found.returns, estimate, found.spreads, log.episode_returns, size)
 

@@ -86,7 +86,7 @@ def _evidence_pictures(
             image(lambda ax: draw_tails(weights, ax)),
         )
     distributions = {
-        name: distribution_of(own, (comparison[name], run.kept[name]) if name in run.kept else None)
+        name: distribution_of(own, comparison[name] if name in run.kept else None)
         for name, own in problems.items()
         if name in weights or name in run.kept
     }

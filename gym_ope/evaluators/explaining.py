@@ -9,7 +9,7 @@ import pandas as pd
 
 from gym_ope.batches import Array, is_finite_space, take
 from gym_ope.display.privacy import count_episodes, shareable_rows
-from gym_ope.evaluators.decisions import Simulated, advantages
+from gym_ope.evaluators.checker import checker_of
 from gym_ope.inference import Evidence
 from gym_ope.inference.explanation import Explanation, divided
 from gym_ope.inference.joint import Difference
@@ -25,7 +25,6 @@ _MOST_PARTS, _MOST_EPISODES = 10, 10
 
 def explain(
     problem: Problem,
-    kept: Simulated | None,
     name: Any,
     gain: Evidence,
     stated: Difference,
@@ -33,7 +32,7 @@ def explain(
 ) -> Explanation:
     """Unless it may be `identifiable`, it leaves out ids, rare labels and rows of few episodes."""
     log, data = problem.log, problem.data
-    rows, gaps, residuals = advantages(problem, kept)
+    rows, gaps, residuals = checker_of(problem).valuation.advantages()
     episodes, steps, (followed, recorded) = data.episodes[rows], data.steps[rows], log.presence
     terms = gaps + problem.action_weights.shifts[rows] * recorded[rows] * residuals
     terms *= log.discounts[steps] * followed[rows] * (log.span.scale if log.span else 1.0)

@@ -3,10 +3,16 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from gym_ope.batches import concatenate, leaves
+from gym_ope.dynamics.fitting import models_of
+from gym_ope.dynamics.model import State
 from gym_ope.evaluators.allowances import concluded
 from gym_ope.evaluators.base import Evaluator
-from gym_ope.evaluators.checker import checker_of, fitted_q_evidence
+from gym_ope.evaluators.checker import checker_of
 from gym_ope.evaluators.streaming import give_whole_table
+from gym_ope.evaluators.valuations.fitted_q import FittedQValuation
 from gym_ope.inference import Estimate
 from gym_ope.nuisance.fitting import check_regressor, fit_chosen_values
 from gym_ope.nuisance.problem import Problem
@@ -44,10 +50,22 @@ class FQE(Evaluator[Estimate]):
         if self.regressor is None and is_tabular(problem):
             return concluded(problem, checker.evidence)
         check_regressor(self.regressor)
-        posed = problem if checker.is_bandit or checker.cannot_simulate else checker.model.posed
+        remembering = _with_memory(problem) if checker.valuation.has_dynamics else problem
         if self.regressor is None:
-            values: Fitted = posed.held_out_values()
+            values: Fitted = remembering.held_out_values()
         else:
-            values = fit_chosen_values(posed, posed.log.everything, self.regressor)
-        evidence = checker.spanned_by(fitted_q_evidence(problem, values))
-        return concluded(problem, evidence.noting(method=f"Q from {values.name}"))
+            values = fit_chosen_values(remembering, problem.log.everything, self.regressor)
+        return concluded(problem, checker.spanned_by(FittedQValuation(problem, values).evidence))
+
+
+def _with_memory(problem: Problem) -> Problem:
+    """The same question, where Q-functions read the state as the default model does."""
+    log, logged = problem.log, models_of(problem.log).default
+    if not leaves(logged.states.memory):
+        return problem
+    seen = State(*concatenate([logged.seen, logged.seen_next.take(log.open_ends)]))
+    own = problem.state_inputs(np.arange(len(seen.steps)))[:, log.encoder.width :]
+    memory = [] if seen.covariates is None else [seen.covariates]
+    remembering = problem.rescored(log)
+    remembering.remembered = np.hstack([log.encoder.encode(seen.observations), own, *memory])
+    return remembering

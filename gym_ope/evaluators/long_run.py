@@ -11,13 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from gym_ope.batches import Array, take
-from gym_ope.data import Dataset
 from gym_ope.data.episodes import STEP_FIELDS
 from gym_ope.dynamics.fitting import models_of
-from gym_ope.dynamics.history import as_logged
-from gym_ope.dynamics.simulation import run_on, step_budget
+from gym_ope.dynamics.simulation import Rollouts, run_on, step_budget
 from gym_ope.errors import LogError
 from gym_ope.evaluators.checker import checker_of
+from gym_ope.evaluators.valuations.base import Valuation
 from gym_ope.inference import Bound, Concern, Evidence
 from gym_ope.inference.constants import ENOUGH_EPISODES, FAR, SHARED_ERROR, SURPRISING
 from gym_ope.inference.evidence import OUTSIDE, deviations
@@ -39,6 +38,7 @@ class Span(NamedTuple):
     """What the blocks stand for. `discounts` are those of the whole horizon, and None asks for
     the average. `firsts` are the blocks that begin episodes, whose mean return is `logged`."""
 
+    horizon: int
     scale: float
     discounts: Array | None
     firsts: Array
@@ -82,33 +82,37 @@ def in_blocks(log: FittedLog, average: bool) -> FittedLog:
     )
 
     blocks = FittedLog(cut, log.gamma)
-    blocks.seed, blocks.borrowed, blocks.is_endless = log.seed, log.borrowed, True
+    blocks.seed, blocks.borrowed = log.seed, log.borrowed
     scale = (1.0 if average else log.discounts.sum()) / blocks.discounts.sum()
     logged = float(log.episode_returns.mean()) if data.finished.all() and not average else None
     begins = np.flatnonzero(steps[firsts] == 0)
-    blocks.span = Span(float(scale), None if average else log.discounts, begins, logged)
+    blocks.span = Span(
+        data.horizon, float(scale), None if average else log.discounts, begins, logged
+    )
     return blocks
 
 
 def in_the_long_run(problem: Problem, evidence: Evidence) -> Evidence:
     """The model's own answer, plus what the `evidence` finds that it misses over a block."""
-    log, checker, length = problem.log, checker_of(problem), problem.data.horizon
+    log, length = problem.log, problem.data.horizon
+    valuation = checker_of(problem).valuation.in_model()
     span: Span = log.span
-    simulated, *opening = problem.shared(long_rollouts)
+    simulated = valuation.simulate(_long_rollouts).trajectories
     rewards = simulated.rewards.reshape(len(simulated), -1)
     settled = rewards[:, _SETTLING * length :]
     level, levels = float(settled.mean()), settled.mean(axis=1)
     value, weight, errors = level, 1.0, {}
     if span.discounts is not None:
+        opening = valuation.simulate(_opening_rollouts).trajectories
         profile = np.full(len(span.discounts), level)
         known = rewards[:, : _SETTLING * length].mean(axis=0)
-        known[:length] = opening[0].rewards.reshape(-1, length).mean(axis=0)
+        known[:length] = opening.rewards.reshape(-1, length).mean(axis=0)
         profile[: len(known)] = known[: len(profile)]
         value, weight = float(span.discounts @ profile), float(span.discounts[length:].sum())
         # The real starts are few, and may vary as much as the blocks' do.
-        errors = {"starts": np.array([_start_values(problem).std() / sqrt(len(span.firsts))])}
-        errors["opening"] = deviations(opening[0].returns(log.gamma))
-    model_value = checker.model.evidence.diagnostics["model_value"]
+        errors = {"starts": np.array([np.nanstd(valuation.start_values) / sqrt(len(span.firsts))])}
+        errors["opening"] = deviations(opening.returns(log.gamma))
+    model_value = valuation.evidence.diagnostics["model_value"]
     moved = evidence.times(span.scale).plus(value - span.scale * model_value)
 
     first, second = (half.mean(axis=1) for half in np.array_split(settled, 2, axis=1))
@@ -121,9 +125,8 @@ def in_the_long_run(problem: Problem, evidence: Evidence) -> Evidence:
     concerns = [_UNSETTLED._replace(text=_UNSETTLED.text.format(rewards.shape[1]))] * is_unsettled
     limits = min(moved.limits[0], moved.value), max(moved.limits[1], moved.value)
     bounds = {}
-    if not checker.uses_table and weight > 0.01 * span.scale:
-        shown = as_logged(simulated, checker.model.posed.log, problem.data)
-        ends = take(shown.observations, shown.offsets[1:] - 1)
+    if not models_of(log).is_table and weight > 0.01 * span.scale:
+        ends = take(simulated.observations, simulated.offsets[1:] - 1)
         mass = float(np.mean(np.minimum(models_of(log).support.overshoots(ends) / FAR, 1) ** 2))
         if mass > moved.mass(OUTSIDE):
             bounds[OUTSIDE] = Bound(*shift_across(limits, mass), mass)
@@ -146,24 +149,23 @@ def behaviour_in_the_long_run(log: FittedLog, evidence: Evidence) -> Evidence:
     return scaled.plus(shift).adding(replicates={"logged starts": error})
 
 
-def long_rollouts(problem: Problem) -> list[Dataset]:
-    """From every block's start, and for one block from the real starts."""
-    checker, log, data = checker_of(problem), problem.log, problem.data
-    if (simulation := checker.model.simulation) is not None and simulation.problem is not problem:
-        assert checker.metric is not None
-        return list(map(checker.metric.rescore, simulation.problem.shared(long_rollouts)))
-    posed, model = checker.model.posed, checker.dynamics
-    n_steps, order = (_SETTLING + _SETTLED) * data.horizon, log.rng("starts").permutation(len(data))
-    count = max(2 * step_budget(model) // n_steps, ENOUGH_EPISODES)
-    runs = [
-        run_on(posed, model, np.resize(order, count // len(data) * len(data) or count), n_steps)
-    ]
-    if log.span.discounts is not None:
-        runs.append(run_on(posed, model, np.resize(log.span.firsts, 2 * count), data.horizon))
-    return runs
+def _long_rollouts(valuation: Valuation) -> Rollouts:
+    """From every block's start."""
+    order, count = (
+        valuation.log.rng("starts").permutation(len(valuation.log.data)),
+        _count(valuation),
+    )
+    starts = np.resize(order, count // len(order) * len(order) or count)
+    n_steps = (_SETTLING + _SETTLED) * valuation.log.data.horizon
+    return run_on(valuation.problem, valuation.logged, starts, n_steps)
 
 
-def _start_values(problem: Problem) -> Array:
-    if (simulation := (checker := checker_of(problem)).model.simulation) is None:
-        return np.asarray(problem.values.control.v[problem.data.offsets[:-1]])
-    return simulation.scored(checker.metric)[0].by_start()[1]
+def _opening_rollouts(valuation: Valuation) -> Rollouts:
+    """For one block, from the real starts."""
+    starts = np.resize(valuation.log.span.firsts, 2 * _count(valuation))
+    return run_on(valuation.problem, valuation.logged, starts, valuation.log.data.horizon)
+
+
+def _count(valuation: Valuation) -> int:
+    n_steps = (_SETTLING + _SETTLED) * valuation.log.data.horizon
+    return max(2 * step_budget(valuation.logged) // n_steps, ENOUGH_EPISODES)

@@ -1,21 +1,20 @@
 """Further outcomes, scored on the model and the rollouts that the reward has."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import closing
-from dataclasses import replace
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gym_ope.batches import Array
+from gym_ope.batches import Array, by_value
 from gym_ope.data import Dataset
-from gym_ope.dynamics import Dynamics, Outcome, Query
-from gym_ope.dynamics.payoff import Metrics
-from gym_ope.dynamics.residuals import misses_of
-from gym_ope.dynamics.simulation import queries
-from gym_ope.evaluators.checker import checked_simulation, checker_of
-from gym_ope.evaluators.rollout_evidence import SimulatedMetric
+from gym_ope.dynamics.model import State
+from gym_ope.dynamics.residuals import held_out_draws
+from gym_ope.dynamics.rewards import RewardModel, widened
+from gym_ope.dynamics.simulation import Rollouts
+from gym_ope.dynamics.transitions import Transitions
+from gym_ope.evaluators.checker import checker_of
+from gym_ope.fits import Fits
 from gym_ope.nuisance.columns import with_reward
 from gym_ope.nuisance.log import FittedLog
 from gym_ope.nuisance.problem import Problem
@@ -35,57 +34,75 @@ def rescored_logs(data: Dataset, metrics: Any) -> dict[str, Dataset]:
     return {name: with_reward(data, metric) for name, metric in metrics.items()}
 
 
-class Outcomes:
+class Outcomes(Fits):
     """One log's metrics, with what is fitted for them once for all policies."""
 
     def __init__(self, rescored: Mapping[str, Dataset]) -> None:
         self._rescored, self._logs = rescored, dict[str, FittedLog]()
-        self._fits: dict[Dynamics, tuple[Metrics, Array]] = {}
 
     def logs(self, log: FittedLog) -> dict[str, FittedLog]:
         self._logs = self._logs or {name: log.rescored(x) for name, x in self._rescored.items()}
         return self._logs
 
     def problems(self, problem: Problem) -> Iterator[tuple[str, Problem]]:
-        """Each metric's, with the model that the solved `problem` simulated in, if it did."""
-        main, scores = checker_of(problem), dict[int, tuple[Dataset, Array]]()
-        simulation = main.model.simulation if main.has_simulated else None
+        """Each metric's, with whatever it can share of the solved `problem`'s valuation."""
+        main, scored = checker_of(problem), dict[int, Array]()
         for place, (name, log) in enumerate(self.logs(problem.log).items()):
             with closing(problem.rescored(log)) as own:
-                if simulation is not None and simulation.model.is_fitted:
-                    fit, misses = self._fitted(simulation.model)
-                    error = np.abs(misses[:, place]).mean() / (log.data.rewards.std() or 1.0)
-                    checker = checker_of(own)
-                    checker.uses_table, checker.cannot_simulate = main.uses_table, False
-                    checker.metric = SimulatedMetric(
-                        partial(_rescored, fit, scores, place), misses[:, place], error
-                    )
-                    found = checked_simulation(own, simulation, checker.metric)
-                    method = f"dynamics: {simulation.model.name}, as for the reward"
-                    checker.model = found._replace(evidence=found.evidence.noting(method=method))
+                metric = _Metric(self, place, scored)
+                if main.has("valuation") and (shared := main.valuation.rescored(own, metric)):
+                    checker_of(own).valuation, checker_of(own).fits_q = shared, False
                 yield name, own
 
-    def _fitted(self, model: Dynamics) -> tuple[Metrics, Array]:
-        if model not in self._fits:
-            values = np.column_stack([log.data.rewards for log in self._logs.values()])
-            fit = Metrics(model.transitions, values)
-
-            def measure(query: Query, outcome: Outcome, is_logged: bool) -> Array:
-                if is_logged:
-                    return np.asarray(values[query.rows])
-                return fit(query, outcome.observations, outcome.terminated)
-
-            self._fits[model] = fit, np.concatenate(list(misses_of(model, measure)))
-        return self._fits[model]
+    def model(self, logged: Transitions) -> "_MetricsModel":
+        return _MetricsModel(logged, list(self._logs.values()))
 
 
-def _rescored(
-    fit: Callable[..., Array], scores: dict[int, Any], place: int, simulated: Dataset
-) -> Dataset:
-    """All metrics are predicted at once, and kept in `scores` for the next one."""
-    if id(simulated) not in scores:
-        found = fit(queries(simulated), simulated.next_observations, simulated.terminated)
-        scores[id(simulated)] = simulated, found
-    rescored = replace(simulated, rewards=scores[id(simulated)][1][:, place].copy())
-    vars(rescored).update(steps=simulated.steps, episodes=simulated.episodes)
-    return rescored
+class _MetricsModel:
+    """The means of K metrics, given a step of the model that is `logged`.
+
+    `misses` (checked rows, K) are the logged values less their held-out expectation.
+    """
+
+    def __init__(self, logged: Transitions, logs: list[FittedLog]) -> None:
+        self._logged, log = logged, logged.log
+        values = np.column_stack([own.data.rewards for own in logs])
+        usual, last = np.all([own.step_masks for own in logs], axis=0)
+        self._rules = [RewardModel(logged, x, values) for x in (usual, last)[: 2 - last.all()]]
+        misses = []
+        for rows, draws in held_out_draws(logged):
+            asked = logged.states.take(rows), log.data.actions[rows]
+            members = 1 + log.row_folds[rows]
+            means = (self(*asked, after, outcome.terminated, members) for after, outcome in draws)
+            misses.append(values[rows] - sum(means) / len(draws))
+        self.misses = np.concatenate(misses)
+
+    def __call__(
+        self, state: State, actions: Array, after: State, ended: Array, members: Array
+    ) -> Array:
+        logged, view, parts = self._logged, self._logged.model.view, []
+        kinds = (state.steps == logged.log.data.horizon - 1) * (len(self._rules) - 1)
+        groups = [(k, rows) for k, own in by_value(kinds) for rows in logged.in_chunks(own)]
+        for kind, rows in groups:
+            inputs = logged.encoder(view(state.take(rows)), actions[rows])
+            later = logged.coordinates.encode(view(after.take(rows)).observations)
+            parts.append(self._rules[kind](widened(inputs, later, 0.0), ended[rows], members[rows]))
+        return np.asarray(np.concatenate(parts)[np.argsort(np.concatenate([x for _, x in groups]))])
+
+
+class _Metric(NamedTuple):
+    """One of the `outcomes`. All are predicted at once, and kept in `scored` for the next."""
+
+    outcomes: Outcomes
+    place: int
+    scored: dict[int, Array]
+
+    def rewards(self, logged: Transitions, rollouts: Rollouts) -> Array:
+        episodes, model = rollouts.trajectories, self.outcomes.shared(Outcomes.model, logged)
+        if id(episodes) not in self.scored:
+            step = rollouts.states, episodes.actions, rollouts.successors, episodes.terminated
+            self.scored[id(episodes)] = model(*step, np.zeros(episodes.n_steps, np.int64))
+        return self.scored[id(episodes)][:, self.place].copy()
+
+    def misses(self, logged: Transitions) -> Array:
+        return self.outcomes.shared(Outcomes.model, logged).misses[:, self.place]

@@ -10,15 +10,16 @@ from typing import Any
 import numpy as np
 
 from gym_ope.batches import Array, some_rows
-from gym_ope.dynamics import Rollouts, check_model, simulate
-from gym_ope.dynamics.history import as_logged
+from gym_ope.dynamics.fitting import check_model
 from gym_ope.dynamics.mixture.bound import return_bounds
 from gym_ope.dynamics.mixture.experts import Experts, best_on_replays, fit_experts
 from gym_ope.dynamics.mixture.planner import Greedy, Planner, SingleExpert
+from gym_ope.dynamics.simulation import Rollouts, simulate, storable_steps
 from gym_ope.evaluators.allowances import concluded
 from gym_ope.evaluators.base import Evaluator
 from gym_ope.evaluators.checker import checker_of
-from gym_ope.evaluators.rollout import RolloutEstimate, chosen_model_evidence, with_needed_history
+from gym_ope.evaluators.rollout import RolloutEstimate, chosen_model_evidence
+from gym_ope.evaluators.valuations.base import Ready
 from gym_ope.inference.conclusion import interval_of
 from gym_ope.nuisance.problem import Problem
 
@@ -27,7 +28,6 @@ _REPEATED_STEPS = 100_000  # simulated, where more rollouts from each start redu
 _MOST_REPEATS = 40
 _LARGEST_COUNT = 1_000_000
 _FEWEST_STARTS = 32
-_MOST_VALUES = 2**24  # of stored observations
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -74,21 +74,20 @@ class Mixture(Evaluator[MixtureEstimate]):
             _check_count("n_rollouts", self.n_rollouts)
 
     def estimate(self, problem: Problem) -> MixtureEstimate:
-        is_default = self.experts is None and self.metric is None and self.true_model is None
-        posed = with_needed_history(problem) if is_default else problem
-        experts = fit_experts(posed.log, self.experts, self.metric, self.true_model, self.lipschitz)
-        step = self.chooser(posed, experts)
-        rollouts = simulate(posed, step, self._starts(posed, experts, step.is_random), step.rng)
-        rollouts = self.safeguarded(problem, posed, experts, rollouts)
-        return _mixture_estimate(problem, posed, experts, rollouts, self.true_model is not None)
+        experts = fit_experts(
+            problem.log, self.experts, self.metric, self.true_model, self.lipschitz
+        )
+        step = self.chooser(problem, experts)
+        starts = self._starts(problem, experts, step.is_random)
+        rollouts = simulate(problem, experts.states, step, starts, step.rng)
+        rollouts = self.safeguarded(problem, experts, rollouts)
+        return _mixture_estimate(problem, experts, rollouts, self.true_model is not None)
 
     @abstractmethod
     def chooser(self, problem: Problem, experts: Experts) -> Greedy:
         """The step function, which picks an expert for each running rollout."""
 
-    def safeguarded(
-        self, problem: Problem, posed: Problem, experts: Experts, mixed: Rollouts
-    ) -> Rollouts:
+    def safeguarded(self, problem: Problem, experts: Experts, mixed: Rollouts) -> Rollouts:
         """The rollouts to report."""
         return mixed
 
@@ -99,7 +98,7 @@ class Mixture(Evaluator[MixtureEstimate]):
         length = np.sqrt(data.lengths.mean() * data.horizon)  # The target's may be longer.
         steps = min(
             _MOST_STEPS // (4 if experts.has_ensemble else 1),
-            _MOST_VALUES // experts.models[0].coordinates.size,
+            storable_steps(problem.log),
         )
         starts = some_rows(len(data), max(int(steps / length), _FEWEST_STARTS), rng)
         repeats = int(min(steps, _REPEATED_STEPS) / length / len(starts)) if is_random else 1
@@ -182,9 +181,7 @@ class MCTSMoE(Mixture):
         depth = self.depth or problem.data.horizon
         return Planner(problem, experts, self.penalties(experts), self.budget, depth)
 
-    def safeguarded(
-        self, problem: Problem, posed: Problem, experts: Experts, mixed: Rollouts
-    ) -> Rollouts:
+    def safeguarded(self, problem: Problem, experts: Experts, mixed: Rollouts) -> Rollouts:
         """A small bound is not a small error. So where the log refutes the plan's value, any
         expert that comes nearer on its own takes the plan's place."""
         if self._trusts_the_bound:
@@ -193,22 +190,22 @@ class MCTSMoE(Mixture):
         low, high = interval_of(checked)
         if low <= mixed.returns.mean() <= high:
             return mixed
-        steps = (SingleExpert(posed, experts, expert) for expert in range(len(experts.models)))
-        alone = [simulate(posed, step, mixed.starts, step.rng) for step in steps]
+        steps = (SingleExpert(problem, experts, expert) for expert in range(len(experts.models)))
+        alone = [simulate(problem, experts.states, step, mixed.starts, step.rng) for step in steps]
         return min([mixed, *alone], key=lambda own: abs(own.returns.mean() - checked.value))
 
     def penalties(self, experts: Experts) -> Array:
         """The factor on each expert's errors in the search."""
         if self._trusts_the_bound:
             return np.ones(len(experts.models))
-        best = best_on_replays(experts.index, experts.models)
+        best = best_on_replays(experts.index, experts.logged)
         # An ensemble's errors are calibrated wherever it is asked, so it needs no favour.
         is_best = (np.arange(len(experts.models)) == best) | experts.models[best].is_ensemble
         return np.where(is_best, 1.0, self.switch_penalty)
 
 
 def _mixture_estimate(
-    problem: Problem, posed: Problem, experts: Experts, rollouts: Rollouts, is_study: bool
+    problem: Problem, experts: Experts, rollouts: Rollouts, is_study: bool
 ) -> MixtureEstimate:
     simulated, notes = rollouts.trajectories, rollouts.trajectories.infos
     errors = np.column_stack([notes["transition_error"], notes["reward_error"]])
@@ -217,7 +214,8 @@ def _mixture_estimate(
     bounds = return_bounds(errors, simulated.offsets, experts.constants, problem.gamma, span)
     shares = np.bincount(notes["expert"], minlength=len(experts.models)) / simulated.n_steps
     names = tuple(expert.name for expert in experts.models)
-    evidence = chosen_model_evidence(problem, posed, experts.models, rollouts).noting(
+    logged = experts.imitating(rollouts)
+    evidence = chosen_model_evidence(problem, logged, rollouts, experts.logged).noting(
         method=", ".join(f"{share:.0%} {name}" for share, name in zip(shares, names, strict=True)),
         expert_shares=shares,
         lipschitz=experts.constants,
@@ -225,12 +223,11 @@ def _mixture_estimate(
     if is_study:
         value = evidence.diagnostics["model_value"]
         evidence = replace(evidence, value=value).adding(rivals={"corrected": evidence})
-    trajectories = as_logged(simulated, posed.log, problem.data)
     return concluded(
         problem,
         evidence,
         MixtureEstimate,
-        trajectories=trajectories,
+        simulate=Ready(simulated),
         expert_names=names,
         bounds=bounds,
     )

@@ -1,7 +1,6 @@
 """How to log next, and how much, so that a comparison is settled soonest."""
 
 from collections.abc import Iterable, Mapping
-from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import combinations
 from math import ceil, inf
@@ -14,11 +13,10 @@ from scipy.optimize import minimize
 
 from gym_ope.batches import Array, some_rows
 from gym_ope.data import Dataset
-from gym_ope.dynamics.history import as_logged, posed_like
-from gym_ope.dynamics.simulation import simulate
+from gym_ope.dynamics.fitting import models_of
+from gym_ope.dynamics.simulation import sampling, simulate
 from gym_ope.errors import PolicyError, printable
 from gym_ope.evaluators.base import Evaluator
-from gym_ope.evaluators.checker import checker_of
 from gym_ope.evaluators.comparison import Run, compare, named
 from gym_ope.inference.comparison import BEHAVIOUR, Comparison
 from gym_ope.inference.evidence import Verdict
@@ -128,6 +126,7 @@ class _Planner:
             raise ValueError(
                 "plan_logging counts episodes, and this log is a few endless ones. Log episodes."
             )
+        self._models = models_of(self._run.evaluator.prepared(self.log))
         self._parts = {**self._run.policies, self._name: usual}
         if isinstance(data.action_space, spaces.Box):  # Logged actions need a density.
             noise = usual.deviation.reshape(data.action_space.shape) / 2
@@ -244,27 +243,16 @@ class _Planner:
         """The geometric mean over a few simulated logs."""
         steps = (count + len(self._data)) * self._data.lengths.mean()
         repeats, widths = int(np.clip(_REPEATED_STEPS // steps, 1, 3)), []
-        with closing(self._run.problem(self.now, self.now.ranking[0])) as leader:
-            model, posed = checker_of(leader).dynamics, checker_of(leader).model.posed
-            for repeat in range(repeats * (_TABLE_TRIALS if checker_of(leader).uses_table else 1)):
-                joined = Dataset.concatenate(
-                    [self._data, self._logged(policy, model, posed, count, repeat)]
-                )
-                widths.append(self._widest(self._compare(joined, self._run.policies)))
+        for repeat in range(repeats * (_TABLE_TRIALS if self._models.is_table else 1)):
+            joined = Dataset.concatenate([self._data, self._logged(policy, count, repeat)])
+            widths.append(self._widest(self._compare(joined, self._run.policies)))
         return float(np.exp(np.mean(np.log(np.maximum(widths, 1e-300)))))
 
-    def _logged(
-        self, policy: Policy, model: Any, like: Problem, count: int, repeat: int
-    ) -> Dataset:
+    def _logged(self, policy: Policy, count: int, repeat: int) -> Dataset:
         data, rng = self.log.data, self.log.rng(f"logging {count} {repeat}")
-        posed, starts = (
-            posed_like(like, Problem(self._run.evaluator.prepared(self.log), policy)),
-            np.sort(rng.integers(len(data), size=count)),
-        )
-        episodes = simulate(
-            posed, lambda move: model.sample(move.query, rng), starts, rng
-        ).trajectories
-        new = as_logged(episodes, posed.log, data)
+        logged, starts = self._models.default, np.sort(rng.integers(len(data), size=count))
+        problem, step = Problem(logged.log, policy), sampling(logged.model, rng)
+        new = simulate(problem, logged.states, step, starts, rng).trajectories
         found = replay(policy, new.observations, new.actions, new.offsets).distribution
         clusters = (
             None if data.clusters is None else data.clusters[data.offsets[starts]][new.episodes]

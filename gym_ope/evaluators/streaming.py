@@ -13,7 +13,7 @@ import numpy as np
 
 from gym_ope.batches import Array
 from gym_ope.evaluators.checker import checker_of
-from gym_ope.evaluators.table_evidence import summarise_table, table_evidence, table_scores
+from gym_ope.evaluators.valuations.table import Solved, TableValuation, episode_scores
 from gym_ope.evaluators.weighted import chance_of_any, untried_by_step
 from gym_ope.inference import Bound, Evidence
 from gym_ope.inference.evidence import UNTRIED
@@ -73,11 +73,12 @@ class Weigher:
 
 
 def give_whole_table(stream: Stream, sample: Problem) -> None:
-    """The table and the top rung become the whole log's. Tests of the past stay the sample's."""
+    """The table and weighted DR become the whole log's. Tests of the past stay the sample's."""
     if not (is_tabular(sample) and stream.adds_up):
         return
     checker = checker_of(sample)
-    checker.table = _tabular(stream, sample)
+    if (whole := _solved(stream, sample)) is not None:
+        sample.shared(TableValuation).solved = whole
     if checker.weighted is not None and not sample.policy.samples_only:
         weigher = Weigher(stream.whole, sample.policy, lambda own: own.held_out_values().control)
         checker.weighted = weigh_all(stream, sample, weigher, checker.weighted, normalised=True)
@@ -119,16 +120,16 @@ def _in_passes(stream: Stream, weigher: Weigher, *, normalised: bool) -> tuple[E
     return evidence, max(float(untried[0]), chance_of_any(untried[1:]))
 
 
-def _tabular(stream: Stream, sample: Problem) -> Evidence:
+def _solved(stream: Stream, sample: Problem) -> Solved | None:
     """The whole log's table and its error, in two passes."""
     counts = count_transitions(stream)
     if counts is None or (values := counted_values(counts, sample)) is None:
-        return table_evidence(sample)
-    scores = np.empty(stream.whole.n_episodes)
+        return None
+    scores = np.empty((2, stream.whole.n_episodes))
     score = partial(_table_scores, counts, values.control.v, values.occupancy)
     for episodes, own in stream.each(score, "Scoring"):
-        scores[episodes] = own
-    return summarise_table(values, scores, sample)
+        scores[:, episodes] = own
+    return Solved(values, scores)
 
 
 def _table_scores(
@@ -136,4 +137,4 @@ def _table_scores(
 ) -> Array:
     places = counts.places(log)
     by_row = Occupancy(*(part[places] for part in occupancy))
-    return table_scores(log.data, start_values[places[log.data.offsets[:-1]]], by_row)
+    return episode_scores(log.data, start_values[places[log.data.offsets[:-1]]], by_row)

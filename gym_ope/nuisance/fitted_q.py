@@ -243,6 +243,8 @@ def state_inputs(problem: Problem) -> Callable[[Array], Array]:
     """Encodes points: the observation, and what a target with memory also acts on."""
     log = problem.log
     encode = log.encoder.encode
+    if (remembered := problem.remembered) is not None:
+        return lambda points: remembered[points]
     if not problem.policy.uses_memory:
         return lambda points: encode(log.at_points(points))
     context = problem.context
@@ -300,7 +302,7 @@ class FittedQ(Values):
             sample = TrainingRows(self._encode(rows), data.actions[rows], (usual, last))
             return make_learner(log, sample)
 
-        if make_learner is RidgeQ and not problem.policy.uses_memory:
+        if make_learner is RidgeQ and not problem.policy.uses_memory and problem.remembered is None:
             if (key := split.training.tobytes()) not in log.ridges:
                 log.ridges[key] = learner()
             self._learner: QRegression = log.ridges[key].afresh()

@@ -1,6 +1,7 @@
 """What the user knows about the world besides the log."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +16,8 @@ from gym_ope.nuisance.columns import named_layout
 
 class Knowledge(NamedTuple):
     """`Auto`'s arguments, checked against a log. `source` is that evaluator, and `exogenous`
-    lists the entries of an observation that have passed the `checks`."""
+    lists the entries of an observation that have passed the `checks`. `model` has been fitted
+    already, and `cache` is a folder that may hold one."""
 
     source: Any = None
     simulator: Callable[..., Any] | None = None
@@ -24,11 +26,13 @@ class Knowledge(NamedTuple):
     regressor: Any = None
     classifier: Any = None
     checks: tuple[Check, ...] = ()
+    model: Any = None
+    cache: Path | None = None
 
     @property
     def needs_regression(self) -> bool:
         """Whether a table of the log would ignore it."""
-        return self.action_features is not None or self.regressor is not None
+        return any(x is not None for x in (self.action_features, self.regressor, self.exogenous))
 
 
 def described_actions(data: Dataset, table: Any) -> Array:

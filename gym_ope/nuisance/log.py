@@ -1,24 +1,26 @@
 """A log as the models see it, with everything that can be shared between target policies."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from copy import copy
 from dataclasses import replace
 from functools import cached_property
 from numbers import Real
 from typing import Any, Self, TypeVar
+from zlib import crc32
 
 import numpy as np
 
 from gym_ope.batches import Array, Batch, concatenate, leaves, take
 from gym_ope.data import Dataset
 from gym_ope.errors import LogError
+from gym_ope.fits import Fits
 from gym_ope.inference.constants import ENOUGH_EPISODES, TOO_FEW_EPISODES
 from gym_ope.inference.returns import ReturnRange, return_range
 from gym_ope.learners.cross_fitting import FOLDS, Split, random_folds
 from gym_ope.learners.designs import Training
 from gym_ope.nuisance import support
 from gym_ope.nuisance.behaviour import fit_behaviour, mean_actions
-from gym_ope.nuisance.censoring import completed, fit_censoring, presence
+from gym_ope.nuisance.censoring import completed, fit_censoring, lost_rows, presence
 from gym_ope.nuisance.columns import cluster_codes, is_cluster_observed
 from gym_ope.nuisance.features import ActionBasis, encode_observations
 from gym_ope.nuisance.knowledge import Knowledge
@@ -30,32 +32,6 @@ from gym_ope.nuisance.tabular import tabulate
 Result = TypeVar("Result")
 _FEWEST_LAST_ROWS = 4
 _LONGEST_HORIZON = 10_000_000  # unless an episode really is longer
-
-
-class Fits:
-    """Fitted parts are fields, each fitted when it is first read. Assign one to use your own."""
-
-    @cached_property
-    def _shared(self) -> dict[Hashable, Any]:
-        return {}
-
-    def shared(self, make: Callable[..., Result], *arguments: Hashable) -> Result:
-        """`make(self, *arguments)`, computed once, for a part that is no field."""
-        key = (make, *arguments)
-        if key not in self._shared:
-            self._shared[key] = make(self, *arguments)
-        result: Result = self._shared[key]
-        return result
-
-    def lend(self, other: "Fits", *names: str) -> None:
-        """Give `other` those of these fields that have been fitted."""
-        vars(other).update({name: vars(self)[name] for name in names if name in vars(self)})
-
-    def close(self) -> None:
-        """Free the fitted parts now. They refer back to this, so nothing else soon would."""
-        for name in list(vars(self)):
-            if isinstance(getattr(type(self), name, None), cached_property):
-                delattr(self, name)
 
 
 class FittedLog(Fits):
@@ -98,8 +74,7 @@ class FittedLog(Fits):
         self.training: Training = Training()
         self.knowledge: Knowledge = Knowledge()
         self.borrowed: list[tuple[Any, Any, Any]] = []
-        # Set on the views of a log that `dynamics` and `evaluators` make.
-        self.gaps: Any = None
+        # What its episodes stand for, where they are the blocks of a task that never resets.
         self.span: Any = None
 
     def borrow(self, make: Callable[[Any, Self], Result], source: Any) -> Result:
@@ -111,14 +86,11 @@ class FittedLog(Fits):
         result: Result = found[0]
         return result
 
-    def afresh(self, data: Dataset | None = None) -> Self:
-        """The same log with nothing fitted, which is light enough to send to a worker.
-
-        `data` is another view of the same episodes and rewards.
-        """
+    def afresh(self) -> Self:
+        """The same log with nothing fitted, which is light enough to send to a worker."""
         log = copy(self)
         log.close()
-        log.data, log.returns = self.data if data is None else data, self.returns
+        log.returns = self.returns
         return log
 
     def informed(self, training: Training, knowledge: Knowledge | None = None) -> Self:
@@ -131,6 +103,7 @@ class FittedLog(Fits):
         log = copy(self)
         log.close()
         log.given, log.data = given, completed(given)
+        log.knowledge = self.knowledge._replace(model=None, cache=None)
         self.lend(log, "states", "encoder", "action_basis", "mean_actions", "behaviour", "points")
         if given.rewards_known is None and self.given.rewards_known is None:
             self.lend(log, "censoring", "presence")
@@ -148,6 +121,20 @@ class FittedLog(Fits):
     def ridges(self) -> dict[bytes, Any]:
         """What fitted Q needs of each split of the episodes, whatever the target."""
         return {}
+
+    @cached_property
+    def row_folds(self) -> Array:
+        """Each row's fold. Where episodes are too few, stretches of them stand in."""
+        if len(self.data) >= FOLDS:
+            return np.asarray(self.folds().scorer[self.data.episodes])
+        return np.arange(self.data.n_steps) * min(FOLDS, self.data.n_steps) // self.data.n_steps
+
+    @cached_property
+    def has_successor(self) -> Array:
+        """Whether each row's next observation was really seen."""
+        known: Array = self.data.final_observations_known | ~self.data.terminated
+        known[lost_rows(self.given)] = False
+        return known
 
     @cached_property
     def clusters(self) -> Array | None:
@@ -205,7 +192,7 @@ class FittedLog(Fits):
         data = self.data
         ends = data.terminated.any() and data.layout is None  # A table's last rows end by default.
         is_long = data.n_steps >= ENOUGH_EPISODES**2 and len(data) < TOO_FEW_EPISODES
-        return is_long and not ends
+        return self.span is not None or (is_long and not ends)
 
     @cached_property
     def returns(self) -> ReturnRange:
@@ -299,11 +286,19 @@ def kept_log(data: Dataset, gamma: float, seed: int | None) -> FittedLog:
     """The `FittedLog` that a `Dataset` was last used as, if the settings are the same."""
     if not isinstance(data, Dataset) or seed is None:
         return FittedLog(data, gamma, seed)
-    if data.fits.get("settings") != (gamma, seed):
-        data.fits.update(log=FittedLog(replace(data), gamma, seed), settings=(gamma, seed))
+    # Columns are read-only, but those of `infos` can be replaced.
+    infos = {key: crc32(np.ascontiguousarray(own).tobytes()) for key, own in data.infos.items()}
+    if data.fits.get("settings") != (settings := (gamma, seed, infos)):
+        own = replace(data, infos={key: np.array(column) for key, column in data.infos.items()})
+        data.fits.update(log=FittedLog(own, gamma, seed), settings=settings)
     log: FittedLog = data.fits["log"]
     log.borrowed.clear()
     return log
+
+
+def last_gamma(data: Any) -> float:
+    """That of its kept log, which a fit that needs no discount can then share."""
+    return float(getattr(data, "fits", {}).get("settings", (1.0,))[0])
 
 
 def differ(last: Array, earlier: Array) -> bool:

@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from scipy.optimize import nnls
 
-from gym_ope.batches import Array, chunks, some_rows, take
+from gym_ope.batches import Array, Batch, by_value, chunks, some_rows, take
 from gym_ope.inference.kernel import Control
 from gym_ope.learners.cross_fitting import FOLDS, count_folds
 from gym_ope.learners.ridge import GCVRidge
 from gym_ope.learners.scikit import seeded_clone
 from gym_ope.nuisance.features import DRAWS, RadialBasis
+from gym_ope.nuisance.values import Fitted
 from gym_ope.parallel import spread
 
 if TYPE_CHECKING:
@@ -37,43 +38,99 @@ class _Family(NamedTuple):
     base: str | None = None
 
 
-class _Fold(NamedTuple):
-    """Each family's fit, and the episodes that they have not seen."""
-
-    fits: dict[str, Any]
-    held_out: Array
-
-
 class OutcomeModel:
-    """Non-negative least squares on held-out rewards weighs ridges and boosted trees."""
+    """Non-negative least squares on held-out rewards weighs ridges and boosted trees.
+
+    A small log is split several times. `held_out` (N,) is each row's reward as the fits that have
+    not seen it predict, averaged over the splits.
+    """
 
     def __init__(self, log: FittedLog) -> None:
-        self._log, self._mean, data = log, float(log.data.rewards.mean()), log.data
-        self.name, self._folds, self._logged = "a constant", list[_Fold](), np.zeros(len(data))
+        data, self._mean = log.data, float(log.data.rewards.mean())
+        self._encoder, self._action_basis = log.encoder, log.action_basis
+        # For each split: every row's fold, and each fold's fit of each family.
+        self._splits: list[tuple[Array, list[dict[str, Any]]]] = []
+        self.name, self.held_out = "a constant", np.full(len(data), self._mean)
         if len(data) < 2 * FOLDS:
             return
-        self._states = log.encoder.encode(data.observations).astype(np.float32)
         self._families = families = _families(log)
-        folds, guesses = self._cross_fit(0), np.zeros((len(data), len(families)))
-        for fold in folds:
-            guesses[fold.held_out] = self._parts(fold, fold.held_out, data.actions[fold.held_out])
+        folds, fits = first = self._cross_fit(log, 0)
+        guesses = np.zeros((len(data), len(families)))
+        for fold, rows in by_value(folds):
+            guesses[rows] = self._parts(fits[fold], *take((data.observations, data.actions), rows))
         # A family's prediction is its own part plus its base's.
         sums = np.array([[k in (name, x.base) for name, x in families.items()] for k in families])
         shares = nnls(guesses @ sums, data.rewards - self._mean)[0]
         shares *= (shares > _LEAST_SHARE) / max(shares.sum(), 1.0)
         if not (is_used := sums @ shares > 0).any():
             return
-        repeats = int(np.clip(_REPEATED_ROWS // len(data), 1, _MOST_REPEATS))
-        self._shares = (sums @ shares)[is_used] / repeats
+        self._shares = (sums @ shares)[is_used]
         self._families = dict(compress(families.items(), is_used))
         self.name = " and ".join(self._families)
-        self._folds = [fold for k in range(1, repeats) for fold in self._cross_fit(k)]
-        self._logged = guesses[:, is_used] @ self._shares
-        self._logged += self._predict(np.arange(len(data)), data.actions)
-        self._folds += folds
+        repeats = int(np.clip(_REPEATED_ROWS // len(data), 1, _MOST_REPEATS))
+        self._splits = [first, *(self._cross_fit(log, k) for k in range(1, repeats))]
+        others = (self._predict(x, data.observations, data.actions, x[0]) for x in self._splits[1:])
+        self.held_out += (guesses[:, is_used] @ self._shares + sum(others)) / repeats
 
-    def control(self, problem: Problem) -> Control:
+    def __call__(self, observations: Batch, actions: Array, rows: Array) -> Array:
+        """(N,) mean rewards, by fits that have not seen these `rows` of its log; -1 is none."""
+        parts = [
+            self._predict(split, observations, actions, np.where(rows < 0, -1, split[0][rows]))
+            for split in self._splits
+        ]
+        return np.asarray(self._mean + np.mean(parts or [np.zeros(len(rows))], axis=0))
+
+    def by_member(self, observations: Batch, actions: Array, members: Array) -> Array:
+        """The same by the first split alone. Member 0 is the mean of its folds."""
+        if not self._splits:
+            return np.full(len(actions), self._mean)
+        folds = members - 1 if len(self._splits[0][1]) == FOLDS else 0 * members - 1
+        return self._mean + self._predict(self._splits[0], observations, actions, folds)
+
+    def encoded(self, observations: Batch, actions: Array) -> tuple[Array, Array]:
+        return self._encoder.encode(observations).astype(np.float32), self._action_basis(actions)
+
+    def _cross_fit(self, log: FittedLog, repeat: int) -> tuple[Array, list[dict[str, Any]]]:
+        data, known = log.data, log.given.rewards_known
+        split = log.folds(count_folds(len(data)), repeat)
+
+        def examples(training: Array) -> tuple[Array, Array, Array]:
+            rows = np.flatnonzero(training if known is None else training & known)
+            rows = rows if len(rows) > 1 else np.flatnonzero(training)
+            rows = rows[some_rows(len(rows), _MOST_ROWS, log.rng("outcomes"))]
+            inputs = self.encoded(*take((data.observations, data.actions), rows))
+            return *inputs, data.rewards[rows] - self._mean
+
+        fits = spread(partial(_fit, self._families), map(examples, split.training.T))
+        return split.scorer, list(fits)
+
+    def _predict(self, split: Any, observations: Batch, actions: Array, folds: Array) -> Array:
+        """Rewards less their mean, each by its fold's fit. The fold -1 takes the mean of all."""
+        values, shares = np.zeros(len(folds)), np.where(folds < 0, 1 / len(split[1]), 1.0)
+        for fold, fits in enumerate(split[1]):
+            own = np.flatnonzero((folds == fold) | (folds < 0))
+            values[own] += self._parts(fits, *take((observations, actions), own)) @ self._shares
+        return values * shares
+
+    def _parts(self, fits: dict[str, Any], observations: Batch, actions: Array) -> Array:
+        parts = np.empty((len(actions), len(self._families)))
+        for part in chunks(len(actions), _MOST_FEATURES):
+            inputs = self.encoded(take(observations, part), actions[part])
+            for place, (name, family) in enumerate(self._families.items()):
+                parts[part, place] = fits[name].predict(family.design(*inputs))
+        return parts
+
+
+class OutcomeValues(Fitted):
+    """The `model`'s rewards as a target's Q. `origins` gives each row's place in its own log."""
+
+    def __init__(self, problem: Problem, model: OutcomeModel, origins: Array | None = None) -> None:
         data, rng = problem.data, problem.log.rng("outcomes")
+        origins = np.arange(len(data)) if origins is None else origins
+        self._data, self._model, self._origins, self.name = data, model, origins, model.name
+        self._logged = model.held_out[origins]
+        if len(new := np.flatnonzero(origins < 0)):
+            self._logged[new] = model(*take((data.observations, data.actions, origins), new))
         actions, chances = problem.target.support(rng, DRAWS)
         if chances.shape[1] > DRAWS:  # Systematic sampling: unbiased, and exact for a sure action.
             marks = np.floor(DRAWS * chances.cumsum(axis=1) + rng.random((len(data), 1)))
@@ -81,43 +138,14 @@ class OutcomeModel:
         rows, columns = np.nonzero(chances)
         values = chances[rows, columns] * self.action_values(rows, actions[rows, columns])
         v = np.bincount(rows, values, len(data))
-        return Control(self._mean + self._logged, v, np.zeros(len(data)))
+        self.control = Control(self._logged, v, np.zeros(len(data)))
 
     def action_values(self, rows: Array, actions: Array) -> Array:
         values = self._logged[rows]
-        differs = (actions != self._log.data.actions[rows]).reshape(len(rows), -1).any(axis=1)
-        values[differs] = self._predict(rows[differs], actions[differs])
-        return np.asarray(self._mean + values)
-
-    def _cross_fit(self, repeat: int) -> list[_Fold]:
-        log, data, known = self._log, self._log.data, self._log.given.rewards_known
-        split = log.folds(count_folds(len(data)), repeat)
-
-        def examples(training: Array) -> tuple[Array, Array, Array]:
-            rows = np.flatnonzero(training if known is None else training & known)
-            rows = rows if len(rows) > 1 else np.flatnonzero(training)
-            rows = rows[some_rows(len(rows), _MOST_ROWS, log.rng("outcomes"))]
-            actions = log.action_basis(data.actions[rows])
-            return take(self._states, rows), actions, data.rewards[rows] - self._mean
-
-        fits = spread(partial(_fit, self._families), map(examples, split.training.T))
-        return list(map(_Fold, fits, map(np.flatnonzero, ~split.training.T)))
-
-    def _predict(self, rows: Array, actions: Array) -> Array:
-        """Held-out rewards less their mean."""
-        values = np.zeros(len(rows))
-        for fold in self._folds:
-            own = np.isin(rows, fold.held_out)
-            values[own] += self._parts(fold, rows[own], actions[own]) @ self._shares
-        return values
-
-    def _parts(self, fold: _Fold, rows: Array, actions: Array) -> Array:
-        parts = np.empty((len(rows), len(self._families)))
-        for part in chunks(len(rows), _MOST_FEATURES):
-            inputs = take(self._states, rows[part]), self._log.action_basis(actions[part])
-            for place, (name, family) in enumerate(self._families.items()):
-                parts[part, place] = fold.fits[name].predict(family.design(*inputs))
-        return parts
+        differs = (actions != self._data.actions[rows]).reshape(len(rows), -1).any(axis=1)
+        observations, origins = take((self._data.observations, self._origins), rows[differs])
+        values[differs] = self._model(observations, actions[differs], origins)
+        return np.asarray(values)
 
 
 def _fit(families: dict[str, _Family], examples: tuple[Array, Array, Array]) -> dict[str, Any]:

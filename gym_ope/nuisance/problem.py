@@ -7,12 +7,13 @@ import numpy as np
 
 from gym_ope.batches import Array, concatenate, take
 from gym_ope.data import Dataset
+from gym_ope.fits import Fits
 from gym_ope.learners.cross_fitting import FOLDS
 from gym_ope.nuisance import support
 from gym_ope.nuisance.behaviour_policy import BehaviourPolicy, Probe, probing
 from gym_ope.nuisance.fitted_q import state_inputs
 from gym_ope.nuisance.fitting import fit_values, full_values
-from gym_ope.nuisance.log import Fits, FittedLog
+from gym_ope.nuisance.log import FittedLog
 from gym_ope.nuisance.ratios import (
     action_weights,
     any_ratios,
@@ -46,6 +47,8 @@ class Problem(Fits):
         self.data: Dataset = log.data
         self.gamma: float = log.gamma
         self.policy: Policy = as_policy(policy, log.data.action_space).for_log(log.data)
+        # At each point, inputs for Q-functions in place of the encoded observation.
+        self.remembered: Array | None = None
 
     def restricted(self, episodes: Array) -> "Problem":
         """The same question, asked of some of the episodes."""
@@ -54,28 +57,17 @@ class Problem(Fits):
     def rescored(self, log: FittedLog) -> "Problem":
         """The same target on a `FittedLog.rescored`."""
         problem = Problem(log, self.policy)
-        self.lend(problem, "_replay", "fitted_behaviour", "ratios", "any_ratios", "action_weights")
+        self.lend(problem, "_asked", "ratios", "any_ratios", "action_weights")
         self.lend(problem, "choices", "untried_probability", "untried_mass")
         return problem
 
     def held_out_values(self, n_folds: int = FOLDS) -> Values:
-        """The default Q-function, cross-fitted. `cross_fitted` holds it for each `n_folds`."""
-        if n_folds not in self.cross_fitted:
-            self.cross_fitted[n_folds] = fit_values(self, self.log.folds(n_folds))
-        return self.cross_fitted[n_folds]
+        """The default Q-function, cross-fitted."""
+        return self.shared(_cross_fitted, n_folds)
 
     def policy_table(self, step: int) -> Array:
-        if step not in self._policy_tables:
-            self._policy_tables[step] = policy_table(self, step)
-        return self._policy_tables[step]
-
-    @cached_property
-    def cross_fitted(self) -> dict[int, Values]:
-        return {}
-
-    @cached_property
-    def _policy_tables(self) -> dict[int, Array]:
-        return {}
+        """(S, A) probabilities of the target, for a log that is a table."""
+        return self.shared(policy_table, step if self.policy.uses_step else 0)
 
     @property
     def target(self) -> Distribution:
@@ -107,27 +99,22 @@ class Problem(Fits):
         parts = [self.target, decide(self.policy, final).distribution]
         return join(parts, [self.data.n_steps, len(final)])
 
-    @cached_property
-    def _replay(self) -> Replay:
-        data = self.data
-        with probing(Probe()) as probe:
-            found = replay(
-                self.policy,
-                data.observations,
-                data.actions,
-                data.offsets,
-                data.masks,
-                steps=data.steps,
-                episode_ids=data.episode_ids,
-            )
-        self.fitted_behaviour = next((each for each in probe.asked if each.is_of(data)), None)
-        return found
-
-    @cached_property
+    @property
     def fitted_behaviour(self) -> BehaviourPolicy | None:
         """The `behaviour_policy` of this log, if the target consults it."""
-        _ = self._replay
-        return self.fitted_behaviour
+        return self._asked[1]
+
+    @property
+    def _replay(self) -> Replay:
+        return self._asked[0]
+
+    @cached_property
+    def _asked(self) -> tuple[Replay, BehaviourPolicy | None]:
+        data = self.data
+        with probing(Probe()) as probe:
+            logged = data.observations, data.actions, data.offsets, data.masks
+            found = replay(self.policy, *logged, steps=data.steps, episode_ids=data.episode_ids)
+        return found, next((each for each in probe.asked if each.is_of(data)), None)
 
     @cached_property
     def _final_context(self) -> Context:
@@ -149,3 +136,7 @@ class Problem(Fits):
             first = states.examples[states.codes[data.n_steps :]]
             rows = np.where(first < data.n_steps, first, rows)
         return np.asarray(data.masks[rows])
+
+
+def _cross_fitted(problem: Problem, n_folds: int) -> Values:
+    return fit_values(problem, problem.log.folds(n_folds))

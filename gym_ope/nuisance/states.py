@@ -25,6 +25,7 @@ from gym_ope.policies import Distribution
 from gym_ope.policies.distributions.discrete import MANY_ACTIONS, choices
 
 if TYPE_CHECKING:
+    from gym_ope.data import Dataset
     from gym_ope.nuisance.log import FittedLog
 
 _WIDEST_STATE = 256
@@ -114,6 +115,31 @@ def fingerprints(observations: Batch) -> Array:
         bits = (matrix + 0.0).view(np.uint64) ^ salts
         parts.append(hash_array(bits.ravel()).reshape(bits.shape).sum(axis=1))
     return np.concatenate(parts)
+
+
+class EpisodeIndex:
+    """Recognises a log's episodes in another log by a hash of each, and keeps nothing else."""
+
+    def __init__(self, data: Dataset) -> None:
+        keys = self._keys_of(data)
+        order = np.argsort(keys)
+        self._keys, self._firsts = keys[order], data.offsets[order]
+
+    def locate(self, data: Dataset) -> Array:
+        """For each row of `data`, the same row of the indexed log; -1 in a new episode."""
+        keys = self._keys_of(data)
+        places = np.searchsorted(self._keys, keys).clip(max=len(self._keys) - 1)
+        is_known = (self._keys[places] == keys)[data.episodes]
+        return np.where(is_known, self._firsts[places][data.episodes] + data.steps, -1)
+
+    @staticmethod
+    def _keys_of(data: Dataset) -> Array:
+        """Equal episodes are told apart by their order."""
+        import pandas as pd
+
+        rows = fingerprints((data.observations, data.actions, data.rewards, data.steps))
+        keys = pd.Series(np.add.reduceat(rows, data.offsets[:-1]))
+        return np.asarray(keys.to_numpy() + keys.groupby(keys).cumcount().to_numpy(np.uint64))
 
 
 def _has_stale_numbers(log: FittedLog) -> bool:

@@ -38,6 +38,10 @@ class Tabulation(NamedTuple):
     step_masks: tuple[Array, Array]
     n_actions: int
 
+    @property
+    def has_every_pair(self) -> bool:
+        return len(np.unique(self.pairs)) == len(self.examples) * self.n_actions
+
 
 def tabulate(log: FittedLog) -> Tabulation | None:
     """None where states do not recur, or actions cannot be listed."""
@@ -150,6 +154,20 @@ class Pooling:
         return np.asarray((self._shares * values).sum(axis=2))
 
 
+class Resampling:
+    """The empirical MDP's own rule: an unseen pair acts as any logged visit to its state does, and
+    one in an unseen state as any visit at all."""
+
+    def __init__(self, visits: Array, policy: Array) -> None:
+        self.unseen, self._visits = visits == 0, visits
+
+    def fill(self, q: Array) -> Array:
+        sums, counts = (q * self._visits).sum(axis=1), self._visits.sum(axis=1)
+        overall = sums.sum(axis=0) / np.maximum(counts.sum(axis=0), 1)
+        means = np.where(counts > 0, sums / np.maximum(counts, 1), overall)
+        return np.where(self.unseen, means[:, None], q)
+
+
 class Repeats(NamedTuple):
     """How many logged rows each distinct transition stands for, and how many of them are starts."""
 
@@ -161,14 +179,20 @@ class _StepModel:
     """Counts (R, F) of the transitions that train one kind of step, and what follows from them."""
 
     def __init__(
-        self, table: Tabulation, counts: Array, rewards: Array, mask: Array, policy: Array
+        self,
+        table: Tabulation,
+        counts: Array,
+        rewards: Array,
+        mask: Array,
+        policy: Array,
+        rule: type[Pooling | Resampling],
     ) -> None:
         by_pair, n_models = _summing(table.pairs, policy.size), counts.shape[1]
         self.mask, counts = mask, counts * mask[:, None]
         visits = by_pair @ counts
         self.inverse = np.divide(1, visits, np.zeros_like(visits), where=visits > 0)
         self.rewards = by_pair @ (rewards * mask[:, None]) * self.inverse
-        self.pooling = Pooling(visits.reshape(*policy.shape, -1), policy)
+        self.pooling = rule(visits.reshape(*policy.shape, -1), policy)
         # Every model's transition probabilities, from (pair, model) to (next state, model).
         seen, models = np.nonzero(counts)
         origins = table.pairs[seen] * n_models + models
@@ -211,9 +235,17 @@ class Flow(NamedTuple):
 
 
 class TabularValues(Values):
+    """Unseen pairs are valued by a `rule`. `Pooling` is the more accurate, but fits each target."""
+
     name = "a table of the logged transitions"
 
-    def __init__(self, problem: Problem, split: Split, repeats: Repeats | None = None) -> None:
+    def __init__(
+        self,
+        problem: Problem,
+        split: Split,
+        repeats: Repeats | None = None,
+        rule: type[Pooling | Resampling] = Pooling,
+    ) -> None:
         table, data = problem.log.table, problem.data
         assert table is not None
         self.problem, self.split, self.table = problem, split, table
@@ -225,7 +257,7 @@ class TabularValues(Values):
             for values in (repeats.rows, repeats.rows * data.rewards)
         )
         usual, last = (
-            partial(_StepModel, table, counts, rewards, mask, self._policy(0))
+            partial(_StepModel, table, counts, rewards, mask, problem.policy_table(0), rule)
             for mask in table.step_masks
         )
         self._step_models = (
@@ -240,7 +272,8 @@ class TabularValues(Values):
         known = take(self.problem.log.points, self.table.examples)
         first, codes = number_rows(concatenate([known, observations]))
         n_states, values = count_rows(known), self._at(step)[:-1, 0]
-        values = np.r_[values, self._step_model(step).pooling.rarity[0] @ values]
+        assert isinstance(pooling := self._step_model(step).pooling, Pooling)
+        values = np.r_[values, pooling.rarity[0] @ values]
         return np.asarray(values[np.minimum(first[codes[n_states:]], n_states)])
 
     def action_values(self, rows: Array, actions: Array) -> Array:
@@ -266,7 +299,7 @@ class TabularValues(Values):
         sensitivity, by_pair = np.zeros(shape), np.zeros((2, 3, *shape))
         onward = np.zeros((len(table.pairs), n_models))
         for step, discount in enumerate(problem.log.discounts):
-            model, policy = self._step_model(step), self._policy(step)[:, :, None]
+            model, policy = self._step_model(step), self.problem.policy_table(step)[:, :, None]
             if step == 0 or step > problem.data.horizon - len(self._values):
                 q, v = self._action_values(step), self._at(step)[:-1, None]
                 next_v = problem.gamma * self._at(step + 1)[table.next_states]
@@ -307,7 +340,7 @@ class TabularValues(Values):
         log, horizon = self.problem.log, self.problem.data.horizon
         for step in reversed(range(horizon)):
             action_values, values = self._action_values(step), np.zeros_like(self._values[0])
-            values[:-1] = np.einsum("sa,saf->sf", self._policy(step), action_values)
+            values[:-1] = np.einsum("sa,saf->sf", self.problem.policy_table(step), action_values)
             self._values.append(values)
             self._fill_control(log.rows_at(step), action_values, values)
             if step % 16 == 15 and self._is_fixed_point(step):
@@ -335,9 +368,6 @@ class TabularValues(Values):
 
     def _step_model(self, step: int) -> _StepModel:
         return self._step_models[step == self.problem.data.horizon - 1]
-
-    def _policy(self, step: int) -> Array:
-        return self.problem.policy_table(step if self.problem.policy.uses_step else 0)
 
     def _action_values(self, step: int) -> Array:
         return self._step_model(step).action_values(self.problem.gamma * self._at(step + 1))

@@ -37,6 +37,10 @@ class Fitted:
     name: str
     control: Control
 
+    def action_values(self, rows: Array, actions: Array) -> Array:
+        """Q at some logged rows, for any actions."""
+        raise NotImplementedError
+
 
 class Values(Fitted, ABC):
     """The same for any state and step, with the target's occupancy."""

@@ -14,9 +14,7 @@ from gym_ope.data.layout import unpack, width
 from gym_ope.display import style
 from gym_ope.display.privacy import FEWEST_EPISODES, count_episodes
 from gym_ope.display.style import label
-from gym_ope.dynamics import fit_dynamics
-from gym_ope.dynamics.gaps import with_estimates
-from gym_ope.dynamics.history import as_logged
+from gym_ope.dynamics.fitting import models_of
 from gym_ope.dynamics.simulation import roll_out
 from gym_ope.inference import Estimate
 from gym_ope.nuisance.columns import shareable_observations
@@ -145,8 +143,7 @@ def _target_episodes(problem: Problem) -> Dataset:
         rng = np.random.default_rng(log.seed)
         rows = rng.integers(len(data), size=count)
         return replace(data[rows], actions=problem.target.take(rows).sample(rng))
-    posed = with_estimates(problem)
-    return as_logged(roll_out(posed, fit_dynamics(posed.log), count).trajectories, posed.log, data)
+    return roll_out(problem, models_of(log).default, count).trajectories
 
 
 def _draw_pairs(data: Dataset, target: Dataset, ax: "Axes") -> "Axes":
@@ -230,7 +227,7 @@ def plot_rollouts(
 ) -> "Axes":
     """Simulated episodes over the logged observations, coloured by the expert used at each step.
 
-    `estimate` comes from `GreedyMoE`, `MCTSMoE` or `ModelRollout`. `columns` are two names or
+    `estimate` comes from `Auto`, `ModelRollout` or a mixture of experts. `columns` are two names or
     positions; by default, those in which the rollouts differ most from the log.
 
     >>> import gym_ope
@@ -242,7 +239,7 @@ def plot_rollouts(
     """
     if (simulated := getattr(estimate, "trajectories", None)) is None:
         raise ValueError(
-            "This estimate has no rollouts. Give one from GreedyMoE, MCTSMoE or ModelRollout."
+            "This estimate has no rollouts. Give one from Auto, ModelRollout or a mixture."
         )
     if n_rollouts < 1:
         raise ValueError(f"n_rollouts={n_rollouts} leaves nothing to draw. Give at least 1.")

@@ -5,6 +5,8 @@ from gymnasium import spaces
 
 from gym_ope import Dataset
 from gym_ope.batches import concatenate, take
+from gym_ope.dynamics.fitting import models_of
+from gym_ope.nuisance.log import FittedLog
 
 NAMES = (
     "episode",
@@ -39,6 +41,16 @@ def play(step, starts, horizon, choose=coin, seed=0, *, show=None, space=None, *
     space = space or spaces.Box(-np.inf, np.inf, logged["observations"].shape[1:], np.float64)
     columns = {"action_space": TWO, **columns}
     return Dataset.from_arrays(**logged, observation_space=space, horizon=horizon, **columns)
+
+
+def fitted(data, model="auto"):
+    return models_of(data if isinstance(data, FittedLog) else FittedLog(data)).fit(model).model
+
+
+def answer(model, states, action=1, step=0, rng=None, member=0):
+    """The outcome of one action in each of these states. With no `rng`, its mean."""
+    state = model.start(states)._replace(steps=np.full(len(states), step))
+    return model.step(state, np.full(len(states), action), rng, member)[1]
 
 
 def spring(states, actions, rng=None):

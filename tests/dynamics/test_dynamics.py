@@ -10,27 +10,33 @@ from sklearn.svm import SVR
 
 from gym_ope import as_policy
 from gym_ope.batches import leaves, stack
-from gym_ope.dynamics import Query, fit_dynamics, simulate
-from gym_ope.dynamics.local import kriging
-from gym_ope.dynamics.transitions import MOST_ROWS, state_encoder
+from gym_ope.dynamics.fitting import models_of
+from gym_ope.dynamics.inputs import MOST_ROWS, InputEncoder
+from gym_ope.dynamics.learned import Changes
+from gym_ope.dynamics.local import Kriging
+from gym_ope.dynamics.simulation import sampling, simulate
+from gym_ope.dynamics.transitions import Transitions
+from gym_ope.dynamics.validation import step_residuals
 from gym_ope.learners.cross_fitting import Examples, Inputs
 from gym_ope.nuisance.log import FittedLog
 from gym_ope.nuisance.problem import Problem
-from tests.dynamics.dynamics_logs import TWO, play, spring, spring_log, starts
+from tests.dynamics.dynamics_logs import TWO, answer, fitted, play, spring, spring_log, starts
 
 RNG = np.random.default_rng
 
 
-def ask(states, action=1, step=0):
-    return Query(states, np.full(len(states), action), np.full(len(states), step))
+def spread(model, states, action=1):
+    """The deviations of the next states and of the rewards."""
+    draws = [answer(model, states, action, rng=RNG(seed))[:2] for seed in range(16)]
+    return [np.std(part, axis=0, ddof=1) for part in zip(*draws, strict=True)]
 
 
 def test_a_polynomial_law_is_recovered_exactly():
-    model, states = fit_dynamics(FittedLog(spring_log())), starts(50, seed=9)
+    model, states = fitted(FittedLog(spring_log())), starts(50, seed=9)
     assert model.name == "a polynomial of degree 3"
-    for guess, truth in zip(model.predict(ask(states)), spring(states, 1), strict=True):
+    for guess, truth in zip(answer(model, states), spring(states, 1), strict=True):
         np.testing.assert_allclose(guess, truth, atol=1e-5)
-    assert model.spread(ask(states)).states.max() < 1e-12
+    assert spread(model, states)[0].max() < 1e-12
 
 
 def test_a_wavy_law_goes_to_a_local_family_that_adds_no_noise():
@@ -39,9 +45,9 @@ def test_a_wavy_law_goes_to_a_local_family_that_adds_no_noise():
         after = np.column_stack([np.sin(14 * y) + 0.1 * actions, 0.9 * y + 0.05 * np.cos(9 * x)])
         return after, x, False
 
-    model, states = fit_dynamics(FittedLog(play(wavy, starts(300), 8))), 0.5 * starts(50, seed=3)
+    model, states = fitted(FittedLog(play(wavy, starts(300), 8))), 0.5 * starts(50, seed=3)
     assert model.name == "local kriging"
-    assert np.abs(model.sample(ask(states), RNG(0))[0] - wavy(states, 1)[0]).mean() < 5e-3
+    assert np.abs(answer(model, states, rng=RNG(0))[0] - wavy(states, 1)[0]).mean() < 5e-3
 
 
 def test_kriging_equals_the_textbook_formula():
@@ -58,7 +64,7 @@ def test_kriging_equals_the_textbook_formula():
         return (1 + r + r**2 / 3) * np.exp(-r) + a @ b.T + 100
 
     weights = np.linalg.solve(kernel(offsets, offsets) + 0.01 * np.eye(15), targets)
-    guess = kriging(examples, np.eye(1), 0.01)(inputs(query), np.zeros(1, int))
+    guess = Kriging(examples, np.eye(1), 0.01)(inputs(query), np.zeros(1, int))
     np.testing.assert_allclose(guess, kernel(np.zeros((1, 1)), offsets) @ weights, atol=1e-6)
 
 
@@ -68,20 +74,20 @@ def test_noise_is_carried_where_it_occurs_and_only_there():
         return 0.5 * states + noise, states[:, 0] + rng.normal(0, 0.5, len(states)), False
 
     model, states = (
-        fit_dynamics(FittedLog(play(uneven, starts(300), 10))),
+        fitted(FittedLog(play(uneven, starts(300), 10))),
         0.2 * starts(200, seed=5),
     )
-    loud, quiet = (model.spread(ask(states, action)) for action in (1, 0))
-    sizes = loud.states.mean(axis=0) * model.coordinates.scale
+    loud, quiet = (spread(model, states, action) for action in (1, 0))
+    sizes = loud[0].mean(axis=0)
     assert sizes == pytest.approx([0.2, 0.0], abs=0.025)
-    assert quiet.states.mean() < 0.02 * loud.states[:, 0].mean()
-    assert quiet.rewards.mean() == pytest.approx(0.5, rel=0.12)
+    assert quiet[0].mean() < 0.02 * loud[0][:, 0].mean()
+    assert quiet[1].mean() == pytest.approx(0.5, rel=0.12)
 
 
 def test_a_reward_that_is_pure_noise_keeps_its_mean_and_spread():
     data = spring_log(100)
-    model = fit_dynamics(FittedLog(replace(data, rewards=RNG(0).normal(3, 2, data.n_steps))))
-    rewards = model.sample(ask(data.observations), RNG(1)).rewards
+    model = fitted(FittedLog(replace(data, rewards=RNG(0).normal(3, 2, data.n_steps))))
+    rewards = answer(model, data.observations, rng=RNG(1)).rewards
     assert (rewards.mean(), rewards.std()) == pytest.approx((3, 2), abs=0.2)
 
 
@@ -90,8 +96,8 @@ def test_a_threshold_and_its_bonus_are_learned():
         after = states + 0.1 * actions[:, None] + 0.03
         return after, np.where(after[:, 0] > 1.5, 10.0, -1.0), after[:, 0] > 1.5
 
-    model = fit_dynamics(FittedLog(play(walk, starts(100), 60)))
-    _, rewards, chances = model.predict(ask(np.array([[1.3, 1.0], [1.42, 1.0]])))
+    model = fitted(FittedLog(play(walk, starts(100), 60)))
+    _, rewards, chances = answer(model, np.array([[1.3, 1.0], [1.42, 1.0]]))
     assert (rewards, chances) == (pytest.approx([-1, 10], abs=1e-4), pytest.approx([0, 1]))
 
 
@@ -99,33 +105,35 @@ def test_a_random_ending_keeps_its_chance():
     def mortal(states, actions, rng):
         return *spring(states, actions)[:2], rng.random(len(states)) < 0.1
 
-    model = fit_dynamics(FittedLog(play(mortal, starts(800), 30)))
-    assert model.predict(ask(starts(100))).terminated.mean() == pytest.approx(0.1, abs=0.015)
+    model = fitted(FittedLog(play(mortal, starts(800), 30)))
+    assert answer(model, starts(100)).terminated.mean() == pytest.approx(0.1, abs=0.015)
 
 
 def test_a_reward_on_a_logarithmic_state_extrapolates():
     data = play(lambda s, a, _: (0.9 * s + 0.1 * a[:, None], 10 ** s[:, 0], False), starts(40), 9)
-    reward = fit_dynamics(FittedLog(data)).predict(ask(np.array([[1.2, 0.0]]))).rewards
+    reward = answer(fitted(FittedLog(data)), np.array([[1.2, 0.0]])).rewards
     assert reward == pytest.approx([10**1.2], rel=1e-3)
 
 
 @pytest.mark.parametrize("model", ["auto", "nearest"])
 def test_a_final_reward_is_paid_only_at_the_last_step(model):
     data = spring_log()
-    fitted = fit_dynamics(FittedLog(replace(data, rewards=50.0 * (data.steps == 19))), model)
-    paid = [fitted.predict(ask(starts(5), step=step)).rewards for step in (18, 19)]
+    own = fitted(FittedLog(replace(data, rewards=50.0 * (data.steps == 19))), model)
+    paid = [answer(own, starts(5), step=step).rewards for step in (18, 19)]
     np.testing.assert_allclose(paid, [[0] * 5, [50] * 5], atol=1e-9)
 
 
 def test_nearest_matches_a_plain_search_and_is_held_out_by_episode():
     log = FittedLog(spring_log())
-    data, model, states = log.data, fit_dynamics(log, "nearest"), starts(20, seed=4)
-    for state, after in zip(states, model.predict(ask(states)).observations, strict=True):
-        gaps = np.linalg.norm((data.observations - state) / model.coordinates.scale, axis=1)
+    data, model, states = log.data, fitted(log, "nearest"), starts(20, seed=4)
+    for state, after in zip(states, answer(model, states).observations, strict=True):
+        gaps = np.linalg.norm(
+            (data.observations - state) / log.shared(InputEncoder).coordinates.scale, axis=1
+        )
         row = np.where(data.actions == 1, gaps, np.inf).argmin()
         assert (after == data.next_observations[row]).all()
-    assert model.residuals.states.shape == (data.n_steps, 2)
-    assert np.abs(model.residuals.states).sum(axis=1).min() > 0
+    residuals = step_residuals(models_of(log).fit("nearest"), np.arange(data.n_steps))
+    assert np.abs(residuals[:, :2]).sum(axis=1).min() > 0
 
 
 def test_a_table_samples_logged_outcomes_and_pools_unseen_pairs():
@@ -133,11 +141,11 @@ def test_a_table_samples_logged_outcomes_and_pools_unseen_pairs():
         return (rng.random(len(states)) < 0.3).astype(int), 5.0 + states, False
 
     data = play(slip, np.zeros(500, int), 4, lambda s, _: 0 * s, space=spaces.Discrete(3))
-    model = fit_dynamics(FittedLog(data))
-    drawn = model.sample(ask(np.zeros(20_000, int), 0), RNG(0)).observations
+    model = fitted(FittedLog(data))
+    drawn = answer(model, np.zeros(20_000, int), 0, rng=RNG(0)).observations
     logged = data.next_observations[data.observations == 0]
     assert drawn.mean() == pytest.approx(logged.mean(), abs=0.015)
-    rewards = model.predict(ask(np.arange(3), 1)).rewards
+    rewards = answer(model, np.arange(3), 1).rewards
     assert rewards == pytest.approx([5, 6, data.rewards.mean()])
 
 
@@ -147,10 +155,10 @@ def test_regressors_are_cloned_and_fitted_for_each_action():
 
     log, own, states = FittedLog(play(turn, starts(40), 5)), LinearRegression(), starts(9, seed=2)
     for regressor, tolerance in [(own, 1e-9), (SVR(kernel="linear", epsilon=0.01), 0.02)]:
-        guess = fit_dynamics(log, regressor).predict(ask(states, 0)).observations
+        guess = answer(fitted(log, regressor), states, 0).observations
         np.testing.assert_allclose(guess, -0.5 * states, atol=tolerance)
     assert not hasattr(own, "coef_")
-    assert fit_dynamics(log, own) is fit_dynamics(log, own)
+    assert fitted(log, own) is fitted(log, own)
 
 
 def one_row(state, action):
@@ -183,7 +191,7 @@ def one_row_that_broadcasts(state, action):
 )
 def test_the_ways_of_writing_a_function_agree(function):
     states = starts(2, seed=7)
-    outcome = fit_dynamics(FittedLog(spring_log(10)), function).predict(ask(states))
+    outcome = answer(fitted(FittedLog(spring_log(10)), function), states)
     for guess, truth in zip(outcome, spring(starts(2, seed=7), 1), strict=True):
         np.testing.assert_allclose(guess, truth, atol=1e-5)
     assert (states == starts(2, seed=7)).all()
@@ -200,7 +208,7 @@ def test_the_ways_of_writing_a_function_agree(function):
 )
 def test_a_bad_model_is_explained(model, message):
     with pytest.raises(ValueError, match=message):
-        fit_dynamics(FittedLog(spring_log(5)), model).predict(ask(starts(3)))
+        answer(fitted(FittedLog(spring_log(5)), model), starts(3))
 
 
 def test_an_unstable_fit_stays_finite_and_an_angle_stays_on_its_circle():
@@ -208,9 +216,9 @@ def test_an_unstable_fit_stays_finite_and_an_angle_stays_on_its_circle():
         return np.c_[np.cos(states[:, 0]), np.sin(states[:, 0]), states[:, 1]]
 
     data = play(lambda s, a, _: (s * [1, 3] + [0.4, 0], s[:, 0], False), starts(30), 4, show=show)
-    model, states = fit_dynamics(FittedLog(data), "linear"), data.observations[:10]
+    model, states = fitted(FittedLog(data), "linear"), data.observations[:10]
     for _ in range(1000):
-        states = model.predict(ask(states)).observations
+        states = answer(model, states).observations
     assert np.abs(states).max() < 10 * np.abs(data.next_observations).max()
     np.testing.assert_allclose(np.hypot(*states.T[:2]), 1)
 
@@ -225,7 +233,7 @@ def test_coordinates_lose_nothing(seed, size):
         return stack([space.sample() for _ in states], space)
 
     data = play(spring, starts(20), 1, show=show, space=space)
-    coordinates = state_encoder(FittedLog(data))
+    coordinates = InputEncoder(FittedLog(data)).coordinates
     again = coordinates.decode(coordinates.encode(data.observations), RNG(0))
     for copy, original in zip(leaves(again), leaves(data.observations), strict=True):
         assert copy.dtype == original.dtype
@@ -233,8 +241,7 @@ def test_coordinates_lose_nothing(seed, size):
 
 
 def test_a_large_log_is_fitted_on_a_sample():
-    model = fit_dynamics(FittedLog(spring_log(1500)))
-    assert len(model.regression.changes.rows) == MOST_ROWS
+    assert len(Changes(Transitions(FittedLog(spring_log(1500)))).rows) == MOST_ROWS
 
 
 def test_lockstep_rollouts_match_a_plain_loop_with_memory_and_early_endings():
@@ -247,9 +254,9 @@ def test_lockstep_rollouts_match_a_plain_loop_with_memory_and_early_endings():
 
     data = spring_log(12)
     problem = Problem(FittedLog(data, 0.9), as_policy(policy, TWO))
-    model = fit_dynamics(problem.log, ending)
+    logged = models_of(problem.log).fit(ending)
     rollouts = simulate(
-        problem, lambda move: model.sample(move.query, RNG(0)), np.arange(12), RNG(0)
+        problem, logged.states, sampling(logged.model, RNG(0)), np.arange(12), RNG(0)
     )
     assert len(set(rollouts.trajectories.lengths)) > 2
     for state, episode, value in zip(
@@ -271,8 +278,8 @@ def test_noise_stops_at_a_wall_and_keeps_its_mean():
         return after, -after[:, 0], False
 
     data = play(stock, 3 + 3 * starts(100, 1), 20)
-    model = fit_dynamics(FittedLog(data), "linear")
-    query = Query(np.full((40_000, 1), 0.5), np.zeros(40_000, int), np.zeros(40_000, int))
-    drawn = model.sample(query, np.random.default_rng(0)).observations
+    model = fitted(FittedLog(data), "linear")
+    states = np.full((40_000, 1), 0.5)
+    drawn = answer(model, states, 0, rng=RNG(0)).observations
     assert drawn.min() == pytest.approx(0, abs=1e-12)
-    assert drawn.mean() == pytest.approx(model.predict(query).observations.mean(), abs=0.015)
+    assert drawn.mean() == pytest.approx(answer(model, states, 0).observations.mean(), abs=0.015)

@@ -10,19 +10,14 @@ import torch
 from gymnasium import spaces
 
 import gym_ope
-from gym_ope.dynamics import Query, fit_dynamics
 from gym_ope.dynamics.fitting import models_of
 from gym_ope.evaluators import Auto
 from gym_ope.learners.designs import Training
 from gym_ope.nuisance.log import FittedLog
-from tests.dynamics.dynamics_logs import TWO, play, starts
+from tests.dynamics.dynamics_logs import TWO, answer, fitted, play, starts
 
 RNG = np.random.default_rng
 MIXING = RNG(1).normal(size=(12, 12)) / 2
-
-
-def ask(states, action=1):
-    return Query(states, np.full(len(states), action), np.zeros(len(states), int))
 
 
 def bend(states, actions, rng=None):
@@ -36,13 +31,14 @@ def physics():
 
 
 def test_deep_networks_learn_physics_far_better_than_any_ridge_and_know_their_error():
-    best, second = models_of(FittedLog(physics())).ranked[:2]
-    assert best.model.name == "deep networks"
-    assert best.errors.error < second.errors.error / 2
-    assert best.model.own_error > 0.3
+    model = fitted(physics())
+    best, second = sorted(model.families.values())[:2]
+    assert model.name == "deep networks"
+    assert model.families[model.name] == best < second / 2
+    assert model.own_error > 0.3
     states = physics().observations[::40]
-    alone = [best.model.predict(ask(states)._replace(members=np.full(100, m))) for m in range(1, 6)]
-    together = best.model.predict(ask(states)).observations
+    alone = [answer(model, states, member=member) for member in range(1, 6)]
+    together = answer(model, states).observations
     np.testing.assert_allclose(np.mean([x.observations for x in alone], 0), together, atol=1e-3)
 
 
@@ -62,7 +58,7 @@ def test_training_is_seeded_and_leaves_torch_as_it_was():
     for _ in range(2):
         with torch.no_grad():
             log = FittedLog(physics()).informed(Training(0.05))
-            found.append(fit_dynamics(log, "neural").predict(ask(starts(5, 12))).observations)
+            found.append(answer(fitted(log, "neural"), starts(5, 12)).observations)
     assert np.array_equal(*found)
     assert torch.equal(before, torch.get_rng_state())
 
@@ -80,9 +76,9 @@ def patient(states, actions, rng):
 
 def test_each_column_of_a_record_keeps_its_own_kind():
     first = patient(starts(1500, 8), np.zeros(1500), RNG(0))[0]
-    model = fit_dynamics(FittedLog(play(patient, first, 12)), "neural")
+    model = fitted(FittedLog(play(patient, first, 12)), "neural")
     states = np.tile([0.8, 0, 0, 2, 0.3, 0, 0, 0], (20_000, 1))
-    after, rewards, ended = model.sample(ask(states), RNG(1))
+    after, rewards, ended = answer(model, states, rng=RNG(1))
     chance = 1 / (1 + np.exp(-1.6))
     np.testing.assert_allclose(after[:, :2], np.tile([0.8, 1], (20_000, 1)), atol=1e-9)
     assert set(after[:, 2]) == set(rewards.round(9)) == {0, 1}
@@ -101,9 +97,9 @@ def test_a_sensor_at_its_limit_stays_there():
 
     first = sensed(starts(200, 13), np.zeros(200), None)[0]
     data = play(sensed, first, 15)
-    model = fit_dynamics(FittedLog(data).informed(Training(0.5)), "neural")
+    logged = models_of(FittedLog(data).informed(Training(0.5))).fit("neural")
     rows = np.flatnonzero((data.observations[:, 12] == 1) & (data.next_observations[:, 0] > 0))
-    drawn = model.sample(model.held_out(rows), RNG(0)).observations[:, 12]
+    drawn = logged.step(rows, RNG(0))[1].observations[:, 12]
     assert np.isclose(drawn, 1, rtol=0, atol=1e-12).mean() > 0.95
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from sklearn.tree import DecisionTreeRegressor
 
-from gym_ope.dynamics.payoff import PayoffModel
+from gym_ope.dynamics.payoff import Payoff
 from gym_ope.dynamics.transitions import Transitions
 from gym_ope.learners.cross_fitting import Examples, Inputs
 from gym_ope.learners.trees import Tree
@@ -31,12 +31,9 @@ def test_each_member_reads_its_own_trees_as_scikit_learn_does():
 def predictions(data, fresh):
     """The mean reward and the chance of ending at the rows of `fresh`, as learned from `data`."""
     transitions = Transitions(FittedLog(data))
-    payoff, encode = (
-        PayoffModel(transitions, np.ones(data.n_steps, bool)),
-        transitions.coordinates.encode,
-    )
-    inputs = transitions.inputs(encode(fresh.observations), fresh.actions)
-    return payoff(inputs, encode(fresh.next_observations), np.zeros(fresh.n_steps, np.int64), None)
+    payoff, encode = Payoff(transitions), transitions.coordinates.encode
+    inputs = transitions.encoder.pairs(encode(fresh.observations), fresh.actions)
+    return payoff(inputs, encode(fresh.next_observations), fresh.steps, 0 * fresh.steps, None)
 
 
 def test_a_reward_for_progress_is_learned_beside_a_penalty_for_crashing():

@@ -9,7 +9,8 @@ from itertools import product
 
 import numpy as np
 
-from gym_ope.dynamics import Query
+from gym_ope.dynamics import State
+from gym_ope.dynamics.mixture.index import Query
 from gym_ope.policies import Context
 
 
@@ -21,7 +22,9 @@ class Node:
         self.rng = np.random.default_rng(0)
         context = Context(state, np.array([step]), None, memory, previous)
         distribution, self.memory = problem.policy.decide(context)
-        self.query = Query(state, distribution.sample(self.rng), context.steps)
+        self.state = State(state, context.steps)
+        shared = self.state._replace(memory=(None,) * len(experts.models))
+        self.query = Query(shared, distribution.sample(self.rng))
         self.errors = experts.errors(self.query)[0]
         self.options = range(len(self.errors))
         self.visits, self.totals = [0] * len(self.errors), [0.0] * len(self.errors)
@@ -30,8 +33,9 @@ class Node:
     def follow(self, expert):
         """The reward, and the next node: None at the episode's end."""
         if expert not in self.edges:
-            state, reward, ended = self.experts.models[expert].sample(self.query, self.rng)
-            state, child = state.astype(self.query.observations.dtype), None
+            model = self.experts.models[expert]
+            state, reward, ended = model.step(self.state, self.query.actions, self.rng)[1]
+            state, child = state.astype(self.state.observations.dtype), None
             if not ended[0] and self.step + 1 < self.problem.data.horizon:
                 history = self.memory, self.query.actions
                 child = Node(self.problem, self.experts, state, self.step + 1, *history)

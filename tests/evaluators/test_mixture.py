@@ -11,8 +11,9 @@ from stable_baselines3 import PPO
 
 import gym_ope
 from gym_ope import Dataset, as_policy, reference_policy
-from gym_ope.dynamics import Query
+from gym_ope.dynamics import State
 from gym_ope.dynamics.mixture.experts import fit_experts
+from gym_ope.dynamics.mixture.index import Query
 from gym_ope.evaluators import GreedyMoE, MCTSMoE, ModelRollout
 from gym_ope.evaluators.base import solve
 from gym_ope.nuisance.log import FittedLog
@@ -64,7 +65,9 @@ def scattered(count, width=1):
 
 
 def query(states):
-    return Query(np.array(states, float), np.ones(len(states), int), np.zeros(len(states), int))
+    """For up to three experts, none with a memory."""
+    state = State(np.array(states, float), np.zeros(len(states), int), (None,) * 3)
+    return Query(state, np.ones(len(states), int))
 
 
 def euclidean(first, second):

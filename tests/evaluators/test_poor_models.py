@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import gym_ope
-from gym_ope.dynamics.payoff import RewardModel
+from gym_ope.dynamics.rewards import RewardModel
 from gym_ope.evaluators import DR, PDIS, ModelRollout
 from gym_ope.nuisance.fitted_q import RidgeQ
 from tests.dynamics.dynamics_logs import TWO, play, starts

@@ -147,9 +147,9 @@ def test_metrics_come_from_the_rewards_own_rollouts(clinic, monkeypatch):
     assert found.metrics["cost"].behaviour.value == pytest.approx(data.infos["cost"].sum() / 1500)
     assert "cost" in repr(found)
     calls = []
-    rolled = gym_ope.evaluators.checker.roll_out
+    rolled = gym_ope.evaluators.valuations.base.roll_out
     monkeypatch.setattr(
-        "gym_ope.evaluators.checker.roll_out", lambda *x: calls.append(1) or rolled(*x)
+        "gym_ope.evaluators.valuations.base.roll_out", lambda *x: calls.append(1) or rolled(*x)
     )
     gym_ope.compare(data, [as_rule(data, often)], metrics=["cost", "level"])
     assert len(calls) == 1
@@ -193,7 +193,7 @@ def test_segments_of_a_mean_are_the_means_of_the_segments(clinic):
 
 
 def test_segments_follow_the_start_without_refitting(clinic, monkeypatch):
-    monkeypatch.setattr("gym_ope.evaluators.checker.roll_out", pytest.fail)
+    monkeypatch.setattr("gym_ope.evaluators.valuations.base.roll_out", pytest.fail)
     segments, whole = (
         clinic[1].by(lambda rows: rows["level"] > 0),
         visits(200_000, 9, rule=often)[0],

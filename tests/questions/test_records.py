@@ -12,9 +12,7 @@ from hypothesis import strategies as st
 from scipy.special import expit
 
 import gym_ope
-from gym_ope.dynamics import fit_dynamics
-from gym_ope.dynamics.gaps import with_estimates
-from gym_ope.dynamics.history import as_logged
+from gym_ope.dynamics.fitting import models_of
 from gym_ope.dynamics.simulation import roll_out
 from gym_ope.evaluators import (
     DR,
@@ -177,9 +175,8 @@ def test_a_rule_that_misnames_a_column_is_told_the_names(thinned):
 
 
 def rolled(data, policy):
-    posed = with_estimates(Problem(FittedLog(data), policy))
-    simulated = roll_out(posed, fit_dynamics(posed.log, "linear"), 1000).trajectories
-    return as_logged(simulated, posed.log, data)
+    problem = Problem(FittedLog(data), policy)
+    return roll_out(problem, models_of(problem.log).fit("linear"), 1000).trajectories
 
 
 def test_gaps_keep_their_rhythm_and_their_company():
@@ -385,7 +382,7 @@ def test_fits_are_kept_for_the_next_call_but_not_pickled(monkeypatch):
 
     data, shift = from_steps(step, RNG(0).normal(size=(100, 1)), coin, 5, 0), [0.0]
     first = gym_ope.evaluate(data, always(1))
-    monkeypatch.setattr("gym_ope.dynamics.fitting.rank", pytest.fail)
+    monkeypatch.setattr("gym_ope.dynamics.fitting.Search", pytest.fail)
     assert gym_ope.evaluate(data, always(1)).interval == first.interval
     assert not pickle.loads(pickle.dumps(data)).fits
 

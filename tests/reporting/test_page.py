@@ -95,7 +95,7 @@ def test_a_policy_that_only_samples_gets_the_plots_that_need_no_weights(tmp_path
 
 def test_the_report_reuses_the_model_that_the_comparison_fitted(tmp_path, monkeypatch):
     comparison = gym_ope.compare(odd_table(), [lambda _: [0.5, 0.5, 0]])
-    monkeypatch.setattr("gym_ope.dynamics.fitting.rank", pytest.fail)
+    monkeypatch.setattr("gym_ope.dynamics.fitting.Search", pytest.fail)
     page = report(comparison, tmp_path)
     assert "target, simulated" in page.figure_texts()[1]
     assert not any("not shown" in text for text in page.texts)

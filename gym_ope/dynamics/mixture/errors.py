@@ -13,12 +13,12 @@ from itertools import combinations, product
 import numpy as np
 
 from gym_ope.batches import Array, concatenate, take
-from gym_ope.dynamics import Dynamics, Outcome, Query
 from gym_ope.dynamics.mixture.bound import Lipschitz
-from gym_ope.dynamics.mixture.index import NearestTransition, NeighbourIndex
+from gym_ope.dynamics.mixture.index import NearestByMetric, NeighbourIndex, Query
 from gym_ope.dynamics.mixture.metric import Distance
-from gym_ope.dynamics.residuals import is_random
+from gym_ope.dynamics.model import Model, Outcome, State
 from gym_ope.dynamics.stitching import Stitching
+from gym_ope.dynamics.transitions import Transitions
 from gym_ope.learners.cross_fitting import FOLDS
 
 _PROBES = 500
@@ -39,11 +39,8 @@ class Neighbourhoods:
     """
 
     def __init__(self, index: NeighbourIndex) -> None:
-        data, self._index = index.transitions.log.data, index
-        self.outcomes = Outcome(
-            *take((data.next_observations, data.rewards, data.terminated), index.rows)
-        )
-        centres = index.logged.take(index.firsts)._replace(members=None)
+        self._index, self.outcomes = index, index.transitions.outcomes(index.rows)
+        centres = index.logged.take(index.firsts)._replace(members=0)
         rings = [index.around(centres, _RING, thinning) for thinning in _THINNINGS]
         self._gaps, self._places = map(np.hstack, zip(*rings, strict=True))
         self._apart = self._gaps > 1e-9 * index.metric.spread
@@ -128,7 +125,7 @@ class EstimatedErrors:
     error follows the spread of its members instead.
     """
 
-    def __init__(self, index: NeighbourIndex, experts: Sequence[Dynamics]) -> None:
+    def __init__(self, index: NeighbourIndex, experts: Sequence[Transitions]) -> None:
         self._index, near = index, Neighbourhoods(index)
         trials = [_held_out(index, near, expert) for expert in experts]
         scores, spreads, slopes = (np.stack(part, axis=1) for part in zip(*trials, strict=True))
@@ -141,19 +138,20 @@ class EstimatedErrors:
         self.constants, own_slopes = near.constants(changes), near.slopes(changes)[:, None]
         reach = near.mean(index.nearest(index.logged)[0])[:, None, None]
         copies = np.array(
-            [[isinstance(expert, Stitching | NearestTransition)] for expert in experts]
+            [[isinstance(expert.model, Stitching | NearestByMetric)] for expert in experts]
         )
         explained = np.minimum(own_slopes * reach, excess - noise[:, None] / 2).clip(min=0)
         self._base = excess - copies * np.where(noise[:, None] > 0, explained, excess)
         self._slopes, self._reach = np.where(copies, own_slopes, slopes), reach * ~copies
         # An ensemble's errors are as many times its members' spread as they were on held-out rows.
         self._ensembles, self._own_slopes = {}, own_slopes[:, 0]
-        probes = index.logged.take(slice(None, None, len(index.rows) // (4 * _PROBES) + 1))
+        rows = index.rows[:: len(index.rows) // (4 * _PROBES) + 1]
         for place, expert in enumerate(experts):
-            if expert.is_ensemble:
-                usual = _disagreement(index.metric, expert, probes).mean(axis=0)
+            if expert.model.is_ensemble:
+                probes = Query(expert.states, expert.log.data.actions).take(rows)
+                usual = _disagreement(index.metric, expert.model, probes).mean(axis=0)
                 errors = self._base[index.sites, place].mean(axis=0)
-                self._ensembles[place] = expert, errors / np.where(usual > 0, usual, np.inf)
+                self._ensembles[place] = expert.model, errors / np.where(usual > 0, usual, np.inf)
 
     def __call__(self, query: Query) -> Array:
         """(N, experts, 2) errors of the transition and of the reward."""
@@ -162,7 +160,8 @@ class EstimatedErrors:
         beyond = np.maximum(distances[:, None, None] - self._reach[sites], 0)
         errors: Array = self._base[sites] + self._slopes[sites] * beyond
         for place, (expert, factors) in self._ensembles.items():
-            found = factors * _disagreement(self._index.metric, expert, query)
+            own = query._replace(state=state_of(query.state, place))
+            found = factors * _disagreement(self._index.metric, expert, own)
             # Far from the log the members may agree, and all be wrong.
             far = np.maximum(distances[:, None] - _FAR_REACHES * self._reach[sites, place], 0)
             found += _UNLEARNED * self._own_slopes[sites] * far
@@ -170,24 +169,29 @@ class EstimatedErrors:
         return errors
 
 
-def _disagreement(metric: Distance, ensemble: Dynamics, query: Query) -> Array:
+def state_of(state: State, expert: int) -> State:
+    """One expert's, from that of a mixture, whose memory is a tuple of theirs."""
+    return state._replace(memory=state.memory[expert])
+
+
+def _disagreement(metric: Distance, ensemble: Model, query: Query) -> Array:
     """(N, 2) mean distances between the predictions of one member and the next."""
-    rows = np.tile(np.arange(len(query.steps)), FOLDS)
-    members = np.arange(1, FOLDS + 1).repeat(len(query.steps))
-    guesses = ensemble.predict(query.take(rows)._replace(members=members))
-    others = Outcome(*take(guesses, np.roll(np.arange(len(rows)), len(query.steps))))
+    rows = np.tile(np.arange(len(query.actions)), FOLDS)
+    members = np.arange(1, FOLDS + 1).repeat(len(query.actions))
+    guesses = ensemble.step(query.state.take(rows), query.actions[rows], None, members)[1]
+    others = Outcome(*take(guesses, np.roll(np.arange(len(rows)), len(query.actions))))
     return np.asarray(metric.between_outcomes(guesses, others).reshape(FOLDS, -1, 2).mean(axis=0))
 
 
 def _held_out(
-    index: NeighbourIndex, near: Neighbourhoods, expert: Dynamics
+    index: NeighbourIndex, near: Neighbourhoods, expert: Transitions
 ) -> tuple[Array, Array, Array]:
     """Around each site: the energy score, the spread of draws, and the slope of residuals."""
     rng, metric, real = index.transitions.log.rng("expert errors"), index.metric, near.outcomes
-    parts = list(index.transitions.in_chunks(np.arange(len(index.rows))))
+    parts = list(index.transitions.in_chunks(index.rows))
     draws = [
-        Outcome(*concatenate([expert.sample(index.logged.take(p), rng) for p in parts]))
-        for _ in range(1 + is_random(expert))
+        Outcome(*concatenate([expert.step(rows, rng)[1] for rows in parts]))
+        for _ in range(1 + expert.is_random)
     ]
     first = draws[0]
     scores, spread = metric.energy_score(first, draws[-1], real)
@@ -200,23 +204,22 @@ def _held_out(
 class TrueErrors:
     """Distances to a true model: between predictions, or between draws if it is random."""
 
-    def __init__(self, index: NeighbourIndex, experts: Sequence[Dynamics], truth: Dynamics) -> None:
+    def __init__(self, index: NeighbourIndex, experts: Sequence[Model], truth: Transitions) -> None:
         self._metric, self._experts, self._truth = index.metric, experts, truth
-        self._rng = index.transitions.log.rng("true errors")
-        self._is_random = is_random(truth)
+        self._rng = index.transitions.log.rng("true errors") if truth.is_random else None
 
     def __call__(self, query: Query) -> Array:
-        real, errors = self._draws(self._truth, query), []
-        for expert in self._experts:
-            own = self._draws(expert, query)
+        state, actions, _ = query
+        real, errors = self._draws(self._truth.model, state._replace(memory=None), actions), []
+        for place, expert in enumerate(self._experts):
+            own = self._draws(expert, state_of(state, place), actions)
             across = np.mean([self._metric.between_outcomes(*p) for p in product(own, real)], 0)
             errors.append(across - (_spread(self._metric, own) + _spread(self._metric, real)) / 2)
         return np.stack(errors, axis=1).clip(min=0)
 
-    def _draws(self, model: Dynamics, query: Query) -> list[Outcome]:
-        if not self._is_random:
-            return [model.predict(query)]
-        return [model.sample(query, self._rng) for _ in range(_TRUE_DRAWS)]
+    def _draws(self, model: Model, state: State, actions: Array) -> list[Outcome]:
+        count = 1 if self._rng is None else _TRUE_DRAWS
+        return [model.step(state, actions, self._rng)[1] for _ in range(count)]
 
 
 def _spread(metric: Distance, draws: list[Outcome]) -> Array | float:

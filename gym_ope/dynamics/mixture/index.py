@@ -1,22 +1,35 @@
 """Where a state and an action lie among the logged ones, by a metric."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from gym_ope.batches import Array, by_value, some_rows, take
-from gym_ope.dynamics import Dynamics, Outcome, Query, fit_dynamics
-from gym_ope.dynamics.fitting import is_finite
 from gym_ope.dynamics.mixture.metric import Distance
+from gym_ope.dynamics.model import Generator, Member, Model, Outcome, State, each_member
 from gym_ope.dynamics.neighbours import Neighbours
 from gym_ope.dynamics.stitching import Nearest
 from gym_ope.dynamics.transitions import Transitions
+from gym_ope.fits import Fits
 from gym_ope.learners.cross_fitting import Inputs
 from gym_ope.nuisance.states import number_rows
-from gym_ope.parallel import Cache
 
 _FEWEST = 8
 
 
-class NeighbourIndex:
+class Query(NamedTuple):
+    """A batch of decisions, each put to one member."""
+
+    state: State
+    actions: Array
+    members: Member = 0
+
+    def take(self, rows: Array | slice) -> "Query":
+        members = each_member(self.state, self.members)
+        return Query(self.state.take(rows), self.actions[rows], members[rows])
+
+
+class NeighbourIndex(Fits):
     """Logged rows, of which those with the same state and action make one site.
 
     `sites` numbers the site of each of `rows`, and `firsts` is each site's first place in `rows`.
@@ -24,14 +37,12 @@ class NeighbourIndex:
 
     def __init__(self, transitions: Transitions, metric: Distance) -> None:
         self.transitions, self.metric, self.rows = transitions, metric, transitions.rows
-        data, held_out = transitions.log.data, transitions.held_out_members[self.rows]
-        observations, actions = take((data.observations, data.actions), self.rows)
-        self.logged = Query(observations, actions, data.steps[self.rows], held_out)
+        logged = Query(transitions.states, transitions.log.data.actions, transitions.members)
+        self.logged = logged.take(self.rows)
         # One standard deviation of an action counts as much as one of a state's coordinates.
         self._action_scale = metric.spread / np.sqrt(2 * transitions.coordinates.width)
         self._inputs = self._embed(self.logged)
         self.firsts, self.sites = number_rows(self._inputs.joined())
-        self._trees = Cache(self._build)
 
     def nearest(self, query: Query) -> tuple[Array, Array]:
         """The distance to the nearest row that the query's member has seen, and its place."""
@@ -45,10 +56,10 @@ class NeighbourIndex:
         They share the query's action, if that can be listed and was ever logged. With
         `thinning`, only one site in so many is searched, which reaches further.
         """
-        inputs, shape = self._embed(query), (len(query.steps), count)
+        inputs, shape = self._embed(query), (len(query.actions), count)
         distances, places = np.empty(shape), np.empty(shape, np.int64)
-        for member, rows in by_value(query.fits):
-            seen, neighbours = self._trees(member, thinning)
+        for member, rows in by_value(each_member(query.state, query.members)):
+            seen, neighbours = self.shared(NeighbourIndex._tree, member, thinning)
             distances[rows], found = neighbours(inputs.take(rows), 0 * rows, count)
             places[rows] = seen[found]
         if self.metric.shortlist > 1:
@@ -58,19 +69,19 @@ class NeighbourIndex:
 
     def _measured(self, query: Query, inputs: Inputs, places: Array) -> Array:
         own, found = np.arange(len(places)).repeat(places.shape[1]), places.ravel()
-        pair = take(query.observations, own), take(self.logged.observations, found)
+        pair = take(query.state.observations, own), take(self.logged.state.observations, found)
         distances = self.metric.between(*pair)
-        if self.transitions.n_listed == 1:
+        if self.transitions.encoder.n_listed == 1:
             gaps = inputs.actions[own] - self._inputs.actions[found]
             distances = np.hypot(distances, np.linalg.norm(gaps, axis=1))
         return distances.reshape(places.shape)
 
     def _embed(self, query: Query) -> Inputs:
-        states = self.metric.embed(query.observations)
-        _, actions, cells, *_ = self.transitions.inputs(states, query.actions)
+        states = self.metric.embed(query.state.observations)
+        _, actions, cells, *_ = self.transitions.encoder.pairs(states, query.actions)
         return Inputs(states, actions * self._action_scale, cells)
 
-    def _build(self, member: int, thinning: int) -> tuple[Array, Neighbours]:
+    def _tree(self, member: int, thinning: int) -> tuple[Array, Neighbours]:
         examples = self.transitions.examples(self.rows, self._inputs, self.rows)
         seen = examples.rows_of(member)
         seen = seen[np.unique(self.sites[seen], return_index=True)[1]]
@@ -85,22 +96,18 @@ def _thinned(places: Array, thinning: int, rng: np.random.Generator) -> Array:
     return np.asarray(places[some_rows(len(places), max(len(places) // thinning, _FEWEST), rng)])
 
 
-class NearestTransition(Dynamics):
-    """The nearest logged transition by the index's metric."""
+class NearestByMetric(Model):
+    """What a model of logged transitions gives at the nearest logged row by the index's metric."""
 
     name = Nearest.name
 
-    def __init__(self, index: NeighbourIndex) -> None:
-        super().__init__(index.transitions)
-        log, self._index = index.transitions.log, index
-        self._model = fit_dynamics(log, "tabular" if is_finite(log) else "nearest")
+    def __init__(self, index: NeighbourIndex, model: Model) -> None:
+        self._index, self._model = index, model
 
-    def predict(self, query: Query) -> Outcome:
-        return self._model.predict(self._nearest_logged(query))
-
-    def sample(self, query: Query, rng: np.random.Generator) -> Outcome:
-        return self._model.sample(self._nearest_logged(query), rng)
-
-    def _nearest_logged(self, query: Query) -> Query:
-        logged = self._index.logged.take(self._index.nearest(query)[1])
-        return query._replace(observations=logged.observations, actions=logged.actions)
+    def step(
+        self, state: State, actions: Array, rng: Generator, member: Member = 0
+    ) -> tuple[State, Outcome]:
+        logged = self._index.logged.take(self._index.nearest(Query(state, actions, member))[1])
+        return self._model.step(
+            logged.state._replace(steps=state.steps), logged.actions, rng, member
+        )

@@ -7,9 +7,10 @@ import numpy as np
 from gymnasium import spaces
 from scipy.optimize import nnls
 
-from gym_ope.batches import Array, Batch, count_rows, leaves, take
+from gym_ope.batches import Array, Batch, count_rows, take
 from gym_ope.dynamics import Outcome
-from gym_ope.dynamics.fitting import models_of
+from gym_ope.dynamics.functions import calling_convention, probe_size
+from gym_ope.dynamics.inputs import InputEncoder
 from gym_ope.nuisance.log import FittedLog
 
 _PAIRS = 1000
@@ -26,7 +27,7 @@ class Distance:
     shortlist = 1
 
     def __init__(self, log: FittedLog) -> None:
-        self._coordinates = models_of(log).transitions.coordinates
+        self._coordinates = log.shared(InputEncoder).coordinates
         rows = log.rng("pairs").integers(count_rows(log.points), size=(2, _PAIRS))
         self._pairs = take(log.points, rows[0]), take(log.points, rows[1])
         self._calibrate()
@@ -92,28 +93,15 @@ class OwnMetric(Distance):
         return distances
 
     def _calibrate(self) -> None:
-        self._measure = self._calling_convention()
+        probe = take(self._pairs, slice(probe_size(self._pairs)))
+        self._measure: Callable[[Batch, Batch], Array] = calling_convention(
+            (self._on_batch, self._on_rows), lambda call: [call(*probe)], "The metric", _CONTRACT
+        )
         first, second = map(super().embed, self._pairs)
         squares = (first - second) ** 2
         sizes = squares.sum(axis=1) + 1e-12  # so that near pairs count as much as far ones
         fitted = nnls(squares / sizes[:, None], self.between(*self._pairs) ** 2 / sizes)[0]
         self._weights = np.sqrt(fitted)
-
-    def _calling_convention(self) -> Callable[[Batch, Batch], Array]:
-        longest = max(max(leaf.shape[1:], default=1) for leaf in leaves(self._pairs))
-        probe = take(self._pairs, slice(longest + 6))  # no other axis can pass for the rows
-        results, errors = [], []
-        for call in (self._on_batch, self._on_rows):
-            try:
-                results.append((call, call(*probe)))
-            except Exception as error:  # A function of one kind may fail in any way on the other.
-                errors.append(error)
-        if not results:
-            raise ValueError(
-                f"The metric failed on a batch ({errors[0]!r}) and on one row ({errors[1]!r}). "
-                + _CONTRACT
-            ) from errors[1]
-        return results[0 if np.allclose(results[0][1], results[-1][1], 1e-4) else -1][0]
 
     def _on_batch(self, first: Batch, second: Batch) -> Array:
         return np.asarray(self._function(first, second), np.float64).reshape(count_rows(first))

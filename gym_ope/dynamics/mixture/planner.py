@@ -5,10 +5,12 @@ from typing import NamedTuple
 import numpy as np
 
 from gym_ope.batches import Array, Batch, leaves, map_leaves, take
-from gym_ope.dynamics import Move, Outcome, Query, act
 from gym_ope.dynamics.mixture.bound import StepWeights
 from gym_ope.dynamics.mixture.experts import Experts
+from gym_ope.dynamics.mixture.index import Query
 from gym_ope.dynamics.mixture.search import MISSING, BatchedUCT, NewNodes, put
+from gym_ope.dynamics.model import Outcome, State
+from gym_ope.dynamics.simulation import Move, act
 from gym_ope.nuisance.problem import Problem
 from gym_ope.policies import Context
 
@@ -16,11 +18,11 @@ _CONFIRMATIONS = 2
 
 
 class NodeState(NamedTuple):
-    """A node: its state, action and step, the policy's memory, and the reward on the way there."""
+    """A node: the fields of the mixture's state, the policy's action and memory there, and the
+    reward on the way."""
 
-    observations: Batch
+    state: tuple[Batch, ...]
     actions: Array
-    steps: Array
     memory: Batch
     rewards: Array
 
@@ -37,19 +39,19 @@ class Greedy:
         acts_alike = np.array_equal(target.sample(rng), target.sample(rng))
         self.is_random = problem.policy.samples_only or not acts_alike or experts.is_random
 
-    def __call__(self, move: Move) -> Outcome:
+    def __call__(self, move: Move) -> tuple[State, Outcome]:
         """One step of the rollouts, noting each one's expert and that expert's errors."""
-        errors = self._experts.errors(move.query)
+        errors = self._experts.errors(Query(move.state, move.actions))
         choices = self._choose(move, errors)
         transition, reward = errors[np.arange(len(choices)), choices].T
         move.notes.update(expert=choices, transition_error=transition, reward_error=reward)
-        return self._follow(move.query, choices)
+        return self._follow(move.state, move.actions, choices)
 
     def _choose(self, move: Move, errors: Array) -> Array:
         return np.asarray(np.lexsort((errors[:, :, 1], errors[:, :, 0]))[:, 0])
 
-    def _follow(self, query: Query, choices: Array) -> Outcome:
-        return self._experts.sample(query, choices, self.rng)
+    def _follow(self, state: State, actions: Array, choices: Array) -> tuple[State, Outcome]:
+        return self._experts.step(state, actions, choices, self.rng)
 
 
 class SingleExpert(Greedy):
@@ -81,9 +83,9 @@ class Planner(Greedy):
         self._rollouts = self._choices = np.zeros(0, np.int64)
 
     def _choose(self, move: Move, errors: Array) -> Array:
-        here = NodeState(*move.query[:3], move.memory, np.zeros(len(errors)))
+        here = NodeState(move.state[:3], move.actions, move.memory, np.zeros(len(errors)))
         roots = NewNodes(here, self._penalised(errors), np.zeros(len(errors), bool))
-        weights = self._weights.window(int(here.steps[0]), self._depth)
+        weights = self._weights.window(int(move.state.steps[0]), self._depth)
         costs = roots.errors @ weights[0]
         cheapest = costs.argmin(axis=1)
         if self._experts.has_ensemble:
@@ -100,16 +102,18 @@ class Planner(Greedy):
         self._rollouts, self._choices = move.rollouts, choices
         return np.asarray(choices)
 
-    def _follow(self, query: Query, choices: Array) -> Outcome:
+    def _follow(self, state: State, actions: Array, choices: Array) -> tuple[State, Outcome]:
         """An expert that draws nothing at random need not be asked again."""
         if self._experts.is_random or self._experts.has_ensemble:
-            return super()._follow(query, choices)
+            return super()._follow(state, actions, choices)
         nodes, states, ended = self._uct.children(np.arange(len(choices)), choices)
         foreseen = NodeState(*states)
-        outcome = Outcome(foreseen.observations, foreseen.rewards, ended)
+        after = State(*foreseen.state)
+        outcome = Outcome(after.observations, foreseen.rewards, ended)
         if len(unseen := np.flatnonzero(nodes == MISSING)):
-            put(outcome, unseen, super()._follow(query.take(unseen), choices[unseen]))
-        return outcome
+            drawn = super()._follow(state.take(unseen), actions[unseen], choices[unseen])
+            put((after, outcome), unseen, drawn)
+        return after, outcome
 
     def _search_afresh(self, roots: NewNodes, rows: Array, weights: Array) -> Array:
         own, reused = NewNodes(*take(roots, rows)), np.full(len(rows), MISSING)
@@ -121,24 +125,26 @@ class Planner(Greedy):
 
     def _reusable(self, move: Move) -> Array:
         """The node of the last search that each rollout has reached, or `MISSING`."""
-        if move.query.steps[0] == 0:
+        if move.state.steps[0] == 0:
             return np.full(len(move.rollouts), MISSING)
         trees = np.searchsorted(self._rollouts, move.rollouts)
         nodes, foreseen, differs = self._uct.children(trees, self._choices[trees])
-        for guess, real in zip(leaves(foreseen[:2]), leaves(move.query[:2]), strict=True):
+        for guess, real in zip(
+            leaves(foreseen[:2]), leaves((move.state[:3], move.actions)), strict=True
+        ):
             differs |= (guess != real).reshape(len(nodes), -1).any(axis=1)
         return np.where(differs, MISSING, nodes)
 
     def _expand(self, states: Batch, choices: Array) -> NewNodes:
         before, rng = NodeState(*states), self._search_rng
-        after, rewards, ended = self._experts.sample(Query(*before[:3]), choices, rng)
-        shown = after
+        state = State(*before.state)
+        after, (shown, rewards, ended) = self._experts.step(state, before.actions, choices, rng)
         if ended.any():  # A policy need not be defined in a terminal state.
-            shown = map_leaves(np.copy, after)
-            put(shown, ended, take(before.observations, ended))
+            shown = map_leaves(np.copy, shown)
+            put(shown, ended, take(state.observations, ended))
         previous = before.actions if self._problem.policy.uses_memory else None
-        context = Context(shown, before.steps + 1, None, before.memory, previous)
+        context = Context(shown, after.steps, None, before.memory, previous)
         actions, memory = act(self._problem, context, rng)
-        errors = self._experts.errors(Query(shown, actions, context.steps))
-        state = NodeState(after, actions, context.steps, memory, rewards)
-        return NewNodes(state, self._penalised(errors), ended)
+        errors = self._experts.errors(Query(after._replace(observations=shown), actions))
+        node = NodeState(after[:3], actions, memory, rewards)
+        return NewNodes(node, self._penalised(errors), ended)

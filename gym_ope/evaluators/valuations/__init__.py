@@ -1,0 +1,1 @@
+"""A policy's value in one model: by one step, an exact table, simulation or fitted Q."""
