@@ -12,6 +12,7 @@ from functools import lru_cache
 from typing import Any, Generic, TypeVar
 
 from joblib import Parallel, delayed, effective_n_jobs
+from joblib.parallel import MultiprocessingBackend, get_active_backend
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -52,9 +53,22 @@ def spread(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterato
         return map(function, items)
     # joblib takes a worker's import of torch for a leak, and replaces that worker between tasks.
     warnings.filterwarnings("ignore", "A worker stopped while some jobs", module="joblib")
-    pool = Parallel(_n_jobs.get(), return_as="generator", max_nbytes=None, batch_size=1)
-    results: Iterator[Result] = pool(delayed(_alone)(function, item) for item in items)
-    return results
+    tasks = (delayed(_alone)(function, item) for item in items)
+    results: Iterable[Result] = pool(_n_jobs.get(), max_nbytes=None, batch_size=1)(tasks)
+    return iter(results)
+
+
+def pool(n_jobs: int | None, **options: Any) -> Parallel:
+    """Workers of the backend in force, whose results come in order and as early as it allows.
+
+    The multiprocessing backend cannot send closures, and its forks can hang in torch's threads.
+    So loky's processes, which joblib uses by default, do its work.
+    """
+    backend = get_active_backend()[0]
+    if isinstance(backend, MultiprocessingBackend):
+        return Parallel(effective_n_jobs(n_jobs), "loky", "generator", **options)
+    streams = getattr(backend, "supports_return_generator", False)
+    return Parallel(n_jobs, return_as="generator" if streams else "list", **options)
 
 
 def _alone(function: Callable[[Item], Result], item: Item) -> Result:

@@ -8,13 +8,14 @@ from typing import Annotated, Any
 import numpy as np
 import pandas as pd
 import typer
-from joblib import Parallel, delayed
+from joblib import delayed
 
 from gym_ope import evaluators
 from gym_ope.benchmark.tables import markdown, update_page
 from gym_ope.benchmark.worlds import KINDS, draw
 from gym_ope.evaluators import Evaluator, compare
 from gym_ope.inference.comparison import BEHAVIOUR
+from gym_ope.parallel import pool
 from gym_ope.progress import track
 
 FIRST_SEED = 10_000
@@ -53,9 +54,7 @@ def run_worlds(
     (10, 2)
     """
     draws = [(kind, first_seed + log) for kind in kinds or KINDS for log in range(n_logs)]
-    found = Parallel(n_jobs, return_as="generator")(
-        delayed(_trial)(evaluator, *each) for each in draws
-    )
+    found = pool(n_jobs)(delayed(_trial)(evaluator, *each) for each in draws)
     return pd.DataFrame(
         [row for _, rows in zip(track(draws, "Worlds"), found, strict=True) for row in rows]
     )

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from joblib import Parallel, delayed
+from joblib import delayed
 
 from gym_ope.benchmark.tasks import TASKS, Task
 from gym_ope.evaluators import Evaluator
 from gym_ope.evaluators.base import solve
 from gym_ope.nuisance.log import FittedLog
 from gym_ope.nuisance.problem import Problem
+from gym_ope.parallel import pool
 from gym_ope.recording import collect
 
 
@@ -62,7 +63,7 @@ def run_trials(
 ) -> pd.DataFrame:
     """One row for each seed, target and evaluator."""
     datasets = (collect(task.env, task.behaviour, task.n_episodes, seed=seed) for seed in seeds)
-    logs = Parallel(n_jobs)(
+    logs = pool(n_jobs)(
         delayed(_trial)(
             FittedLog(data, task.gamma, seed), task.targets, evaluators, seed, seed == seeds[0]
         )

@@ -54,48 +54,55 @@ class Columns:
         same, is_binary = networks.tensor(self._same), networks.tensor(self._is_binary)
         shares = (np.nansum(flags, axis=0) + 0.5) / ((flags == flags).sum(axis=0) + 1)
         priors = np.where(self._same @ self._is_binary, logit(shares), np.log(shares))
-        networks.levels.data[:, 0, 2 * width :] = networks.tensor(priors)
+        networks.bias.data[:, 0, 2 * width :] = networks.tensor(priors)
         x, y = networks.tensor(inputs), networks.tensor(np.hstack([numbers, flags]))
         count = inputs.shape[1] - bool(n_items)
         networks.input_sizes[:count, 0] = x[:, :count].std(dim=0, correction=0).clamp(0.05, 1)
 
-        def loss(networks: Ensemble) -> Tensor:
-            rows = networks.batches(training_rows)
-            outputs, wanted = networks.forward(_taken(x, rows)), _taken(y, rows)
+        def gradients(outputs: Tensor, wanted: Tensor) -> Tensor:
+            """The loss's gradient in each output.
+
+            With z = (y - mean) / s, a number's loss is `s * (log s + z^2 / 2)`, the first s held
+            fixed. Its slope is -z in the mean, and `s * (1 - z^2)` in log s, which is a sigmoid of
+            the output. A flag's cross-entropy has the slope `chance - flag` in its logit.
+            """
             means, spreads, logits = outputs.split([width, width, flags.shape[1]], dim=2)
             known, wanted = (wanted == wanted).float(), wanted.nan_to_num()
-            logs = _LOW + (_HIGH - _LOW) * torch.sigmoid(1 + spreads / 2)
-            inverses = (-logs.detach()).exp()
-            errors = (wanted[..., :width] - means) * inverses * known[..., :width]
-            # Linear in the outputs, with the gradient of the weighted likelihood.
-            slopes = (
-                known[..., :width] - errors.detach().square().clamp(max=_OUTLIER**2)
-            ) / inverses
-            total: Tensor = (slopes * logs - errors.detach() * means).sum()
+            sigmoid = torch.sigmoid(1 + spreads / 2)
+            inverses = (-_LOW - (_HIGH - _LOW) * sigmoid).exp()
+            z = (wanted[..., :width] - means) * inverses * known[..., :width]
+            in_log = (known[..., :width] - z.square().clamp(max=_OUTLIER**2)) / inverses
+            parts = [-z, in_log * ((_HIGH - _LOW) / 2) * (1 - sigmoid) * sigmoid]
             if flags.shape[1]:
-                odds = logits.detach().clamp(-_LARGEST_LOGIT, _LARGEST_LOGIT).exp()
+                odds = logits.clamp(-_LARGEST_LOGIT, _LARGEST_LOGIT).exp()
                 chances = odds / ((odds @ same + is_binary) @ same.T)
-                total += ((chances * known[..., width:] - wanted[..., width:]) * logits).sum()
-            return total / design.batch
+                parts.append(chances * known[..., width:] - wanted[..., width:])
+            return torch.cat(parts, dim=2)
+
+        def loss(networks: Ensemble) -> Tensor:
+            """Linear in the outputs, with those gradients, which spares autograd the likelihood."""
+            rows = networks.batches(training_rows)
+            outputs: Tensor = networks(_taken(x, rows))
+            return (outputs * (gradients(outputs.detach(), _taken(y, rows)) / design.batch)).sum()
 
         networks.fit_apart(loss, f"Training {design.name}")
 
     def __call__(self, inputs: Array, members: Array) -> tuple[Array, Array, Array]:
-        """The numbers' means and deviations, and the flags' chances."""
-        outputs = self._networks(inputs, members)
+        """The numbers' (N, K) means and deviations, and the flags' (N, F) chances."""
+        outputs = self._networks.predict(inputs, members)
         means, spreads, logits = np.split(outputs, [self._width, 2 * self._width], axis=1)
         deviations = np.exp(_LOW + (_HIGH - _LOW) * expit(1 + spreads / 2))
         odds = np.exp(logits.clip(-_LARGEST_LOGIT, _LARGEST_LOGIT))
         return means, deviations, odds / ((odds @ self._same + self._is_binary) @ self._same.T)
 
     def __getstate__(self) -> dict[str, Any]:
-        weights = [each.detach().cpu().numpy() for each in self._networks.weights]
+        weights = {name: each.cpu().numpy() for name, each in self._networks.state_dict().items()}
         return vars(self) | {"_networks": weights}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _networks=Ensemble(*state["_arguments"]))
-        for weights, kept in zip(self._networks.weights, state["_networks"], strict=True):
-            weights.data = self._networks.tensor(kept).clone()
+        networks, weights = Ensemble(*state["_arguments"]), state["_networks"]
+        networks.load_state_dict({name: networks.tensor(each) for name, each in weights.items()})
+        vars(self).update(state, _networks=networks)
 
 
 def _taken(table: Tensor, rows: Tensor) -> Tensor:

@@ -98,13 +98,21 @@ class NeuralQ(Fitted):
             log.seed,
             None if images is None else images.shape[1:],
         )
+        self._scorer = split.scorer
         self._train(split)
-        self._score(split)
+        self._score()
+
+    def action_values(self, rows: Array, actions: Array) -> Array:
+        """Q for one action at each logged row, by the network that has not seen its episode."""
+        data = self._problem.data
+        found = self._held_out(rows, data.episodes[rows], data.steps[rows], actions[None])
+        return found.ravel()
 
     def _outputs(self, seen: Tensor, actions: Array) -> Tensor:
         encoded = self._encode(actions.reshape(-1, *actions.shape[2:]))
         own = self._networks.tensor(encoded).unflatten(0, actions.shape[:2])
-        return self._networks.forward(torch.cat([own, seen], dim=2))
+        outputs: Tensor = self._networks(torch.cat([own, seen], dim=2))
+        return outputs
 
     def _train(self, split: Split) -> None:
         log, data, policy = self._problem.log, self._problem.data, self._problem.policy
@@ -144,30 +152,30 @@ class NeuralQ(Fitted):
         )
         return np.asarray(values.clip(returns.low[steps], returns.high[steps]))
 
-    @torch.no_grad()
-    def _score(self, split: Split) -> None:
-        log, data, count = self._problem.log, self._problem.data, self._networks.count
+    def _held_out(self, points: Array, episodes: Array, steps: Array, choices: Array) -> Array:
+        """(choices, points) values of several choices of actions, by each episode's scorer."""
+        networks, found = self._networks, np.empty(choices.shape[:2])
+        size = sum(leaf[0].size for leaf in leaves(self._problem.data.observations))
+        with networks.mode(training=False):
+            for part in chunks(len(points), networks.count * max(size, 1024)):
+                seen = self._observations(networks, np.tile(points[part], (networks.count, 1)))
+                scorers = self._scorer[episodes[part]]
+                for own, actions in zip(found, choices[:, part], strict=True):
+                    copies = np.broadcast_to(actions, (networks.count, *actions.shape))
+                    outputs = self._outputs(seen, copies).cpu().numpy()
+                    values = self._values(outputs, steps[None, part, None])
+                    own[part] = values[scorers, np.arange(len(scorers)), 0]
+        return found
+
+    def _score(self) -> None:
+        log, data = self._problem.log, self._problem.data
         self.control = q, v, cut = empty_control(log)
-
-        def own(points: Array, episodes: Array, steps: Array, choices: Array) -> Array:
-            """For each of several choices of actions, by the network that scores each episode."""
-            seen, found = self._observations(self._networks, np.tile(points, (count, 1))), []
-            for actions in choices:
-                outputs = self._outputs(seen, np.broadcast_to(actions, (count, *actions.shape)))
-                values = self._values(outputs.cpu().numpy(), steps[None, :, None])
-                found.append(values[split.scorer[episodes], np.arange(len(points)), 0])
-            return np.array(found)
-
-        width = count * max(sum(leaf[0].size for leaf in leaves(data.observations)), 1024)
-        for part in chunks(data.n_steps, width):
-            rows = np.arange(data.n_steps)[part]
-            choices = np.concatenate([data.actions[None, rows], self._wanted[:, rows]])
-            found = own(rows, data.episodes[rows], data.steps[rows], choices)
-            q[rows], v[rows] = found[0], found[1:].mean(axis=0)
-        for part in chunks(len(log.unfinished), width):
-            episodes, points = log.unfinished[part], log.cut_points[part]
-            found = own(points, episodes, data.lengths[episodes], self._wanted[:, points])
-            cut[episodes] = found.mean(axis=0)
+        choices = np.concatenate([data.actions[None], self._wanted[:, : data.n_steps]])
+        found = self._held_out(np.arange(data.n_steps), data.episodes, data.steps, choices)
+        q[:], v[:] = found[0], found[1:].mean(axis=0)
+        episodes, points = log.unfinished, log.cut_points
+        found = self._held_out(points, episodes, data.lengths[episodes], self._wanted[:, points])
+        cut[episodes] = found.mean(axis=0)
 
 
 def _is_image(leaf: Array) -> bool:

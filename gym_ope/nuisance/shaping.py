@@ -253,7 +253,7 @@ def _train_potential(
     held, training = np.split(order, [min(len(order) // 5, 200)])
 
     def phi(features: Array) -> Array:
-        return np.asarray(scale * network(features, np.zeros(len(features), int))[:, 0])
+        return np.asarray(scale * network.predict(features, np.zeros(len(features), int))[:, 0])
 
     def restricted(episodes: Array) -> tuple[Array, sparse.csr_array]:
         used = np.unique(gains[episodes].indices)
@@ -263,7 +263,7 @@ def _train_potential(
         """Linear in the outputs, with the gradient of the variance."""
         episodes = network.rng.permutation(training)[: POTENTIAL.batch]
         features, matrix = restricted(episodes)
-        outputs = network.forward(network.tensor(features)[None])[0, :, 0]
+        outputs = network(network.tensor(features)[None])[0, :, 0]
         shaped = scores[episodes] + scale * (matrix @ outputs.detach().cpu().numpy())
         slopes = scale * (matrix.T @ (shaped - shaped.mean())) / (len(shaped) * scores.var())
         return outputs @ network.tensor(slopes)

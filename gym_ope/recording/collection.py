@@ -13,13 +13,14 @@ import joblib
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
-from joblib import Parallel, delayed, effective_n_jobs
+from joblib import delayed, effective_n_jobs
 from joblib.parallel import ThreadingBackend, get_active_backend
 
 from gym_ope.batches import Array
 from gym_ope.data import Dataset
 from gym_ope.data.episodes import end_truncated, shows_time_limit
 from gym_ope.envs import checks
+from gym_ope.parallel import pool
 from gym_ope.policies.randomness import seeded_globals
 from gym_ope.progress import track
 from gym_ope.recording.behaviour import tracker_for
@@ -139,7 +140,7 @@ def play(
         shares = np.array_split(np.arange(len(waves)), n_workers)
         tasks = (delayed(runner.run)([waves[i] for i in share], summarise) for share in shares)
         with suppress(FoundRandomError):
-            return [result for results in Parallel(n_jobs)(tasks) for result in results]
+            return [result for results in pool(n_jobs)(tasks) for result in results]
     with suppress(FoundRandomError):
         return runner.run(track(waves, "Playing"), summarise)
     return runner.run(track(waves, "Playing"), summarise)  # the policy now knows that it samples

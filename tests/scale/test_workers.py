@@ -16,7 +16,7 @@ import gym_ope
 from gym_ope.data.pieces import Piece
 from gym_ope.evaluators import DR, SCOPE, Auto
 from gym_ope.evaluators.base import evaluate_on
-from gym_ope.parallel import workers
+from gym_ope.parallel import spread, workers
 from tests.dynamics.dynamics_logs import play
 from tests.scale.logs import GAMMA, grid_log, grid_policy, stored, stream_of
 
@@ -83,6 +83,20 @@ def test_processes_change_nothing(log):
 
 def test_members_folds_and_policies_spread_with_the_same_results(fitted):
     assert np.array_equal(fitted_results(2), fitted)
+
+
+def test_the_multiprocessing_backend_changes_nothing(log, fitted):
+    with joblib.parallel_config(backend="multiprocessing"):
+        assert np.array_equal(results(log[0], 2), log[1])
+        assert np.array_equal(fitted_results(2), fitted)
+
+
+def test_a_backend_that_cannot_stream_its_results_still_gives_them():
+    class Batched(joblib.parallel.ThreadingBackend):
+        supports_return_generator = False
+
+    with joblib.parallel_config(backend=Batched()), workers(2):
+        assert list(spread(abs, [-1, -2, -3])) == [1, 2, 3]
 
 
 def test_dask_workers_read_the_parts_themselves(log, fitted, monkeypatch):
