@@ -10,7 +10,8 @@ from gym_ope.dynamics.functions import FunctionDynamics
 from gym_ope.dynamics.neighbours import searcher
 from gym_ope.dynamics.stitching import Tabular
 from gym_ope.dynamics.transitions import MOST_ROWS, Transitions
-from gym_ope.inference.ladder import Balance, strongest
+from gym_ope.inference.ladder import strongest
+from gym_ope.learners.ridge import Balance
 from gym_ope.nuisance.features import RadialBasis
 from gym_ope.nuisance.log import FittedLog
 

@@ -35,8 +35,9 @@ from gym_ope.dynamics.history import HistoryLog
 from gym_ope.dynamics.neighbours import searcher
 from gym_ope.dynamics.simulation import explore
 from gym_ope.inference.constants import NOTICEABLE_MASS, SHARED_ERROR
-from gym_ope.inference.ladder import Balance, Residuals
+from gym_ope.inference.ladder import Residuals
 from gym_ope.inference.weights import capped_exp
+from gym_ope.learners.ridge import Balance
 from gym_ope.nuisance.features import RadialBasis, time_basis
 from gym_ope.nuisance.log import FittedLog
 from gym_ope.nuisance.problem import Problem

@@ -13,7 +13,6 @@ from math import hypot, inf
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import cho_factor, cho_solve, solve_triangular
 from scipy.special import log_ndtr, ndtr, ndtri_exp
 
 from gym_ope.batches import Array
@@ -30,7 +29,6 @@ from gym_ope.inference.evidence import Check, Concern, Evidence, deviations, dif
 
 LAGS = 24
 _FOUND = (3 * SUSPICIOUS + SURPRISING) / 4  # a statistic that is reported, and acted on
-_BLOCK = 4096
 _VALUES_AT_ONCE = 2**21
 _PAST_MATTERS = (
     "Outcomes depend on the episode's past or clock in a way that the model lacks, so the value "
@@ -45,42 +43,6 @@ _CONTRADICTED = (
     "Importance weights contradict the fitted model, so the answer leans on them. "
     "The observations may hide something that matters; log it if you can."
 )
-
-
-class Balance:
-    """Ridge regression on (N, K) `features`, the first a constant, with these row `weights`.
-
-    The features may be in single precision, so they are widened a block at a time.
-    """
-
-    def __init__(self, features: Array, weights: Array) -> None:
-        self._features, self._weights = features, weights[:, None]
-        self._blocks = [slice(first, first + _BLOCK) for first in range(0, len(weights), _BLOCK)]
-        penalties = np.diag(np.r_[1e-9, np.ones(features.shape[1] - 1)])
-        self._factor = cho_factor(sum(map(self._gram, self._blocks), penalties), lower=True)
-
-    def leverage(self) -> Array:
-        """How much of each row's fitted value is its own target."""
-        lower = self._factor[0]
-        whitening = solve_triangular(lower, np.eye(len(lower)), lower=True).T
-        squares = [np.square(self._features[rows] @ whitening).sum(axis=1) for rows in self._blocks]
-        return np.asarray(self._weights[:, 0] * np.concatenate(squares))
-
-    def fitted(self, targets: Array) -> Array:
-        weighted = self._weights * targets
-        return self._solved(np.sum([self._features[x].T @ weighted[x] for x in self._blocks], 0))
-
-    def ratios(self, totals: Array) -> Array:
-        """The w nearest the row weights for which `features.T @ w` is `totals`."""
-        return np.asarray(self._weights * self._solved(totals))
-
-    def _gram(self, rows: slice) -> Array:
-        rooted = self._features[rows] * np.sqrt(self._weights[rows])
-        return np.asarray(rooted.T @ rooted)
-
-    def _solved(self, moments: Array) -> Array:
-        slopes = cho_solve(self._factor, moments)
-        return np.concatenate([self._features[rows] @ slopes for rows in self._blocks])
 
 
 class Residuals(NamedTuple):

@@ -16,6 +16,7 @@ from gym_ope.data import Dataset
 from gym_ope.errors import LogError
 from gym_ope.inference.constants import SUSPICIOUS
 from gym_ope.learners.encoder import Encoder
+from gym_ope.learners.ridge import Gram
 from gym_ope.nuisance.states import number_rows
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ _MOST_ROWS = 20_000  # of each kind, to fit on
 _LOSSES_A_COLUMN = 10
 _MOST_DONORS = 20_000
 _NEAREST = 10
+_PENALTIES = np.geomspace(1e-6, 1e4, 6)
 
 
 class Censoring(NamedTuple):
@@ -250,13 +252,17 @@ def _with_outcomes(data: Dataset, known: Array, rng: np.random.Generator) -> Dat
 
 
 def _regression(data: Dataset, rows: Array, targets: Array, asked: Array) -> tuple[Any, Any]:
-    """Ridge on the state and action, at the `rows` that it learns from and at those `asked`."""
-    from sklearn.linear_model import RidgeCV
+    """Ridge on the state and action, at the `rows` that it learns from and at those `asked`.
 
+    Each target takes the penalty with the least leave-one-out error.
+    """
     parts = (data.observations, data.observation_space), (data.actions, data.action_space)
     both = np.r_[rows, asked]
     inputs = np.hstack([Encoder(take(x, rows), space).encode(take(x, both)) for x, space in parts])
-    ridge = RidgeCV(np.geomspace(1e-6, 1e4, 6), alpha_per_target=True)
-    guesses = ridge.fit(inputs[: len(rows)], targets).predict(inputs)
-    guesses = guesses.reshape(len(both), *targets.shape[1:])
+    inputs -= inputs[: len(rows)].mean(axis=0)
+    known, centred = inputs[: len(rows)], (targets - targets.mean(axis=0)).reshape(len(rows), -1)
+    gram = Gram(known.T @ known)
+    errors = sum(some.sum(axis=0) for some in gram.leave_one_out(known, centred, _PENALTIES))
+    slopes = gram.solve_evenly(known.T @ centred, _PENALTIES[np.argmin(errors, axis=0)])
+    guesses = targets.mean(axis=0) + (inputs @ slopes).reshape(len(both), *targets.shape[1:])
     return guesses[: len(rows)], guesses[len(rows) :]

@@ -25,6 +25,7 @@ from gym_ope.batches import (
 from gym_ope.errors import PolicyError
 from gym_ope.learners.cross_fitting import Split
 from gym_ope.learners.encoder import WIDEST
+from gym_ope.learners.ridge import Gram
 from gym_ope.learners.scikit import seeded_clone
 from gym_ope.nuisance.features import RadialBasis, narrow_encoder
 from gym_ope.nuisance.values import Occupancy, Values, empty_control
@@ -35,7 +36,7 @@ if TYPE_CHECKING:
     from gym_ope.nuisance.log import FittedLog
     from gym_ope.nuisance.problem import Problem
 
-_PENALTIES = np.geomspace(1e-4, 1e3, 15)[:, None, None]
+_PENALTIES = np.geomspace(1e-4, 1e3, 15)
 _MOST_COEFFICIENTS = 480
 _POLICY_DRAWS = 4
 _ROW_STEPS = 2_000_000  # training rows times steps
@@ -127,7 +128,7 @@ def suits_ridge(log: FittedLog) -> bool:
 class RidgeModel(NamedTuple):
     coefficients: Array  # (state features, action features * F)
     means: Array  # (F,)
-    penalties: Array  # (F,)
+    penalties: Array  # (F, 1, 1)
 
 
 class RidgeQ(QRegression):
@@ -142,7 +143,7 @@ class RidgeQ(QRegression):
     def __init__(self, log: FittedLog, sample: TrainingRows) -> None:
         super().__init__(log, sample)
         self._inputs = self.for_actions(sample.states, sample.actions)
-        self._penalties, self._spectra = _PENALTIES, self._decompose()
+        self._penalties, self._grams = _PENALTIES, self._decompose()
 
     def afresh(self) -> Self:
         """For another target, with the same features and Gram matrices."""
@@ -174,18 +175,17 @@ class RidgeQ(QRegression):
         return logged, _single(logged[0].T, self.action_basis.mean(policy, self.rng))
 
     def fit(self, targets: Array, step_kind: int) -> RidgeModel:
-        weights, (sizes, axes) = self.sample.weights[step_kind], self._spectra[step_kind]
-        total = np.maximum(weights.sum(axis=0), 1e-300)
-        means = np.einsum("rf,rf->f", weights, targets) / total
+        weights = self.sample.weights[step_kind]
+        counts = np.maximum(weights.sum(axis=0), 1e-300)
+        means = np.einsum("rf,rf->f", weights, targets) / counts
         centred = targets - means
         weighted = weights * centred
-        rotated = (self._moments(self._inputs, weighted)[:, None] @ axes)[:, 0]
-        inverse = 1 / (sizes + self._penalties)
-        explained = (rotated**2 * inverse * (2 - sizes * inverse)).sum(axis=2)
-        errors = np.maximum(np.einsum("rf,rf->f", weighted, centred) - explained, 0)
-        freedom = np.maximum(1 - 1.5 * (sizes * inverse).sum(axis=2) / total, 1e-3)
-        penalties = self._penalties.ravel()[np.argmin(errors / freedom**2, axis=0)]
-        return RidgeModel(self._solve(rotated, step_kind, penalties), means, penalties)
+        moments = _moments(self._inputs, weighted)
+        squares = np.einsum("rf,rf->f", weighted, centred)
+        slopes, penalties = self._grams[step_kind].solve_by_gcv(
+            moments, squares[:, None], counts[:, None], self._penalties, caution=1.5
+        )
+        return self._model(slopes, means, penalties)
 
     def predict(self, model: RidgeModel, inputs: tuple[Array, Array]) -> Array:
         states, actions = inputs
@@ -194,44 +194,41 @@ class RidgeQ(QRegression):
 
     def pull_back(self, model: RidgeModel, step_kind: int, inputs: Any, mass: Array) -> Array:
         """(R, F) ratios w with `sum(row weight * w * target) = sum(mass * prediction(inputs))`."""
-        weights, (_, axes) = self.sample.weights[step_kind], self._spectra[step_kind]
-        rotated = (self._moments(inputs, mass)[:, None] @ axes)[:, 0]
-        penalties = model.penalties
-        coefficients = self._solve(rotated, step_kind, penalties)
-        ratios = self.predict(RidgeModel(coefficients, 0 * model.means, penalties), self._inputs)
-        trained = ratios * weights
-        shortfall = (mass.sum(axis=0) - trained.sum(axis=0)) / np.maximum(weights.sum(axis=0), 1)
-        return np.asarray(ratios + shortfall)
+        weights = self.sample.weights[step_kind]
+        slopes = self._grams[step_kind].solve_evenly(_moments(inputs, mass), model.penalties)
+        ratios = self.predict(self._model(slopes, 0 * model.means, model.penalties), self._inputs)
+        # The fit's own mean passes on, evenly, whatever mass the slopes leave.
+        shortfall = mass.sum(axis=0) - (ratios * weights).sum(axis=0)
+        return np.asarray(ratios + shortfall / np.maximum(weights.sum(axis=0), 1))
 
-    def _moments(self, inputs: tuple[Array, Array], values: Array) -> Array:
-        """(F, K): each feature summed over rows, weighted by each column of `values`."""
-        states, actions = inputs
-        columns = np.ascontiguousarray(values.T, np.float32)
-        spread = (actions[:, None] * columns).reshape(-1, len(values))
-        return np.asarray((states @ spread.T).reshape(-1, values.shape[1]).T, float)
+    def _model(self, slopes: Array, means: Array, penalties: Array) -> RidgeModel:
+        by_state = slopes[:, :, 0].T.reshape(len(self._inputs[0]), -1)
+        return RidgeModel(by_state.astype(np.float32), means, penalties)
 
-    def _solve(self, rotated: Array, step_kind: int, penalties: Array) -> Array:
-        sizes, axes = self._spectra[step_kind]
-        coefficients = (axes @ (rotated / (sizes + penalties[:, None]))[:, :, None])[:, :, 0]
-        return np.asarray(coefficients.T.reshape(len(self._inputs[0]), -1), np.float32)
-
-    def _decompose(self) -> list[tuple[Array, Array]]:
-        """The eigenvalues (F, K) and eigenvectors of each model's Gram matrix, by kind of step."""
+    def _decompose(self) -> list[Gram]:
+        """The F models' Gram matrices, for each kind of step."""
         width = len(self._inputs[0]) * len(self._inputs[1])
 
-        def spectrum(weights: Array) -> tuple[Array, Array]:
-            grams = np.zeros((weights.shape[1], width, width))
+        def gram(weights: Array) -> Gram:
+            sums = np.zeros((weights.shape[1], width, width))
             for _, fold in by_value(distinct_rows(weights > 0)[1]):  # These train the same models.
                 for rows in chunks(len(fold), width):
                     states, actions = (part[:, fold[rows]].T.astype(float) for part in self._inputs)
                     features = (states[:, :, None] * actions[:, None]).reshape(-1, width)
-                    grams[weights[fold[0]] > 0] += features.T @ features
-            sizes, axes = np.linalg.eigh(grams)
-            return np.maximum(sizes, 0), axes
+                    sums[weights[fold[0]] > 0] += features.T @ features
+            return Gram(sums)
 
         usual, last = self.sample.weights
-        first = spectrum(usual)
-        return [first, first if np.array_equal(usual, last) else spectrum(last)]
+        first = gram(usual)
+        return [first, first if np.array_equal(usual, last) else gram(last)]
+
+
+def _moments(inputs: tuple[Array, Array], values: Array) -> Array:
+    """(F, P, 1): each feature summed over rows, weighted by each column of (R, F) `values`."""
+    states, actions = inputs
+    columns = np.ascontiguousarray(values.T, np.float32)
+    crossed = (actions[:, None] * columns).reshape(-1, len(values))
+    return np.asarray((states @ crossed.T).reshape(-1, values.shape[1]).T[:, :, None], float)
 
 
 def _single(states: Array, actions: Array) -> tuple[Array, Array]:

@@ -16,6 +16,7 @@ from gym_ope.inference.kernel import Control
 from gym_ope.inference.weights import Weights
 from gym_ope.learners.cross_fitting import Split
 from gym_ope.learners.designs import POTENTIAL
+from gym_ope.learners.ridge import Gram
 from gym_ope.nuisance.features import RadialBasis
 from gym_ope.nuisance.states import number_rows
 
@@ -129,9 +130,9 @@ class LinearControl:
         self.design, self.features, log = design, features, design.log
         self._means, self._logged = np.ones((1, 1)), np.ones((1, 1))
         if problem is not None:
-            basis, room = log.action_basis, max(_MOST_COEFFICIENTS // features.width, 2)
-            self._means = basis.mean(problem.target_at_points, log.rng("shaping"))[:, :room]
-            self._logged = basis(log.data.actions)[:, :room]
+            basis, most = log.action_basis, max(_MOST_COEFFICIENTS // features.width, 2)
+            self._means = basis.mean(problem.target_at_points, log.rng("shaping"))[:, :most]
+            self._logged = basis(log.data.actions)[:, :most]
         pairs = zip(self._means.T, self._logged.T, strict=True)
         matrices = [design.matrix(features, *pair) for pair in pairs]
         self.gains: Any = sum(
@@ -152,31 +153,25 @@ class LinearControl:
 def least_variance(gains: Array, scores: Array, *, one_se_rule: bool) -> Array:
     """beta = -(Cov(D, D) + penalty)^-1 Cov(D, Y), for gains D (n, K) and scores Y (n,).
 
+    Var(Y + D beta) is the squared error of regressing -Y on D, so this is that ridge regression.
     Leave-one-out error picks the penalty. Scores that already have a control variate call for
     the `one_se_rule`: the largest penalty, infinity included, within a standard error of the best.
     """
     size, count = max(gains.max(initial=0), -gains.min(initial=0)), len(scores)
     if count < _FEWEST_EPISODES or size < 1e-9:
         return np.zeros(gains.shape[1])
-    centred, targets = gains - gains.mean(axis=0), (scores - scores.mean()) / size
+    centred, targets = gains - gains.mean(axis=0), (scores - scores.mean())[:, None] / size
     centred /= size
-    spectrum, axes = np.linalg.eigh(centred.T @ centred)
-    if spectrum[-1] <= 0:
+    gram = Gram(centred.T @ centred)
+    if (largest := gram.spectrum[0].max()) <= 0:
         return np.zeros(gains.shape[1])
-    inverses = 1 / (np.maximum(spectrum, 0)[:, None] + spectrum[-1] * np.r_[np.inf, _PENALTIES])
-    fits, errors = (
-        inverses * (targets @ centred @ axes)[:, None],
-        np.empty((count, len(inverses.T))),
-    )
-    for rows in chunks(count, 512):  # These stay in the processor's cache.
-        rotated = centred[rows] @ axes
-        room = np.maximum(1 - rotated**2 @ inverses - 1 / count, 1e-9)
-        errors[rows] = ((targets[rows, None] - rotated @ fits) / room) ** 2
+    penalties = largest * np.r_[np.inf, _PENALTIES]
+    errors = np.concatenate(list(gram.leave_one_out(centred, targets, penalties)))[:, :, 0]
     errors -= errors[:, [errors.mean(axis=0).argmin()]]
     means = errors.mean(axis=0)
     variances = np.maximum(np.einsum("np,np->p", errors, errors) / count - means**2, 0)
     as_good = means <= one_se_rule * np.sqrt(variances / count)
-    return np.asarray(-axes @ fits[:, as_good.argmax()])
+    return -gram.solve_evenly(centred.T @ targets, penalties[as_good.argmax()]).ravel()
 
 
 class Shaper(ABC):
@@ -210,7 +205,7 @@ class GivenShaper(Shaper):
 class LinearShaper(Shaper):
     def __init__(self, design: ScoreDesign, features: StateFeatures, *, one_se_rule: bool) -> None:
         super().__init__(design, features)
-        self._linear, self._wary = LinearControl(design, features), one_se_rule
+        self._linear, self._one_se_rule = LinearControl(design, features), one_se_rule
 
     def fit(self, scores: Array, training: Array) -> Phi:
         coefficients = self._coefficients(scores, training)
@@ -222,7 +217,7 @@ class LinearShaper(Shaper):
 
     def _coefficients(self, scores: Array, training: Array) -> Array:
         return least_variance(
-            self._linear.gains[training], scores[training], one_se_rule=self._wary
+            self._linear.gains[training], scores[training], one_se_rule=self._one_se_rule
         )
 
 

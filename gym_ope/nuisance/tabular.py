@@ -11,6 +11,7 @@ from scipy import sparse
 
 from gym_ope.batches import Array, Batch, by_value, concatenate, count_rows, distinct_rows, take
 from gym_ope.learners.cross_fitting import Split
+from gym_ope.learners.ridge import Gram
 from gym_ope.nuisance.states import count_actions, listed_probabilities, number_actions, number_rows
 from gym_ope.nuisance.values import Occupancy, Values, empty_control
 from gym_ope.policies import decide
@@ -121,8 +122,8 @@ class Pooling:
         for model in range(len(visits)):
             own = models == model
             weighted = centred[own].T * precision[self._seen][own]
-            gram = weighted @ centred[own] + _SHRINKAGE * np.eye(len(self._traits))
-            self._solvers.append((states[own], actions[own], np.linalg.solve(gram, weighted)))
+            solver = Gram(weighted @ centred[own]).solve(weighted, _SHRINKAGE)
+            self._solvers.append((states[own], actions[own], solver))
 
     def fill(self, q: Array) -> Array:
         """(S, A, F) values, with the unseen ones predicted."""

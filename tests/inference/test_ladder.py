@@ -10,13 +10,14 @@ from scipy import stats
 
 from gym_ope.inference import Bound, Estimate, Evidence, ladder
 from gym_ope.inference.evidence import OUTSIDE, difference, mixture
+from gym_ope.learners.ridge import Balance
 
 
 def residuals_of(own, shifts, gamma=1.0):
     """From (episodes, steps) arrays, with a regression on a constant."""
     episodes, steps = np.indices(own.shape).reshape(2, -1)
     own, ones = own.ravel() - own.mean(), np.ones(own.size)
-    fitted = ladder.Balance(ones[:, None], ones).fitted
+    fitted = Balance(ones[:, None], ones).fitted
     return ladder.Residuals(episodes, steps, gamma**steps, own, own, ones, shifts.ravel(), fitted)
 
 
@@ -40,7 +41,7 @@ def test_balancing_weights_match_the_targets_features():
         np.c_[np.ones(5000), rng.normal(size=(5000, 2))],
         np.array([[3.0], [1.0], [-2.0]]),
     )
-    ratios = ladder.Balance(features, rng.random(5000)).ratios(totals)
+    ratios = Balance(features, rng.random(5000)).ratios(totals)
     assert features.T @ ratios == pytest.approx(totals, rel=1e-3)
 
 
