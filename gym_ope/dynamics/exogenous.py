@@ -9,7 +9,8 @@ from gym_ope.data import Dataset
 from gym_ope.dynamics.inputs import MOST_ROWS, InputEncoder
 from gym_ope.dynamics.model import Member, State, Unfitted, Wrapper
 from gym_ope.dynamics.neighbours import Search, searcher
-from gym_ope.inference.ladder import Balance, strongest
+from gym_ope.inference.ladder import strongest
+from gym_ope.learners.ridge import Balance
 from gym_ope.nuisance.features import RadialBasis
 from gym_ope.nuisance.log import FittedLog
 from gym_ope.nuisance.states import EpisodeIndex

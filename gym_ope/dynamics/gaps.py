@@ -6,6 +6,7 @@ from gym_ope.batches import Array, Batch, read_entries, some_rows, take, with_en
 from gym_ope.data.layout import width
 from gym_ope.dynamics.inputs import MOST_ROWS
 from gym_ope.dynamics.model import Generator, Member, Outcome, State, Unfitted, Wrapper
+from gym_ope.learners.ridge import Gram
 from gym_ope.nuisance.columns import gap_entries, observation_columns
 from gym_ope.nuisance.features import narrow_encoder
 from gym_ope.nuisance.log import FittedLog
@@ -133,7 +134,7 @@ class Gaps(Wrapper):
             design = self._design(now, actions)
             changes = read_entries(later, self.estimated) - read_entries(now, self.estimated)
             fitted = [
-                _ridge(design[~lacks], change[~lacks])
+                _ridge(design[~lacks], change[~lacks, None])[:, 0]
                 for change, lacks in zip(changes.T, missing.T, strict=True)
             ]
             self._filter += pace * (np.transpose(fitted) - self._filter)
@@ -170,5 +171,4 @@ class Gaps(Wrapper):
 
 def _ridge(design: Array, targets: Array) -> Array:
     """With a penalty of a row for each coefficient."""
-    gram = design.T @ design
-    return np.asarray(np.linalg.solve(gram + len(gram) * np.eye(len(gram)), design.T @ targets))
+    return Gram(design.T @ design).solve(design.T @ targets, np.full(1, design.shape[1]))

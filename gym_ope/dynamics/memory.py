@@ -23,7 +23,8 @@ from gym_ope.dynamics.stitching import Table
 from gym_ope.dynamics.transitions import Transitions
 from gym_ope.dynamics.validation import step_residuals
 from gym_ope.inference.constants import SURPRISING, SUSPICIOUS, WEAK_CORRELATION
-from gym_ope.inference.ladder import LAGS, Balance, strongest
+from gym_ope.inference.ladder import LAGS, strongest
+from gym_ope.learners.ridge import Balance
 from gym_ope.nuisance.log import FittedLog
 from gym_ope.nuisance.states import number_rows
 

@@ -10,7 +10,7 @@ model has none, however rough V is.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -30,8 +30,9 @@ from gym_ope.dynamics.model import Outcome, State
 from gym_ope.dynamics.simulation import Rollouts
 from gym_ope.dynamics.transitions import Transitions
 from gym_ope.inference.constants import NOTICEABLE_MASS, SHARED_ERROR
-from gym_ope.inference.ladder import Balance, Residuals
+from gym_ope.inference.ladder import Residuals
 from gym_ope.inference.weights import capped_exp
+from gym_ope.learners.ridge import Balance, cross_validated
 from gym_ope.nuisance.features import time_basis
 from gym_ope.nuisance.log import FittedLog
 from gym_ope.nuisance.problem import Problem
@@ -211,49 +212,36 @@ def _loadings(log: FittedLog, steps: Array) -> Array:
 
 
 class _ValueRegression:
-    """Ridge regression of simulated returns. Half of the episodes choose the penalty."""
+    """Ridge regression of simulated returns. The odd episodes choose the penalty."""
 
     def __init__(self, logged: Transitions, simulated: Sequence[Rollouts]) -> None:
         log, features = logged.log, logged.shared(Features)
-        rng, self._gamma = log.rng("values"), log.gamma
-        self._parts: list[tuple[Array, Array, Array, Array]] = []
-        grams: list[Any] = [0, 0]
+        rng, self._gamma, self._rows, parts = log.rng("values"), log.gamma, list[Array](), []
         for episodes, _, visited, *_ in simulated:
             chances = rng.random(episodes.n_steps) - (episodes.steps == 0) * 0.5
             count = min(_SIMULATED_ROWS, len(chances))
-            rows = np.sort(np.argpartition(chances, count - 1)[:count])
+            self._rows.append(rows := np.sort(np.argpartition(chances, count - 1)[:count]))
             states = features.states(logged.model.view(visited.take(rows)))
-            clock, halves = (
-                time_basis(log, visited.steps[rows]),
-                episodes.episodes[rows] % 2,
+            parts.append(
+                (states, time_basis(log, visited.steps[rows]), episodes.episodes[rows] % 2)
             )
-            self._parts.append((rows, states, clock, halves))
-            for half in (0, 1):
-                own = halves == half
-                design = (states[own, :, None] * clock[own, None]).reshape(
-                    -1, states.shape[1] * clock.shape[1]
-                )
-                grams[half] = grams[half] + design.T @ design
+        self._states, self._clock, odd = concatenate(parts)
+        self._halves, grams = (odd == 1, odd == 0), []
+        for own in self._halves:
+            design = self._states[own, :, None] * self._clock[own, None]
+            design = design.reshape(-1, design.shape[1] * design.shape[2])
+            grams.append(design.T @ design)
+        self._grams = np.array([sum(grams), grams[1]])
         # The constant and the linear features are hardly shrunk.
-        scale = np.ones(states.shape[1])
-        scale[0], scale[1 : 1 + features.n_linear] = 1e2, 5
-        self._grams, self._scale = grams, scale.repeat(clock.shape[1])
-        sizes, axes = np.linalg.eigh(grams[0] * self._scale * self._scale[:, None])
-        self._sizes, self._axes = np.maximum(sizes, 0), axes * self._scale[:, None]
+        sizes = np.ones(self._states.shape[1])
+        sizes[0], sizes[1 : 1 + features.n_linear] = 1e2, 5
+        self._penalties = np.outer(_PENALTIES, sizes.repeat(self._clock.shape[1]) ** -2.0)
 
     def coefficients(self, simulated: Sequence[Dataset]) -> Array:
         """(features, time scales), for the rewards that the same episodes have here."""
-        moments: list[Any] = [0, 0]
-        for episodes, (rows, states, clock, halves) in zip(simulated, self._parts, strict=True):
-            returns = returns_to_go(episodes, self._gamma)[rows]
-            for half in (0, 1):
-                moments[half] += (
-                    states.T @ (clock * (returns * (halves == half))[:, None])
-                ).ravel()
-        fits = self._axes @ (
-            (moments[0] @ self._axes)[:, None] / (self._sizes[:, None] + _PENALTIES)
-        )
-        losses = np.einsum("kp,kp->p", fits, self._grams[1] @ fits - 2 * moments[1][:, None])
-        penalty = np.diag(_PENALTIES[losses.argmin()] / self._scale**2)
-        coefficients = np.linalg.solve(sum(self._grams) + penalty, sum(moments))
-        return np.asarray(coefficients.reshape(states.shape[1], -1))
+        pairs = zip(simulated, self._rows, strict=True)
+        returns = np.concatenate([returns_to_go(each, self._gamma)[rows] for each, rows in pairs])
+        odd, even = (self._states.T @ (self._clock * (returns * x)[:, None]) for x in self._halves)
+        moments = np.array([odd + even, even]).reshape(2, -1, 1)
+        slopes = cross_validated(self._grams, moments, self._penalties, patience=len(_PENALTIES))
+        return np.asarray(slopes[0].reshape(odd.shape))
