@@ -218,7 +218,7 @@ def _statistics(source: str, path: str | None) -> Any:
     """For a saved model, "none" vouches that it needs none. Other policies never take any."""
     if path != "none":
         return path
-    return False if source.endswith(".zip") else None
+    return False if source.endswith(".zip") or Path(source).is_dir() else None
 
 
 def _for_log(
@@ -259,6 +259,9 @@ class EvaluatorOptions:
         str | None,
         typer.Option(metavar="MODULE:NAME", help="A scikit-learn estimator to fit with."),
     ] = None
+    cache: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="Keeps the fitted model for the next run.")
+    ] = None
     gamma: Gamma = 1.0
     seed: Seed = 0
     jobs: Jobs = None
@@ -290,6 +293,8 @@ class EvaluatorOptions:
         given: dict[str, Any] = {}
         if (self.effort, self.device) != (1, "cpu"):
             given |= {"effort": self.effort, "device": self.device}
+        if self.cache:
+            given["cache"] = self.cache
         if self.simulator:
             given["simulator"] = load_object(self.simulator)
         if self.exogenous:

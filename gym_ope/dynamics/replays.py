@@ -49,6 +49,13 @@ class Replays:
         """The columns, by how much of their spread is error `n_steps` ahead."""
         return sorted(self.errors, key=lambda x: -self.errors[x][1] / (self.errors[x][2] or np.inf))
 
+    def worst_numbers(self) -> list[str]:
+        """The same for the observed numbers, and then the reward."""
+        return [
+            *(name for name in self.worst_first() if name in self.real and name != REWARD),
+            REWARD,
+        ]
+
     def table(self) -> list[str]:
         shown = {REWARD, *self.worst_first()[:_MOST_PRINTED]}
         rows = [["held-out error", "1 step ahead", f"{self.n_steps} steps ahead", "no model"]]

@@ -15,14 +15,17 @@ from gym_ope.data.summary import describe_log
 from gym_ope.display.page import Picture, image
 from gym_ope.display.privacy import FEWEST_EPISODES
 from gym_ope.display.style import label, size_for
+from gym_ope.dynamics.fitting import models_of
+from gym_ope.dynamics.replays import Replays
 from gym_ope.evaluators.comparison import Run
 from gym_ope.evaluators.distribution import distribution_of
 from gym_ope.inference.comparison import Comparison
 from gym_ope.inference.explanation import Explanation, as_text
 from gym_ope.nuisance.behaviour_policy import BehaviourPolicy
-from gym_ope.nuisance.columns import shareable_observations
+from gym_ope.nuisance.columns import id_columns, shareable_observations
 from gym_ope.nuisance.problem import Problem
 from gym_ope.reporting.estimates import draw_returns, plot_explanation
+from gym_ope.reporting.replays import draw_replays
 from gym_ope.reporting.states import draw_coverage
 from gym_ope.reporting.weights import draw_balance, draw_sizes, draw_tails, plot_calibration
 
@@ -69,6 +72,7 @@ def _evidence_pictures(
         "little wherever the policy goes often and the log has few steps.",
         image(lambda ax: draw_coverage(problem, ax, None, target, identifiable)),
     )
+    yield from _replay_pictures(problem, identifiable)
     weights = {name: own.weights for name, own in problems.items() if not own.policy.samples_only}
     if weights:
         yield Picture(
@@ -98,6 +102,20 @@ def _evidence_pictures(
             "in the model. A policy whose curve the log does not support is left out.",
             image(lambda ax: draw_returns(supported, ax, identifiable=identifiable)),
         )
+
+
+def _replay_pictures(problem: Problem, identifiable: bool) -> Iterator[Picture]:
+    if problem.log.is_one_step or (len(problem.data) < FEWEST_EPISODES and not identifiable):
+        return
+    replays = models_of(problem.log).default.shared(Replays)
+    hidden = () if identifiable else id_columns(problem.log.given)
+    column = next(name for name in replays.worst_numbers() if name not in hidden)
+    yield Picture(
+        "How the model replays the log",
+        "It takes the logged actions of episodes that it has not seen. Shown is the number "
+        "that it follows least well. Bands are a standard deviation each way.",
+        image(lambda ax: draw_replays(replays, column, 3 * identifiable, ax, identifiable)),
+    )
 
 
 def _gain_picture(explanation: Explanation) -> Picture:

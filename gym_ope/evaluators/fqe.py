@@ -13,6 +13,7 @@ from gym_ope.evaluators.base import Evaluator
 from gym_ope.evaluators.checker import checker_of
 from gym_ope.evaluators.streaming import give_whole_table
 from gym_ope.evaluators.valuations.fitted_q import FittedQValuation
+from gym_ope.evaluators.valuations.table import TableValuation
 from gym_ope.inference import Estimate
 from gym_ope.nuisance.fitting import check_regressor, fit_chosen_values
 from gym_ope.nuisance.problem import Problem
@@ -48,7 +49,9 @@ class FQE(Evaluator[Estimate]):
     def estimate(self, problem: Problem) -> Estimate:
         checker = checker_of(problem)
         if self.regressor is None and is_tabular(problem):
-            return concluded(problem, checker.evidence)
+            if (table := problem.shared(TableValuation)) is checker.valuation:
+                return concluded(problem, checker.evidence)
+            return concluded(problem, checker.spanned_by(checker.against_weights(table.evidence)))
         check_regressor(self.regressor)
         remembering = _with_memory(problem) if checker.valuation.has_dynamics else problem
         if self.regressor is None:

@@ -1,6 +1,7 @@
 """Plots. Each draws on `ax`, or on a new figure, and returns the Matplotlib axes."""
 
 from gym_ope.reporting.estimates import plot_estimates, plot_explanation, plot_returns
+from gym_ope.reporting.replays import plot_replays
 from gym_ope.reporting.states import plot_coverage, plot_potential, plot_rollouts
 from gym_ope.reporting.weights import (
     plot_balance,
@@ -17,6 +18,7 @@ __all__ = [
     "plot_estimates",
     "plot_explanation",
     "plot_potential",
+    "plot_replays",
     "plot_returns",
     "plot_rollouts",
     "plot_weight_tail",

@@ -119,7 +119,7 @@ def test_the_right_spread_beats_the_right_mean(is_told):
     experts = [with_noise(0.0), with_noise(0.5), with_noise(2.0)]
     data = log_of(scattered(200), noise=0.5)
     fitted = fit_experts(FittedLog(data), experts, euclidean, experts[1] if is_told else None)
-    silent, right, loud = fitted.errors(query(scattered(300) / 2)).mean(axis=0)[:, 0]
+    silent, right, loud = fitted.errors(query(scattered(3000) / 2)).mean(axis=0)[:, 0]
     for error, size in [(silent, 0.0), (loud, 2.0)]:
         exact = (np.sqrt(2 * (size**2 + 0.5**2)) - size - 0.5) / np.sqrt(np.pi)
         assert error - right == pytest.approx(exact, abs=0.05)  # all share a sampling error

@@ -142,13 +142,15 @@ def test_a_hidden_velocity_is_recovered_from_the_step_before():
     assert estimate.trajectories.observation_space == data.observation_space
 
 
-def test_a_hidden_cause_of_endings_is_corrected_for():
+def test_a_hidden_cause_of_endings_is_learned_or_else_corrected_for(monkeypatch):
     def wear(states, actions, rng):
         after = states * [0.9, 1] + np.c_[0.1 * rng.normal(size=len(states)), actions]
         return after, np.ones(len(states)), after[:, 1] > 10
 
     data = play(wear, starts(100), 60, show=lambda states: states[:, :1])
-    estimate = ModelRollout().evaluate(data, always(0))
+    assert ModelRollout().evaluate(data, always(0)).diagnostics["model_value"] == pytest.approx(60)
+    monkeypatch.setattr("gym_ope.dynamics.fitting.with_memory", lambda plain, *_: plain)
+    estimate = ModelRollout().evaluate(replace(data), always(0))
     assert covers(estimate, 60)
     assert abs(estimate.value - 60) < abs(estimate.diagnostics["model_value"] - 60) / 2
 
