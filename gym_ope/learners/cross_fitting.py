@@ -1,21 +1,60 @@
-"""Which rows each member of a fit learns from, and which it scores."""
+"""Cross-fitting: which rows each model learns from, and which it scores."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from gym_ope.batches import Array, take
+from gym_ope.batches import Array, by_value, chunks, take
+from gym_ope.parallel import spread
 
 FOLDS = 5
 _TWO_FOLDS = 50_000  # rows, from which half of them fit about as well as more would
+_USUAL_WIDTH = 512  # values that a predictor works with for each row
+Sample = TypeVar("Sample")
+Model = TypeVar("Model")
 
 
 class Split(NamedTuple):
-    """Model f is trained on the episodes `training[:, f]`; model `scorer[i]` scores episode i."""
+    """Model f is trained on the rows `training[:, f]`; model `scorer[i]` scores row i.
+
+    A log's split has a row for each episode, and `take(episodes)` gives one for each step.
+    """
 
     training: Array
     scorer: Array
+
+    def take(self, rows: Array) -> "Split":
+        return Split(self.training[rows], self.scorer[rows])
+
+    def training_rows(self) -> list[Array]:
+        """Each model's. One that would have none takes them all."""
+        return [np.flatnonzero(used | ~used.any()) for used in self.training.T]
+
+    def fit(
+        self, learn: Callable[[Sample], Model], sample: Callable[[Array], Sample]
+    ) -> list[Model]:
+        """`learn(sample(training rows))` for each model. Only `learn` runs in the workers."""
+        return list(spread(learn, map(sample, self.training_rows())))
+
+    def held_out(self, predict: Callable[[int, Array], Array], width: int) -> Array:
+        """(N, ...): `predict(model, rows)` for each row by its scorer.
+
+        It is asked for a few rows at a time, as suits a matrix of this `width`.
+        """
+        parts = [
+            predict(model, rows[part])
+            for model, rows in by_value(self.scorer)
+            for part in chunks(len(rows), width)
+        ]
+        by_model = np.concatenate(parts) if parts else np.zeros(0)
+        predictions = np.empty_like(by_model)
+        predictions[np.argsort(self.scorer, kind="stable")] = by_model
+        return predictions
+
+    def own(self, values: Array, rows: Array) -> Array:
+        """The held-out entries of (rows, models) values."""
+        return np.asarray(values[np.arange(len(rows)), self.scorer[rows]])
 
 
 def count_folds(n_rows: int, usual: int = FOLDS) -> int:
@@ -77,13 +116,12 @@ class Examples(NamedTuple):
         """Listed actions are left out, since each has a fit of its own."""
         return inputs.given() if self.n_listed > 1 else inputs.joined()
 
-    def rows_of(self, member: int) -> Array:
-        """Falls back on every row where the member would have none."""
-        rows = np.flatnonzero(self.training[member, self.groups])
-        return rows if len(rows) else np.arange(len(self.groups))
+    @property
+    def split(self) -> Split:
+        return Split(self.training.T[self.groups], self.held_out_members)
 
-    def member_rows(self) -> list[Array]:
-        return [self.rows_of(member) for member in range(len(self.training))]
+    def rows_of(self, member: int) -> Array:
+        return self.split.training_rows()[member]
 
     @property
     def held_out_members(self) -> Array:
@@ -95,9 +133,10 @@ Predictor: TypeAlias = Callable[[Inputs, Array], Array]
 Learner: TypeAlias = Callable[[Examples], Predictor]
 
 
-def held_out(predictor: Predictor, examples: Examples, rows: Array | None = None) -> Array:
-    """Predictions by the members that have not seen these examples."""
-    rows = np.arange(len(examples.groups)) if rows is None else rows
-    members = examples.held_out_members
-    parts = np.array_split(rows, len(rows) // 2048 + 1)
-    return np.concatenate([predictor(examples.inputs.take(part), members[part]) for part in parts])
+def held_out(predictor: Predictor, examples: Examples) -> Array:
+    """(N, targets) predictions by the members that have not seen these examples."""
+
+    def predict(member: int, rows: Array) -> Array:
+        return predictor(examples.inputs.take(rows), np.full(len(rows), member))
+
+    return examples.split.held_out(predict, _USUAL_WIDTH)

@@ -49,7 +49,8 @@ def scikit(examples: Examples, regressor: Any, seed: int) -> Predictor:
         shared = fit(rows) if min(map(len, parts)) < fewest else None
         return [fit(own) if len(own) >= fewest else shared for own in parts]
 
-    return _Regressors(list(map(by_action, examples.member_rows())), examples.targets.shape[1])
+    models = list(map(by_action, examples.split.training_rows()))
+    return _Regressors(models, examples.targets.shape[1])
 
 
 @dataclass(eq=False)
@@ -70,8 +71,8 @@ class _Regressors:
 
 def constant(examples: Examples) -> Predictor:
     weights = np.ones(len(examples.groups)) if examples.weights is None else examples.weights
-    means = [np.average(examples.targets[own], 0, weights[own]) for own in examples.member_rows()]
-    return _Constant(np.array(means))
+    members = examples.split.training_rows()
+    return _Constant(np.array([np.average(examples.targets[x], 0, weights[x]) for x in members]))
 
 
 @dataclass(eq=False)
@@ -101,7 +102,7 @@ def logistic(examples: Examples, features: Basis, penalty: float) -> Predictor:
             model.fit(design[rows, 1:], flags[rows], sample_weight=weights[rows])
         return np.concatenate([model.intercept_, model.coef_[0]])
 
-    return _Logistic(features, list(map(fit, examples.member_rows())))
+    return _Logistic(features, list(map(fit, examples.split.training_rows())))
 
 
 @dataclass(eq=False)

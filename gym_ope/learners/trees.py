@@ -46,7 +46,7 @@ class Tree:
     def __init__(self, examples: Examples, **limits: int) -> None:
         trees = [
             grow_tree(own.inputs.joined(), own.targets, own.weights, **limits)
-            for own in map(examples.take, examples.member_rows())
+            for own in map(examples.take, examples.split.training_rows())
         ]
         self._roots = np.cumsum([0, *(len(tree.columns) for tree in trees[:-1])])
         self._nodes = Nodes(*map(np.concatenate, zip(*trees, strict=True)))

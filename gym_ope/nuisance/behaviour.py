@@ -11,15 +11,15 @@ from gymnasium import spaces
 from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax, logsumexp
 
-from gym_ope.batches import Array, by_value, chunks, concatenate, some_rows, take
+from gym_ope.batches import Array, concatenate, some_rows, take
 from gym_ope.learners.cross_fitting import count_folds
 from gym_ope.learners.designs import sparse_design
 from gym_ope.learners.encoder import MOST_LEVELS
 from gym_ope.learners.ridge import GCVRidge
 from gym_ope.learners.scikit import seeded_clone
+from gym_ope.learners.selection import rank
 from gym_ope.nuisance.features import RadialBasis
 from gym_ope.nuisance.states import count_actions, number_actions, number_rows
-from gym_ope.parallel import spread
 from gym_ope.policies import ClippedGaussian, Context
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ class Fit(NamedTuple):
 
 
 class BehaviourFit(NamedTuple):
-    """Held-out log-propensities from the best model, and from its mix with the runner-up.
+    """(N,) held-out log-propensities from the best model; `rival` mixes in the runner-up.
 
     `logits` are that model's, for each of the `classes` that the listed actions fall in.
     """
@@ -71,13 +71,15 @@ def fit_behaviour(log: FittedLog) -> BehaviourFit:
         fits = dict(_densities(log))
     else:
         fits, models, classes = _probabilities(log)
-    best, second = sorted(fits, key=lambda name: -fits[name].sum())[:2]
-    if log.knowledge.classifier is not None and best != (own := list(fits)[-1]):
-        best, second = own, best
-    gap = max(float(np.mean(fits[best] - fits[second])), 1e-12)
+    names, likelihoods = list(fits), list(fits.values())
+    best, second = rank([-each.sum() for each in likelihoods])[:2]
+    if log.knowledge.classifier is not None and best != (users := len(fits) - 1):
+        best, second = users, best
+    # The runner-up's share is small where it is plainly worse, and nearly all in a tie.
+    gap = max(float(np.mean(likelihoods[best] - likelihoods[second])), 1e-12)
     share = float(np.clip(_PLAUSIBLE_GAP / gap, 0.02, 0.99))
-    rival = np.logaddexp(np.log1p(-share) + fits[best], np.log(share) + fits[second])
-    return BehaviourFit(best, fits[best], rival, models.get(best), classes)
+    mixed = np.logaddexp(np.log1p(-share) + likelihoods[best], np.log(share) + likelihoods[second])
+    return BehaviourFit(names[best], likelihoods[best], mixed, models.get(names[best]), classes)
 
 
 def _reader(log: FittedLog) -> Predict:
@@ -98,36 +100,32 @@ def _cross_fit(
 
     A small log is split several times and the results averaged, so that no seed matters.
     """
-    n_rows, total = len(inputs), 0.0
-    repeats = int(np.clip(_REPEATED_ROWS // n_rows, 1, _MOST_REPEATS))
+    repeats, read = int(np.clip(_REPEATED_ROWS // len(inputs), 1, _MOST_REPEATS)), _reader(log)
 
-    def examples(held: Array) -> tuple[Array, Array]:
-        rows = np.flatnonzero(~held | held.all())
+    def sample(rows: Array) -> tuple[Array, Array]:
         rows = rows[some_rows(len(rows), _MOST_ROWS, log.rng("behaviour"))]
         return take(inputs, rows), targets[rows]
 
-    for repeat in range(repeats):
-        fold = log.folds(count_folds(n_rows, _FOLDS), repeat).scorer[log.data.episodes]
-        models = list(spread(fit, (examples(fold == held) for held in range(fold.max() + 1))))
-        parts = [
-            models[held](take(inputs, rows[part]))
-            for held, rows in by_value(fold)
-            for part in chunks(len(rows), 64)
-        ]
-        predictions = np.empty_like(stacked := np.concatenate(parts))
-        predictions[np.argsort(fold, kind="stable")] = stacked
-        total = total + predictions
-    read = _reader(log)
+    def once(repeat: int) -> Fit:
+        split = log.folds(count_folds(len(inputs), _FOLDS), repeat).take(log.data.episodes)
+        models = split.fit(fit, sample)
 
-    def predict(context: Context) -> Array:
-        queries = read(context)
-        return np.asarray(np.mean([model(queries) for model in models], axis=0))
+        def predict(context: Context) -> Array:
+            queries = read(context)
+            return np.asarray(np.mean([model(queries) for model in models], axis=0))
 
-    return Fit(np.asarray(total / repeats), predict)
+        return Fit(split.held_out(lambda fold, rows: models[fold](take(inputs, rows)), 64), predict)
+
+    fits = list(map(once, range(repeats)))
+    return Fit(np.mean([each.held_out for each in fits], axis=0), fits[-1].predict)
 
 
 def _probabilities(log: FittedLog) -> tuple[dict[str, Array], dict[str, Fit], Array | None]:
-    """Where joint actions are too many to list, each component is given the ones before it."""
+    """Each family's (N,) log-propensities and its model of the logits, and each row's class.
+
+    Where joint actions are too many to list, each component is given the ones before it. There
+    are then no logits or classes.
+    """
     data, inputs = log.data, _reader(log)(_logged(log))
     listed = count_actions(data.action_space)
     is_listed = listed is not None and (listed <= 64 or data.actions.ndim == 1)
@@ -214,13 +212,10 @@ def _networks(log: FittedLog, inputs: Array, labels: Array) -> Fit:
     """One network serves all the actions, where boosting needs trees for each."""
     from gym_ope.learners.likelihood import Columns
 
-    folds, n_classes = log.folds().scorer[log.data.episodes], int(labels.max()) + 1
-    training_rows = [
-        np.flatnonzero((folds != fold) | (not folds.any())) for fold in range(folds.max() + 1)
-    ]
-    design, flags = (
-        sparse_design(len(labels), log.training),
+    split, n_classes = log.folds().take(log.data.episodes), int(labels.max()) + 1
+    flags, design = (
         labels[:, None] == np.arange(n_classes),
+        sparse_design(len(labels), log.training),
     )
     design = design._replace(lasso=design.lasso * max(np.sqrt(inputs.shape[1] / _FEW_INPUTS), 1))
     ranks, read = log.encoder.ranks, _reader(log)
@@ -231,17 +226,21 @@ def _networks(log: FittedLog, inputs: Array, labels: Array) -> Fit:
 
     targets = inputs[:, :0], flags.astype(np.float32), np.zeros(n_classes, int)
     networks = Columns(
-        ranked(inputs), *targets, training_rows, design, log.training.device, log.seed
+        ranked(inputs), *targets, split.training_rows(), design, log.training.device, log.seed
     )
 
     def logits(columns: Array, members: Array) -> Array:
         return np.asarray(np.log(networks(ranked(columns), members)[2] + floor))
 
-    return Fit(logits(inputs, 1 + folds), lambda context: logits(read(context), 0 * context.steps))
+    held_out = logits(inputs, 1 + split.scorer)
+    return Fit(held_out, lambda context: logits(read(context), 0 * context.steps))
 
 
 def _counts(log: FittedLog, labels: Array, earlier: list[Array], *, by_step: bool) -> Fit:
-    """Counts from the other folds, shrunk to the overall shares by the likeliest amount."""
+    """`(count + m * share) / (total + m)` from the other folds, with the likeliest m.
+
+    That is the posterior mean under a Dirichlet prior of m rows at the actions' overall shares.
+    """
     assert log.states is not None
     data, n_classes = log.data, int(labels.max()) + 1
     examples, groups = number_rows(
@@ -273,7 +272,7 @@ def _counts(log: FittedLog, labels: Array, earlier: list[Array], *, by_step: boo
 
 
 def _calibration(logits: Array, labels: Array, allowed: Array) -> Model:
-    """Draws logits towards the overall shares, or away, by the likeliest amount."""
+    """Temperature scaling: `log shares + c * (logits - log shares)`, with the likeliest c."""
     shares = np.log(np.bincount(labels) / len(labels))
     rows = slice(None, None, max(len(labels) * len(shares) // (4 * _MOST_ROWS), 1))
     sample = labels[rows], np.asfortranarray(np.broadcast_to(allowed, logits.shape)[rows])
@@ -285,6 +284,7 @@ def _calibration(logits: Array, labels: Array, allowed: Array) -> Model:
 
 
 def _chosen(logits: Array, labels: Array, allowed: Array) -> Array:
+    """(N,) log-probabilities of the `labels`, from (N, classes) logits."""
     chances = log_softmax(np.where(allowed, logits, -1e3), axis=1)
     return np.asarray(np.take_along_axis(chances, labels[:, None], axis=1)[:, 0])
 

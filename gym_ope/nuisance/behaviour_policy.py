@@ -17,7 +17,6 @@ from gym_ope.batches import Array, Batch, Space
 from gym_ope.data import Dataset
 from gym_ope.data.layout import unpack
 from gym_ope.errors import LogError, PolicyError
-from gym_ope.nuisance.behaviour import Fit
 from gym_ope.nuisance.columns import named_layout, named_observations
 from gym_ope.nuisance.log import FittedLog, kept_log
 from gym_ope.nuisance.states import count_actions, fingerprints, number_actions, numbered_actions
@@ -203,7 +202,8 @@ class BehaviourPolicy(Policy):
         return np.asarray(chances / chances.sum(axis=1, keepdims=True))
 
     def _outputs(self, context: Context) -> Array:
-        fit: Fit = self._fit
+        """The model's logits or mean actions: held out where an observation is a logged one."""
+        fit = self._fit
         if not len(self._keys) or not len(context):
             return fit.predict(context) if len(context) else fit.held_out[:0]
         keys = fingerprints(context.observations)

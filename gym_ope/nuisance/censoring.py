@@ -7,16 +7,18 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from gym_ope.batches import Array, chunks, is_finite_space, leaves, map_leaves, some_rows, take
+from gym_ope.batches import Array, by_value, is_finite_space, leaves, map_leaves, some_rows, take
 from gym_ope.data import Dataset
 from gym_ope.errors import LogError
 from gym_ope.inference.constants import SUSPICIOUS
 from gym_ope.learners.encoder import Encoder
 from gym_ope.learners.ridge import Gram
+from gym_ope.learners.selection import rank
 from gym_ope.nuisance.states import number_rows
 
 if TYPE_CHECKING:
@@ -28,6 +30,7 @@ _LOSSES_A_COLUMN = 10
 _MOST_DONORS = 20_000
 _NEAREST = 10
 _PENALTIES = np.geomspace(1e-6, 1e4, 6)
+Score = Callable[[Array], Array]
 
 
 class Censoring(NamedTuple):
@@ -61,7 +64,7 @@ def fit_censoring(log: FittedLog) -> Censoring:
 
 
 def presence(log: FittedLog) -> tuple[Array, Array]:
-    """How many rows each one stands for: on reaching its step, and in having a known reward."""
+    """Each row's inverse chances of reaching its step, and of having a known reward."""
     data, known = log.data, log.given.rewards_known
     if not log.is_censored:
         return np.ones(data.n_steps), np.ones(data.n_steps)
@@ -79,36 +82,35 @@ def presence(log: FittedLog) -> tuple[Array, Array]:
 def _odds(
     log: FittedLog, rows: Array, is_lost: Array, strata: Array, *, is_last: bool
 ) -> tuple[Array, str | None]:
-    """(3, rows) odds `c_t exp(slope * f(x))`, and their rivals. f is a cross-fitted score.
+    """(3, rows) odds of being lost, `c_t exp(slope * f(x))`, and the name of the score f.
 
-    Each stratum's c_t makes those who stay stand for exactly all of it, so with a slope of 0
-    these are Kaplan and Meier's. The slope is 0 unless held-out rows confirm it.
+    A row that stays has the weight 1 + odds. Each stratum's c_t makes their odds add up to the
+    number lost, so with a slope of 0 the weights are Kaplan and Meier's. The slope is 0 unless
+    held-out rows confirm it. The second and third odds are as plausible: they take a slope that
+    is a standard error steeper, and the runner-up's score if that is nearly as good.
     """
-    n_lost, scores, name = np.bincount(strata, is_lost), np.zeros((3, len(rows))), None
-    telling = np.flatnonzero((n_lost > 0)[strata] & (n_lost < np.bincount(strata))[strata])
-    lost = is_lost[telling]
+    n_lost, log_odds, name = np.bincount(strata, is_lost), np.zeros((3, len(rows))), None
+    mixed = np.flatnonzero((n_lost > 0)[strata] & (n_lost < np.bincount(strata))[strata])
+    lost = is_lost[mixed]
     if min(lost.sum(), (~lost).sum()) >= _FEWEST_LOSSES:
-        fits = _held_out_scores(log, rows[telling], lost, is_last)
-        slopes = {key: _slope(score, lost, strata[telling]) for key, score in fits.items()}
-        best, *others = sorted(fits, key=lambda key: -slopes[key][0] / slopes[key][1])
-        slope, error = slopes[best]
-        if slope > SUSPICIOUS * error:
-            name, second = best, others[0] if others else best
-            scores[0, telling] = slope * fits[best]
-            is_close = slopes[second][0] / slopes[second][1] > slope / error - SUSPICIOUS
-            scores[2] = scores[0]
-            scores[2, telling] += is_close * (slopes[second][0] * fits[second] - slope * fits[best])
-            scores[1, telling] = (slope + error) * fits[best]
-    relative = np.exp(scores.clip(-30, 30))
+        names, scores = _held_out_scores(log, rows[mixed], lost, is_last)
+        slopes, errors = np.transpose([_slope(each, lost, strata[mixed]) for each in scores])
+        z = slopes / errors
+        best, *others = rank(-z)
+        if z[best] > SUSPICIOUS:
+            other = others[0] if others and z[others[0]] > z[best] - SUSPICIOUS else best
+            name, steeper = names[best], slopes[best] + errors[best]
+            factors = np.array([slopes[best], steeper, slopes[other]])
+            log_odds[:, mixed] = factors[:, None] * scores[[best, best, other]]
+    relative = np.exp(log_odds.clip(-30, 30))
     totals = np.array([np.bincount(strata, each * ~is_lost) for each in relative])
     return relative * (n_lost / np.where(totals > 0, totals, np.inf))[:, strata], name
 
 
-def _held_out_scores(log: FittedLog, rows: Array, lost: Array, is_last: bool) -> dict[str, Array]:
-    """Each family's log-odds, from models that have not seen the row's episode."""
-    from sklearn.ensemble import HistGradientBoostingClassifier
-    from sklearn.linear_model import LogisticRegression
-
+def _held_out_scores(
+    log: FittedLog, rows: Array, lost: Array, is_last: bool
+) -> tuple[list[str], Array]:
+    """The families' names, and their (families, rows) held-out log-odds of being lost."""
     data, rng = log.data, log.rng("censoring")
     scale = data.rewards.std() or 1.0
 
@@ -123,48 +125,61 @@ def _held_out_scores(log: FittedLog, rows: Array, lost: Array, is_last: bool) ->
             [*columns, log.action_basis(data.actions[own]), paid + 0 * clock, clock]
         )
 
+    sparse = partial(_sparse_logistic, lost.sum() // _LOSSES_A_COLUMN)
+    families: dict[str, Callable[[Array, Array], Score]] = {"logistic regression": sparse}
+    if lost.sum() >= _FEWEST_LOSSES**2:
+        families["boosted trees"] = _boosted_trees
     kinds = map(np.flatnonzero, (lost, ~lost))
     sample = np.concatenate([own[some_rows(len(own), _MOST_ROWS, rng)] for own in kinds])
-    known, labels = inputs(sample), lost[sample]
+    known, labels, split = inputs(sample), lost[sample], log.folds(3).take(data.episodes[rows])
+    if not np.ptp(split.scorer[sample]):  # One fold leaves nothing to hold out.
+        return list(families), np.zeros((len(families), len(rows)))
 
-    def sparse(used: Array) -> Callable[[Array], Array]:
-        """On the columns and squares that tell most, as far as there are losses to fit them."""
-        terms = np.hstack([known[used], known[used] ** 2 / 2])
-        centred, flags = terms - terms.mean(axis=0), labels[used] - labels[used].mean()
-        deviates = np.abs(flags @ centred) / (np.sqrt(flags**2 @ centred**2) + 1e-9)
-        count = np.clip(np.count_nonzero(deviates > SUSPICIOUS), 1, lost.sum() // _LOSSES_A_COLUMN)
-        kept = np.argsort(-deviates)[:count]
-        fit = LogisticRegression(solver="newton-cholesky").fit(terms[:, kept], labels[used])
-        return lambda x: np.asarray(fit.decision_function(np.hstack([x, x**2 / 2])[:, kept]))
+    def learn(examples: tuple[Array, Array]) -> list[Score]:
+        if examples[1].all() or not examples[1].any():
+            return [lambda x: np.zeros(len(x))] * len(families)
+        return [family(*examples) for family in families.values()]
 
-    def boosted(used: Array) -> Callable[[Array], Array]:
-        trees = HistGradientBoostingClassifier(
-            max_iter=30, max_depth=3, l2_regularization=10, max_bins=32, early_stopping=False
-        )
-        return trees.fit(known[used], labels[used]).decision_function  # type: ignore[no-any-return]
+    def predict(fold: int, places: Array) -> Array:
+        queries = inputs(places)
+        return np.column_stack([score(queries) for score in models[fold]])
 
-    families = {"logistic regression": sparse}
-    if lost.sum() >= _FEWEST_LOSSES**2:
-        families["boosted trees"] = boosted
-    folds = log.folds(3).scorer[data.episodes[rows]]
-    scores = {name: np.zeros(len(rows)) for name in families}
-    for fold in range(folds.max() + 1):
-        used, held = folds[sample] != fold, np.flatnonzero(folds == fold)
-        if len(np.unique(labels[used])) < 2:
-            continue
-        fits = {name: family(used) for name, family in families.items()}
-        for part in chunks(len(held), known.shape[1]):
-            queries = inputs(held[part])
-            for name, fit in fits.items():
-                scores[name][held[part]] = fit(queries)
-        for score in scores.values():
-            score[held] -= score[held].mean() if len(held) else 0.0
-    return scores
+    models = split.take(sample).fit(learn, lambda used: (known[used], labels[used]))
+    scores = split.held_out(predict, known.shape[1])
+    for _, fold in by_value(split.scorer):  # Each fold's models have a level of their own.
+        scores[fold] -= scores[fold].mean(axis=0)
+    return list(families), scores.T
+
+
+def _sparse_logistic(most_terms: int, inputs: Array, lost: Array) -> Score:
+    """On the columns and squares whose covariance with being lost is most significant."""
+    from sklearn.linear_model import LogisticRegression
+
+    terms = np.hstack([inputs, inputs**2 / 2])
+    centred, flags = terms - terms.mean(axis=0), lost - lost.mean()
+    z = np.abs(flags @ centred) / (np.sqrt(flags**2 @ centred**2) + 1e-9)
+    kept = np.argsort(-z)[: np.clip(np.count_nonzero(z > SUSPICIOUS), 1, most_terms)]
+    fit = LogisticRegression(solver="newton-cholesky").fit(terms[:, kept], lost)
+    return lambda x: np.asarray(fit.decision_function(np.hstack([x, x**2 / 2])[:, kept]))
+
+
+def _boosted_trees(inputs: Array, lost: Array) -> Score:
+    from sklearn.ensemble import HistGradientBoostingClassifier
+
+    trees = HistGradientBoostingClassifier(
+        max_iter=30, max_depth=3, l2_regularization=10, max_bins=32, early_stopping=False
+    )
+    score: Score = trees.fit(inputs, lost).decision_function
+    return score
 
 
 def _slope(scores: Array, lost: Array, strata: Array) -> tuple[float, float]:
     """The slope at which those who stay, weighted by their odds, match the mean score of the
-    lost in each stratum; and its standard error."""
+    lost in each stratum; and its standard error.
+
+    The imbalance is `sum (lost - odds) * centred score`. With no dependence its terms have mean 0,
+    so `z = sum / sqrt(sum of squares)` is about normal. The error is the slope over that z.
+    """
     from scipy.optimize import brentq
 
     n_lost = np.bincount(strata, lost)
@@ -180,9 +195,9 @@ def _slope(scores: Array, lost: Array, strata: Array) -> tuple[float, float]:
     if not np.ptp(scores) or imbalance(0) <= 0:
         return 0.0, 1e-9
     slope = 4.0 if imbalance(4) > 0 else float(brentq(imbalance, 0, 4, xtol=1e-3))
-    gaps = centred(0)[0]  # Under no dependence, which also holds where the lost stand apart.
-    surprise = imbalance(0) / np.sqrt(gaps**2 @ (lost + centred(0)[1] ** 2))
-    return slope, max(slope / surprise, 1e-9)
+    gaps, odds = centred(0)  # Unlike the fitted slope's, these hold where the lost stand apart.
+    z = imbalance(0) / np.sqrt(gaps**2 @ (lost + odds**2))
+    return slope, max(slope / z, 1e-9)
 
 
 def lost_rows(data: Dataset) -> Array:
@@ -244,8 +259,8 @@ def _with_outcomes(data: Dataset, known: Array, rng: np.random.Generator) -> Dat
     fitted, guesses = _regression(data, donors, data.rewards[donors], unknown)
     order = np.lexsort((rng.random(len(donors)), fitted.round(9)))
     low, high = (np.searchsorted(fitted[order], guesses + gap) for gap in (-1e-8, 1e-8))
-    room = _NEAREST // 2 * (high - low < _NEAREST)
-    places = rng.integers(np.maximum(low - room, 0), np.minimum(high + room, len(donors)))
+    padding = _NEAREST // 2 * (high - low < _NEAREST)
+    places = rng.integers(np.maximum(low - padding, 0), np.minimum(high + padding, len(donors)))
     rewards = data.rewards.copy()
     rewards[unknown] = data.rewards[donors[order[places]]]
     return replace(data, rewards=rewards, rewards_known=None)

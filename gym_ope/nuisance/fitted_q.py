@@ -49,7 +49,10 @@ _FLOW_PENALTIES = (0.0, 1e-1, 1e1, 1e3, np.inf)  # With the last, all rows weigh
 
 
 class TrainingRows(NamedTuple):
-    """Encoded states, logged actions, and (R, F) weights for each kind of step."""
+    """R encoded states and logged actions, with 0/1 (R, F) `weights` for the F folds' models.
+
+    The first weights serve the usual steps, and the second the horizon's last step.
+    """
 
     states: Array
     actions: Array
@@ -79,11 +82,13 @@ class QRegression(ABC):
         return False
 
     def for_actions(self, states: Array, actions: Array) -> Any:
+        """Inputs for Q(s, a): here, (features, weights) whose predictions are summed."""
         return [
             (np.column_stack([states, self.action_basis(actions)[:, 1:]]), np.ones(len(states)))
         ]
 
     def for_policy(self, states: Array, distribution: Distribution) -> Any:
+        """Inputs for V(s), the mean of Q over the policy's actions."""
         actions, weights = distribution.support(self.rng, _POLICY_DRAWS)
         return [
             (self.for_actions(states, actions[:, k])[0][0], weights[:, k])
@@ -161,8 +166,8 @@ class RidgeQ(QRegression):
     @cached_property
     def state_basis(self) -> RadialBasis:
         states = self.sample.states
-        room = min(_MOST_COEFFICIENTS, len(states) // 5) // self.action_basis.width
-        return RadialBasis(states[:: len(states) // 3000 + 1], room, self.rng)
+        count = min(_MOST_COEFFICIENTS, len(states) // 5) // self.action_basis.width
+        return RadialBasis(states[:: len(states) // 3000 + 1], count, self.rng)
 
     def for_actions(self, states: Array, actions: Array) -> tuple[Array, Array]:
         return _single(self.state_basis(states), self.action_basis(actions))
@@ -306,10 +311,10 @@ class FittedQ(Values):
         self.name = self._learner.name
         self._continues = (log.successors[rows] >= 0)[:, None]
         self._next = np.where(self._continues[:, 0], log.successors[rows], rows)
-        self._kept: dict[int, Any] = {}
+        self._models: dict[int, Any] = {}
         self.control = empty_control(log)
         while not self._solve():
-            self._kept.clear()
+            self._models.clear()
 
     def state_values(self, observations: Batch, step: int) -> Array:
         policy = self.problem.policy
@@ -321,13 +326,16 @@ class FittedQ(Values):
         context = Context(observations, np.full(count_rows(observations), step))
         states = self.problem.log.encoder.encode(observations)
         inputs = self._learner.for_policy(states, decide(policy, context).distribution)
-        return self._predict(self._kept[step], inputs, step)[:, 0]
+        return self._predict(self._models[step], inputs, step)[:, 0]
 
     @cached_property
     def occupancy(self) -> Occupancy:
         """Zero outside the training sample; the rows inside it stand for the rest.
 
-        Where the flow runs away, it is solved again with a hundred times the least penalty.
+        The value is a mean of Q_0 over the starts, and each Q_t is linear in its targets
+        `r + gamma V_{t+1}(s')`. So the adjoint turns a mass on the target's inputs at step t into
+        weights on the training rows, whose next states carry that mass to step t + 1. Where the
+        mass diverges, this is done again with a hundred times the least penalty.
         """
         attempts = (self._occupancy(penalty) for penalty in _FLOW_PENALTIES)
         return next(found for found in attempts if found is not None)
@@ -342,7 +350,7 @@ class FittedQ(Values):
         here = self._policy_inputs(self._rows)
         sums = np.zeros((4, mass.shape[1], len(self._rows))).transpose(0, 2, 1)
         for step, discount in enumerate(log.discounts):
-            model, step_kind = self._kept[step], int(step == data.horizon - 1)
+            model, step_kind = self._models[step], int(step == data.horizon - 1)
             penalised = model._replace(penalties=np.maximum(model.penalties, least_penalty))
             ratio = (
                 learner.pull_back(penalised, step_kind, inputs, mass)
@@ -358,16 +366,15 @@ class FittedQ(Values):
             if step_kind or discount * np.abs(mass).sum() < _NEGLIGIBLE_MASS:
                 break
             inputs = self._next_inputs(step + 1)
-            following = self._predict(self._kept[step + 1], inputs, step + 1)
+            following = self._predict(self._models[step + 1], inputs, step + 1)
             sums[3] += ratio * log.gamma * self._continues * following
         sums *= self.split.training.sum(axis=0)
         columns = np.zeros((4, data.n_steps))
-        models = self.split.scorer[data.episodes[self._rows]]
-        columns[:, self._rows] = sums[:, np.arange(len(models)), models]
+        columns[:, self._rows] = [self.split.own(each, data.episodes[self._rows]) for each in sums]
         return Occupancy(*columns)
 
     def _solve(self) -> bool:
-        """False if the values ran away, and the learner was stiffened for another try."""
+        """False if the values diverged, and the penalty was raised for another try."""
         log, data = self.problem.log, self.problem.data
         rewards = data.rewards[self._rows, None]
         following = np.zeros((len(rewards), self.split.training.shape[1]), order="F")
@@ -384,7 +391,7 @@ class FittedQ(Values):
                     remaining = log.discounts[:step].sum()
                     settled = changes.have_settled(remaining, np.abs(following).max())
             if isinstance(self._learner, RidgeQ):
-                self._kept[step] = model
+                self._models[step] = model
             self._score(model, step)
         return True
 
@@ -392,8 +399,7 @@ class FittedQ(Values):
         log, data, (q, v, cut) = self.problem.log, self.problem.data, self.control
 
         def own(inputs: Any, episodes: Array) -> Array:
-            values = self._predict(model, inputs, step)
-            return np.asarray(values[np.arange(len(episodes)), self.split.scorer[episodes]])
+            return self.split.own(self._predict(model, inputs, step), episodes)
 
         every = log.rows_at(step)
         for rows in (every[first : first + _CHUNK] for first in range(0, len(every), _CHUNK)):

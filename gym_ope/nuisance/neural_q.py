@@ -73,7 +73,7 @@ class NeuralQ(Fitted):
 
     def __init__(self, problem: Problem, split: Split) -> None:
         log, data = problem.log, problem.data
-        self._problem, self._observations = problem, Observations(problem)
+        self._problem, self._split, self._observations = problem, split, Observations(problem)
         images = self._observations.images
         self.name = "a neural network" if images is None else "a convolutional network"
         self._encode = narrow_encoder(data.actions, data.action_space, log.rng("actions")).encode
@@ -98,8 +98,7 @@ class NeuralQ(Fitted):
             log.seed,
             None if images is None else images.shape[1:],
         )
-        self._scorer = split.scorer
-        self._train(split)
+        self._train()
         self._score()
 
     def action_values(self, rows: Array, actions: Array) -> Array:
@@ -109,17 +108,16 @@ class NeuralQ(Fitted):
         return found.ravel()
 
     def _outputs(self, seen: Tensor, actions: Array) -> Tensor:
+        """f, as (networks, rows, curves), for observations and actions by network and row."""
         encoded = self._encode(actions.reshape(-1, *actions.shape[2:]))
         own = self._networks.tensor(encoded).unflatten(0, actions.shape[:2])
         outputs: Tensor = self._networks(torch.cat([own, seen], dim=2))
         return outputs
 
-    def _train(self, split: Split) -> None:
+    def _train(self) -> None:
         log, data, policy = self._problem.log, self._problem.data, self._problem.policy
         networks, rng, tensor = self._networks, self._networks.rng, self._networks.tensor
-        training_rows = [
-            np.flatnonzero(used[data.episodes] | ~used.any()) for used in split.training.T
-        ]
+        training_rows = self._split.take(data.episodes).training_rows()
         # Steps near the horizon, where Q changes fastest, are drawn as often as the rest.
         left = np.r_[np.arange(data.horizon), np.geomspace(1, data.horizon, data.horizon) - 1]
 
@@ -147,9 +145,8 @@ class NeuralQ(Fitted):
     def _values(self, outputs: Array, steps: Array) -> Array:
         """(networks, rows, K) values at K steps a row, within the possible range."""
         returns = self._problem.log.returns
-        values = self._mean[steps] + self._scale * (outputs[:, :, None] * self._curves[steps]).sum(
-            3
-        )
+        standard = (outputs[:, :, None] * self._curves[steps]).sum(axis=3)
+        values = self._mean[steps] + self._scale * standard
         return np.asarray(values.clip(returns.low[steps], returns.high[steps]))
 
     def _held_out(self, points: Array, episodes: Array, steps: Array, choices: Array) -> Array:
@@ -159,12 +156,11 @@ class NeuralQ(Fitted):
         with networks.mode(training=False):
             for part in chunks(len(points), networks.count * max(size, 1024)):
                 seen = self._observations(networks, np.tile(points[part], (networks.count, 1)))
-                scorers = self._scorer[episodes[part]]
                 for own, actions in zip(found, choices[:, part], strict=True):
                     copies = np.broadcast_to(actions, (networks.count, *actions.shape))
                     outputs = self._outputs(seen, copies).cpu().numpy()
                     values = self._values(outputs, steps[None, part, None])
-                    own[part] = values[scorers, np.arange(len(scorers)), 0]
+                    own[part] = self._split.own(values[:, :, 0].T, episodes[part])
         return found
 
     def _score(self) -> None:

@@ -93,7 +93,9 @@ def default_features(log: FittedLog) -> StateFeatures:
 class ScoreDesign:
     """How a control variate on the log's points moves each episode's score.
 
-    The score gains `sum_t gamma^t (w_{t-1} v_t - w_t q_t)`, with w_{-1} = 1, whose mean is 0.
+    Collecting the terms of `v_0 + sum_t gamma^t w_t (gamma v_{t+1} - q_t)` by step, the score gains
+    `sum_t gamma^t (w_{t-1} v_t - w_t q_t)`, with w_{-1} = 1. Its mean is 0, as w_t / w_{t-1} turns
+    the mean of q_t into v_t. `before` and `after` hold `gamma^t w_{t-1}` and `gamma^t w_t`.
     """
 
     def __init__(self, log: FittedLog, weights: Weights) -> None:

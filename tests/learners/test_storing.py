@@ -82,7 +82,10 @@ def test_a_rebuilt_gcv_ridge_predicts_the_same(examples):
 @pytest.mark.parametrize(("width", "lasso", "n_items"), [(16, 1e-3, 2), (80, 0.0, 0)])
 def test_rebuilt_networks_predict_the_same(width, lasso, n_items, examples):
     x = np.column_stack([examples.inputs.states, examples.inputs.action_index])
-    design, rows = Design("few", width, 2, 32, 10, 1e-2, 0.1, lasso), examples.member_rows()[1:]
+    design, rows = (
+        Design("few", width, 2, 32, 10, 1e-2, 0.1, lasso),
+        examples.split.training_rows()[1:],
+    )
     fit = Columns(x, x[:, :2], examples.targets, np.zeros(1), rows, design, "cpu", 0, n_items)
     query = x, np.arange(ROWS) % (1 + FOLDS)
     np.testing.assert_equal(rebuilt(fit)(*query), fit(*query))
