@@ -1,9 +1,20 @@
-"""A model's bias, from its Bellman residuals under ever more trusting weights.
+"""A model's bias, from its Bellman residuals `delta_t = r_t + gamma v_{t+1} - q_t`.
 
-    bias = E[sum_t gamma^t w_t delta_t]
+Under the target, q_t has the mean of v_t. So `sum_t gamma^t delta_t` telescopes, in the mean, to
+the true value less the model's. On the log, with w_t the product of importance ratios rho up to t,
 
-The weights are 0, the ratio of state-action frequencies, that of the past actions to first order,
-and the product of all ratios. Each rung assumes less than the one below, and is noisier.
+    bias = E[sum_t gamma^t w_t delta_t].
+
+That product is noisy, so simpler weights come first. Each assumes less than the one before:
+
+    0                             the model is right
+    the marginal ratio of (s, a)  observations are Markov        `with_bias`
+    the product, to first order   past actions' effects add up   `checked_against_past`
+    the product, to second order  they interact in pairs         `checked_against_past`
+    the whole product             the propensities are right     `checked_against_weights`
+
+The answer moves to the next estimate as far as the log calls for it. Rules marked as heuristic have
+no derivation; `gym_ope.benchmark.harness` measures the coverage that they give.
 """
 
 from collections.abc import Callable, Iterator
@@ -28,7 +39,7 @@ from gym_ope.inference.constants import (
 from gym_ope.inference.evidence import Check, Concern, Evidence, deviations, difference, mixture
 
 LAGS = 24
-_FOUND = (3 * SUSPICIOUS + SURPRISING) / 4  # a statistic that is reported, and acted on
+_SIGNIFICANT = 2.5  # a z-score that is reported, and acted on
 _VALUES_AT_ONCE = 2**21
 _PAST_MATTERS = (
     "Outcomes depend on the episode's past or clock in a way that the model lacks, so the value "
@@ -46,7 +57,7 @@ _CONTRADICTED = (
 
 
 class Residuals(NamedTuple):
-    """Bellman residuals on the rows of some whole episodes, with what the tests need.
+    """Bellman residuals on the N rows of some whole episodes, with what the tests need.
 
     Attributes:
         discounts: Each row's discount, times how many rows it stands for after dropout.
@@ -54,7 +65,7 @@ class Residuals(NamedTuple):
         pooled: The same at an average step. The weighted regression `fitted` finds nothing in it.
         weights: Each row's weight, given its state and action.
         shifts: Its action's ratio less 1, or its linear part: the change from behaviour to target.
-        fitted: The part of each column that the state and action predict.
+        fitted: The part of each of (N, K) columns that the state and action predict.
     """
 
     episodes: Array
@@ -88,30 +99,41 @@ def by_episode(terms: Array, episodes: Array, count: int) -> Array:
 def with_bias(
     model: Evidence, bias: float, influence: Array, spread: float, likely: float = inf
 ) -> Evidence:
-    """The first step up. The value takes as much of the bias as stands out from its noise.
+    """Adds the share of an estimated `bias` that stands out from its noise.
 
-    That is James and Stein's share, unless the noise drowns the `spread` of returns or comes from a
-    few episodes. Where the `likely` size of the bias is known, it is at most Bayes's share. The
-    interval has all of the noise: a model is no surer than the log can confirm.
+    Taking a share c of an estimate of b, with standard error s, leaves the mean squared error
+    `(1 - c)^2 b^2 + c^2 s^2`. That is least at `c = b^2 / (b^2 + s^2)`. Putting `bias^2 - s^2` for
+    b^2 gives James and Stein's `1 - 1 / z^2`, and the bias's `likely` size gives the posterior
+    mean's share. The lesser is taken, unless z is large enough to overrule both.
+
+    The interval has all of the noise in `influence` (episodes,), whatever the share: a model is no
+    surer than the log can confirm. `spread` is the standard deviation of a return.
     """
     noise = model.error_of(influence)
-    statistic = abs(bias) / noise if noise else inf
-    witnesses = min(episodes_behind(influence) / TOO_FEW_EPISODES, 1.0)
-    stands_out = (1 - 1 / max(statistic, 1) ** 2) * witnesses**4
-    bayes = 1 / (1 + (noise / likely) ** 2) if likely else 0.0
-    share = max(min(stands_out * _worth(noise, spread), bayes), doubt_of(statistic) ** 2)
+    z = abs(bias) / noise if noise else inf
+    # Heuristic: a standard error that rests on a few episodes is itself unsure.
+    sample_factor = min(episodes_behind(influence) / TOO_FEW_EPISODES, 1.0) ** 4
+    james_stein = (1 - 1 / max(z, 1) ** 2) * sample_factor * _usefulness(noise, spread)
+    posterior = 1 / (1 + (noise / likely) ** 2) if likely else 0.0
+    share = max(min(james_stein, posterior), doubt_of(z) ** 2)
     corrected = replace(
         model, value=model.value + share * bias, influence=model.influence + influence
     )
-    return corrected.adding(
-        doubts={"correction": np.array([max((1 - share) / 2, SHARED_ERROR) * bias])}
-    )
+    # Two standard errors reach the whole correction, which may itself be partly wrong.
+    error = max((1 - share) / 2, SHARED_ERROR) * bias
+    return corrected.adding(doubts={"correction": np.array([error])})
 
 
 def past_bias(residuals: Residuals, count: int) -> Array:
     """(2, count): each episode's part in the bias that past actions reveal, to two orders.
 
-    These are the first terms of `prod_{u < t} (1 + shift_u)`: single actions, and then pairs.
+    With `rho = 1 + shift`, the product of the ratios before step t expands to
+
+        1 + sum_{u<t} shift_u + sum_{u<v<t} shift_u shift_v + ...
+
+    The first row weights the residuals by the first two terms, and the second by the third. The
+    part of a weight that the state and action predict adds nothing to the total, since `pooled` is
+    orthogonal to it. It is taken out, so that it adds nothing to the noise either.
     """
     singles = residuals.so_far(residuals.shifts)
     pairs = residuals.so_far(residuals.shifts * singles)
@@ -123,25 +145,25 @@ def past_bias(residuals: Residuals, count: int) -> Array:
 
 
 def history_tests(residuals: Residuals) -> dict[tuple[str, int], float]:
-    """How well each trace of the past predicts the residuals, as normal deviates.
+    """How well each summary of the past predicts the residuals, as z-scores.
 
     Given the state and action, a right model's residual has mean 0 whatever came before. So its
-    product with any trace is a martingale, and `sum / sqrt(sum of squares)` is about normal.
+    product with any summary is a martingale, and `sum / sqrt(sum of squares)` is about normal.
     """
     weighted, found = residuals.weights * residuals.own, dict[tuple[str, int], float]()
-    traces, size = _traces(residuals), max(_VALUES_AT_ONCE // len(weighted), 1)
-    while some := dict(islice(traces, size)):
+    summaries, size = _summaries(residuals), max(_VALUES_AT_ONCE // len(weighted), 1)
+    while some := dict(islice(summaries, size)):
         names, columns = list(some), np.array(list(some.values())).T
         products = (columns - residuals.fitted(columns)) * weighted[:, None]
-        # What is left of a trace that the state holds whole is rounding.
+        # What is left of a summary that the state holds whole is rounding.
         floor = 1e-6 * np.sqrt(weighted**2 @ columns**2) + 1e-300
         norms = np.maximum(np.sqrt(np.einsum("nk,nk->k", products, products)), floor)
         found |= dict(zip(names, np.abs(products.sum(axis=0) / norms).tolist(), strict=True))
     return found
 
 
-def _traces(residuals: Residuals) -> Iterator[tuple[tuple[str, int], Array]]:
-    """Each is named for the columns that would give it to a model, and numbered."""
+def _summaries(residuals: Residuals) -> Iterator[tuple[tuple[str, int], Array]]:
+    """(N,) series, each numbered and named for the columns that would give it to a model."""
     steps, own, shifts = residuals.steps, residuals.own, residuals.shifts
     clock, total = np.pi * steps / max(steps.max(), 1), residuals.so_far(shifts)
     recent = np.zeros(len(steps))
@@ -161,12 +183,13 @@ def _traces(residuals: Residuals) -> Iterator[tuple[tuple[str, int], Array]]:
 
 
 def strongest(statistics: list[float]) -> float:
-    """The deviate that is as surprising alone as the greatest of these is among them."""
+    """Bonferroni's correction of the greatest of K z-scores: `P(Z > result) = K P(Z > max)`."""
     log_chance = log_ndtr(-max(statistics, default=0.0)) + np.log(max(len(statistics), 1))
     return float(-ndtri_exp(min(log_chance, np.log(0.5))))
 
 
 def doubt_of(statistic: float) -> float:
+    """From 0 at a suspicious z-score to 1 at a surprising one. Values move by its square."""
     return float(np.clip((statistic - SUSPICIOUS) / (SURPRISING - SUSPICIOUS), 0, 1))
 
 
@@ -180,66 +203,72 @@ class PastTests(NamedTuple):
 
     @property
     def blindness(self) -> float:
-        """The chance that they would miss a weak correlation with the past."""
+        """The chance that they miss a weak correlation r, whose z-score is N(r sqrt(rows), 1)."""
         return float(ndtr(SURPRISING - WEAK_CORRELATION * np.sqrt(self.rows)))
 
 
 def checked_against_past(
     model: Evidence, scores: Array, tests: PastTests, spread: float
 ) -> Evidence:
-    """Climb the two rungs of `past_bias`, as far as their `scores` or the `tests` ask.
+    """Corrects for past actions, as far as the `scores` of `past_bias` or the `tests` call for it.
 
-    `spread` is the standard deviation of a return. Doubt remains where a test has little power,
-    and about the second order wherever the first was needed.
+    `spread` is the standard deviation of a return. The check's power is its chance of noticing a
+    bias of half that, whose z-score is normal about `spread / 2 / noise`.
     """
     gap, noise = float(scores[0].mean()), model.error_of(scores[0])
     if noise == inf:
         return replace(model, checks=(*model.checks, Check("the past", 0.0, 0.0)))
-    statistic = max(tests.statistic, abs(gap) / noise - tests.margin if noise else 0.0)
+    z = max(tests.statistic, abs(gap) / noise - tests.margin if noise else 0.0)
     matters = hypot(gap, noise) > max(model.standard_error, 1e-6 * abs(model.value))
     scale = max(spread, model.standard_error)
     power = float(ndtr(scale / 2 / noise - SUSPICIOUS)) if matters and noise else 1.0
-    # A rung with no power leaves room for a bias as large as its noise: up to the spread where
-    # the tests are blind too, and a small part of it where they are not.
-    blind, likely = tests.blindness, SHARED_ERROR * scale
-    room, little = ((x / hypot(x, gap, noise)) ** 2 if scale else 0.0 for x in (scale, likely))
-    remaining = REMAINING_DOUBT * max(little, blind) + (blind * (1 - power)) ** 2 * room
-    share = doubt_of(statistic) ** 2 * _worth(noise, scale)
-    reach = 1.0 if statistic > _FOUND else max(_worth(noise, likely), blind)
-    climbed = _climbed(
-        model, _moved(model, scores[0]), "the past", statistic, share, remaining, reach
-    )
-    if share:
+
+    # Heuristic: part of a typical bias always remains possible. One as large as the spread remains
+    # as far as both this check and the tests would miss it.
+    typical_bias, tests_miss = SHARED_ERROR * scale, tests.blindness
+    undetected = REMAINING_DOUBT * max(_capped_share(typical_bias, gap, noise), tests_miss)
+    undetected += (tests_miss * (1 - power)) ** 2 * _capped_share(scale, gap, noise)
+    reach = 1.0 if z > _SIGNIFICANT else max(_usefulness(noise, typical_bias), tests_miss)
+    share = doubt_of(z) ** 2 * _usefulness(noise, scale)
+    result = _towards(model, _moved(model, scores[0]), "the past", z, share, undetected, reach)
+    if share:  # Where single actions matter, pairs may too.
         gap, noise = float(scores[1].mean()), model.error_of(scores[1])
-        higher = _moved(replace(climbed, rivals={}), share * scores[1])
-        pairs = abs(gap) / noise if noise else 0.0
-        taken = doubt_of(pairs) ** 2 * _worth(noise, scale)
-        climbed = _climbed(climbed, higher, "pairs of actions", pairs, taken, SHARED_ERROR)
-    errors = (
-        hypot(each.standard_error, each.doubt) for each in (climbed, *climbed.rivals.values())
-    )
+        with_pairs = _moved(replace(result, rivals={}), share * scores[1])
+        pairs_z = abs(gap) / noise if noise else 0.0
+        pairs_share = doubt_of(pairs_z) ** 2 * _usefulness(noise, scale)
+        result = _towards(
+            result, with_pairs, "pairs of actions", pairs_z, pairs_share, SHARED_ERROR
+        )
+
+    errors = (hypot(each.standard_error, each.doubt) for each in (result, *result.rivals.values()))
     if max(errors) > SUSPICIOUS * scale > 0:
-        climbed = climbed.adding(_BEYOND_REPAIR)
-    finding = _PAST_MATTERS if matters and statistic > _FOUND else None
-    return replace(climbed, checks=(*model.checks, Check("the past", statistic, power, finding)))
+        result = result.adding(_BEYOND_REPAIR)
+    finding = _PAST_MATTERS if matters and z > _SIGNIFICANT else None
+    return replace(result, checks=(*model.checks, Check("the past", z, power, finding)))
 
 
 def checked_against_weights(model: Evidence, weighted: Evidence) -> Evidence:
-    """Climb to the top rung as far as it disagrees, or is the narrower."""
+    """Moves to the estimate by whole importance weights as far as that disagrees, or is narrower.
+
+    Their difference may be skewed, so its z-score is read off its own interval, whose side towards
+    0 is about two standard errors long.
+    """
     gap = difference(weighted, model)
     low, high = interval_of(replace(gap, limits=(-inf, inf)))
     margin = gap.value - low if gap.value > 0 else high - gap.value
-    statistic = SUSPICIOUS * abs(gap.value) / margin if margin > 1e-9 * abs(model.value) else 0.0
-    ours, theirs = width_of(model), width_of(weighted)
-    if theirs == inf:
+    z = SUSPICIOUS * abs(gap.value) / margin if margin > 1e-9 * abs(model.value) else 0.0
+    model_width, weighted_width = width_of(model), width_of(weighted)
+    if weighted_width == inf:
         return model
-    free = min(2 * (1 - theirs / ours), 1.0) ** 2 if theirs < ours else 0.0
-    share = max(doubt_of(statistic) ** 2, free)
-    climbed = _climbed(model, weighted, "weights", statistic, share)
-    finding = _CONTRADICTED if statistic > _FOUND and free < 0.5 else None
-    checks = (*(model.checks if share <= 0.5 else ()), Check("weights", statistic, 1.0, finding))
+    # Heuristic: from none of the way at equal widths, to all of it at half the model's.
+    narrowing = 1 - weighted_width / model_width if weighted_width < model_width else 0.0
+    for_precision = min(2 * narrowing, 1.0) ** 2
+    share = max(doubt_of(z) ** 2, for_precision)
+    result = _towards(model, weighted, "weights", z, share)
+    finding = _CONTRADICTED if z > _SIGNIFICANT and for_precision < 0.5 else None
+    checks = (*(model.checks if share <= 0.5 else ()), Check("weights", z, 1.0, finding))
     diagnostics = {**weighted.diagnostics, **model.diagnostics, "weighted_share": share}
-    return replace(climbed, checks=checks, choices=model.choices, diagnostics=diagnostics)
+    return replace(result, checks=checks, choices=model.choices, diagnostics=diagnostics)
 
 
 def _moved(evidence: Evidence, scores: Array) -> Evidence:
@@ -250,31 +279,41 @@ def _moved(evidence: Evidence, scores: Array) -> Evidence:
     return moved.adding(replicates={("sample", len(evidence.replicates)): deviations(scores)})
 
 
-def _worth(noise: float, spread: float) -> float:
-    """How much of a rung to take: none of one whose noise drowns any likely bias."""
-    return 1 / (1 + min(noise / spread, 1e9) ** 4) if spread else float(noise == 0)
+def _usefulness(noise: float, size: float) -> float:
+    """Heuristic: 1 where the `noise` is well below the `size` of a bias, and 0 well above."""
+    return 1 / (1 + min(noise / size, 1e9) ** 4) if size else float(noise == 0)
 
 
-def _climbed(
-    lower: Evidence,
-    higher: Evidence,
-    name: str,
-    statistic: float,
-    share: float,
-    doubt: float = 0.0,
-    worth: float = 1.0,
-) -> Evidence:
-    """The value goes a `share` of the way up, and the variance keeps `doubt` of the gap's square.
+def _capped_share(size: float, gap: float, noise: float) -> float:
+    """The share of `E = gap^2 + noise^2` that stays open, for a bias of about this `size`.
 
-    The interval reaches towards the higher rung one standard error before the value moves,
-    as far as that rung is `worth` it.
+    A prior of variance size^2 and a measurement of variance E leave the posterior variance
+    `1 / (1 / size^2 + 1 / E)`, which is E times this share and exceeds neither.
     """
-    climbed = mixture(lower, higher, share)
-    if doubt > share**2:
-        gap = difference(replace(higher, choices={}, rivals={}), replace(lower, rivals={}))
+    return (size / hypot(size, gap, noise)) ** 2 if size else 0.0
+
+
+def _towards(
+    current: Evidence,
+    other: Evidence,
+    name: str,
+    z: float,
+    share: float,
+    undetected: float = 0.0,
+    reach: float = 1.0,
+) -> Evidence:
+    """Moves a `share` of the way to the `other` estimate, from which it differs by `z`.
+
+    The variance gains the part `undetected` of the difference's `gap^2 + noise^2`, less the
+    `share^2` that moving accounts for. The interval extends towards the other estimate one
+    standard error before the value moves, up to the part `reach` of the way.
+    """
+    result = mixture(current, other, share)
+    if undetected > share**2:
+        gap = difference(replace(other, choices={}, rivals={}), replace(current, rivals={}))
         sampling = deviations(gap.influence, gap.clusters)
         errors = np.concatenate([sampling, *gap.replicates.values(), [gap.value]])
-        climbed = climbed.adding(doubts={name: np.sqrt(doubt - share**2) * errors})
-    if (reach := worth * doubt_of(statistic + 1)) > share:
-        climbed = climbed.adding(rivals={name: mixture(replace(lower, rivals={}), higher, reach)})
-    return climbed
+        result = result.adding(doubts={name: np.sqrt(undetected - share**2) * errors})
+    if (extent := reach * doubt_of(z + 1)) > share:
+        result = result.adding(rivals={name: mixture(replace(current, rivals={}), other, extent)})
+    return result

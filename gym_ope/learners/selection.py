@@ -78,7 +78,7 @@ def best(
     `good_enough` of the constant's. `total` adds up the rows' weighted squared errors.
     """
     count, leaders, goals = len(examples.groups), dict[int, Chosen](), dict[int, float]()
-    margin = 0.5 / np.sqrt(count)  # Chance moves a mean squared error by about so much of itself.
+    margin = 0.5 / np.sqrt(count)  # Smaller relative gains are mostly chance.
     unsettled = list(range(examples.targets.shape[1]))
     for name, columns, learner in candidates:
         own = viewed(examples, columns)

@@ -73,8 +73,8 @@ def fit_behaviour(log: FittedLog) -> BehaviourFit:
         fits, models, classes = _probabilities(log)
     names, likelihoods = list(fits), list(fits.values())
     best, second = rank([-each.sum() for each in likelihoods])[:2]
-    if log.knowledge.classifier is not None and best != (users := len(fits) - 1):
-        best, second = users, best
+    if log.knowledge.classifier is not None and best != (given := len(fits) - 1):
+        best, second = given, best
     # The runner-up's share is small where it is plainly worse, and nearly all in a tie.
     gap = max(float(np.mean(likelihoods[best] - likelihoods[second])), 1e-12)
     share = float(np.clip(_PLAUSIBLE_GAP / gap, 0.02, 0.99))
@@ -213,10 +213,8 @@ def _networks(log: FittedLog, inputs: Array, labels: Array) -> Fit:
     from gym_ope.learners.likelihood import Columns
 
     split, n_classes = log.folds().take(log.data.episodes), int(labels.max()) + 1
-    flags, design = (
-        labels[:, None] == np.arange(n_classes),
-        sparse_design(len(labels), log.training),
-    )
+    flags = labels[:, None] == np.arange(n_classes)
+    design = sparse_design(len(labels), log.training)
     design = design._replace(lasso=design.lasso * max(np.sqrt(inputs.shape[1] / _FEW_INPUTS), 1))
     ranks, read = log.encoder.ranks, _reader(log)
     floor = flags.mean(axis=0) * min(3 / np.sqrt(len(labels)), 0.01)
