@@ -57,7 +57,7 @@ class FittedModel(Model):
         self.training = log.training
         self.knowledge = log.knowledge._replace(source=None, model=None, cache=None)
         self._playground, self._encoder = Playground(logged, is_table), logged.encoder
-        self._episodes, self._members = EpisodeIndex(data), logged.members.astype(np.int8)
+        self._episodes, self._members = EpisodeIndex(data), logged.members
         self._size, self._horizon = (len(data), data.n_steps), data.horizon
         self._columns = _labelled_columns(data)
         self._has_last_step = not np.all(log.step_masks) or log.span is not None
@@ -111,10 +111,8 @@ class FittedModel(Model):
                 "log has other spaces, columns or labels. Read both logs alike, or fit again."
             )
         origins = self._episodes.locate(data)
-        logged = Transitions(
-            log, self.model, np.where(origins < 0, 0, self._members[origins]).astype(int)
-        )
-        logged.origins, logged.encoder = origins, self._encoder
+        logged = Transitions(log, self.model, np.where(origins < 0, 0, self._members[origins]))
+        logged.encoder = self._encoder
         return logged
 
     def checks_on(self, log: FittedLog) -> tuple[Check, ...]:
@@ -129,7 +127,7 @@ class FittedModel(Model):
         if is_recut or (has_last_step and data.horizon != self._horizon):
             finding = f"The model is of episodes of another length, {_REFITTED}"
             return (Check("new episodes", np.inf, 1.0, finding),)
-        if not len(rows := np.flatnonzero(logged.origins < 0)):
+        if not len(rows := np.flatnonzero(logged.members == 0)):
             return ()
         rows = rows[some_rows(len(rows), _TESTED_ROWS, log.rng("new episodes"))]
         means, variances, count = self._usual

@@ -3,6 +3,7 @@
 from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 from gymnasium.spaces import Discrete
 
 from gym_ope.batches import is_finite_space
@@ -104,7 +105,7 @@ class Models(Fits):
     @cached_property
     def _fresh(self) -> Transitions:
         if self._is_bandit:
-            return Transitions(self.log, OneStep(self.log))
+            return Transitions(self.log, OneStep(self.log), 1 + np.arange(self.log.data.n_steps))
         return with_memory(self._default_with({}), self._wrappers, self._default_with)
 
     @property

@@ -119,6 +119,8 @@ class OwnModel(Model):
     def observe(
         self, state: State, actions: Array, observations: Batch, member: Member = 0
     ) -> State:
+        if type(self._model).observe is Model.observe:
+            return super().observe(state, actions, observations, member)
         given = State(*_copied(tuple(state))), actions.copy(), _copied(observations)
         return self._checked(self._model.observe(*given, member), observations)
 

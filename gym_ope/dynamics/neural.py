@@ -11,8 +11,9 @@ from gym_ope.dynamics.noise import random_share
 from gym_ope.dynamics.payoff import PayoffMeans
 from gym_ope.dynamics.transitions import Transitions
 from gym_ope.inference.constants import SURPRISING
-from gym_ope.learners.cross_fitting import FOLDS, Examples, Inputs
+from gym_ope.learners.cross_fitting import FOLDS, Examples, Inputs, Split
 from gym_ope.learners.designs import Design, deep_design, sparse_design
+from gym_ope.learners.selection import rank
 
 MOST_CHECKED = 100_000
 _OFTEN = 0.05  # the share of steps on which a sticky column does not change
@@ -100,8 +101,9 @@ class Networks:
         self.name, self.heads, self.is_deep = design.name, heads, not design.is_sparse
         parts = (heads.examples(transitions, rows) for rows in transitions.in_chunks(every))
         inputs, numbers, flags = map(np.concatenate, zip(*parts, strict=True))
-        others = (np.flatnonzero(log.row_folds != fold) for fold in range(FOLDS))
-        training_rows = [rows if len(rows) else every for rows in others]
+        training_rows = Split(
+            log.row_folds[:, None] != np.arange(FOLDS), log.row_folds
+        ).training_rows()
         settings = design, log.training.device, log.seed, transitions.encoder.n_items
         self._fit = Columns(inputs, numbers, flags, heads.entries, training_rows, *settings)
         rows = transitions.some(log.step_masks[0], MOST_CHECKED)
@@ -179,8 +181,10 @@ class NeuralModel(LearnedModel):
         self.encoder, self.scaling, self.payoff = simple.encoder, simple.scaling, simple.payoff
         self.predictor, self._law, self._networks = simple.predictor, changes.law, list(networks)
         self._interpolates, self.noise, self.is_drawn = False, None, simple.is_drawn
-        self._choices = self._column_errors(changes).argmin(axis=0)
-        self._payoff_choices = self._payoff_errors(changes.transitions).argmin(axis=0)
+        self._choices = np.array([rank(own)[0] for own in self._column_errors(changes).T])
+        self._payoff_choices = np.array(
+            [rank(x)[0] for x in self._payoff_errors(changes.transitions).T]
+        )
         self._used = np.setdiff1d(np.r_[self._choices, self._payoff_choices], 0)
         self._is_sticky = any(
             (self._choices[each.heads.sticky] == place).any()

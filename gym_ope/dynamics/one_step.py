@@ -11,7 +11,10 @@ from gym_ope.nuisance.log import FittedLog
 
 
 class OneStep(Model):
-    """Draws rewards around those of the log's `outcomes`, and leaves the observation as it is."""
+    """Draws rewards around those of the log's `outcomes`, and leaves the observation as it is.
+
+    Member m is the mean of the fits that have not seen row m - 1.
+    """
 
     def __init__(self, log: FittedLog) -> None:
         data, self.outcomes = log.data, log.outcomes
@@ -25,8 +28,9 @@ class OneStep(Model):
     def step(
         self, state: State, actions: Array, rng: Generator, member: Member = 0
     ) -> tuple[State, Outcome]:
-        members = each_member(state, member)
-        rewards = self.outcomes.by_member(state.observations, actions, members)[:, None]
+        rewards = self.outcomes(state.observations, actions, each_member(state, member) - 1)[
+            :, None
+        ]
         rewards, ended = rewards.clip(*self._limits), np.full(len(actions), self._terminates)
         if rng is not None:
             rewards = self._noise(rewards, self._inputs(state.observations, actions), rng)

@@ -19,6 +19,7 @@ from gym_ope.learners import bases
 from gym_ope.learners.bases import Basis
 from gym_ope.learners.cross_fitting import Examples
 from gym_ope.learners.ridge import ridge
+from gym_ope.learners.selection import rank
 
 _EXACT = 1e-4  # a held-out error at which the search stops
 _CLOSE_ENOUGH = 3e-3  # and one at which no costly family is tried
@@ -96,7 +97,7 @@ class Search:
 
     def _least(self, error_of: Callable[[Model], float], margin: float) -> Model:
         errors = np.maximum(list(map(error_of, self._tried)), _EXACT)
-        return list(self._tried)[np.argmin(errors * (1 + margin * np.arange(len(errors))))]
+        return list(self._tried)[rank(errors, margin)[0]]
 
     def _kriging_suffices(self, smooth: LearnedModel) -> bool:
         """If it wins, networks follow only with more effort, or more rows than it can use."""

@@ -39,11 +39,6 @@ class Transitions(Fits):
         return np.asarray(1 + self.log.row_folds)
 
     @cached_property
-    def origins(self) -> Array:
-        """Each row's place in the log that the model was fitted to; -1 if it was not there."""
-        return np.arange(self.log.data.n_steps)
-
-    @cached_property
     def states(self) -> State:
         return self.model.replay(self.log.data)
 

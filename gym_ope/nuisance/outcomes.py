@@ -11,14 +11,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from scipy.optimize import nnls
 
-from gym_ope.batches import Array, Batch, by_value, chunks, some_rows, take
+from gym_ope.batches import Array, Batch, some_rows, take
 from gym_ope.inference.kernel import Control
-from gym_ope.learners.cross_fitting import FOLDS, count_folds
+from gym_ope.learners.cross_fitting import FOLDS, Split, count_folds
 from gym_ope.learners.ridge import GCVRidge
 from gym_ope.learners.scikit import seeded_clone
 from gym_ope.nuisance.features import DRAWS, RadialBasis
 from gym_ope.nuisance.values import Fitted
-from gym_ope.parallel import spread
 
 if TYPE_CHECKING:
     from gym_ope.nuisance.log import FittedLog
@@ -48,16 +47,13 @@ class OutcomeModel:
     def __init__(self, log: FittedLog) -> None:
         data, self._mean = log.data, float(log.data.rewards.mean())
         self._encoder, self._action_basis = log.encoder, log.action_basis
-        # For each split: every row's fold, and each fold's fit of each family.
-        self._splits: list[tuple[Array, list[dict[str, Any]]]] = []
+        self._splits: list[tuple[Split, list[dict[str, Any]]]] = []  # with each fold's fits
         self.name, self.held_out = "a constant", np.full(len(data), self._mean)
         if len(data) < 2 * FOLDS:
             return
         self._families = families = _families(log)
-        folds, fits = first = self._cross_fit(log, 0)
-        guesses = np.zeros((len(data), len(families)))
-        for fold, rows in by_value(folds):
-            guesses[rows] = self._parts(fits[fold], *take((data.observations, data.actions), rows))
+        logged = data.observations, data.actions, np.arange(len(data))
+        guesses = self._parts(first := self._cross_fit(log, 0), *logged)
         # A family's prediction is its own part plus its base's.
         sums = np.array([[k in (name, x.base) for name, x in families.items()] for k in families])
         shares = nnls(guesses @ sums, data.rewards - self._mean)[0]
@@ -69,56 +65,45 @@ class OutcomeModel:
         self.name = " and ".join(self._families)
         repeats = int(np.clip(_REPEATED_ROWS // len(data), 1, _MOST_REPEATS))
         self._splits = [first, *(self._cross_fit(log, k) for k in range(1, repeats))]
-        others = (self._predict(x, data.observations, data.actions, x[0]) for x in self._splits[1:])
-        self.held_out += (guesses[:, is_used] @ self._shares + sum(others)) / repeats
+        others = sum(self._parts(split, *logged) for split in self._splits[1:])
+        self.held_out += (guesses[:, is_used] + others) @ self._shares / repeats
 
     def __call__(self, observations: Batch, actions: Array, rows: Array) -> Array:
         """(N,) mean rewards, by fits that have not seen these `rows` of its log; -1 is none."""
-        parts = [
-            self._predict(split, observations, actions, np.where(rows < 0, -1, split[0][rows]))
-            for split in self._splits
-        ]
-        return np.asarray(self._mean + np.mean(parts or [np.zeros(len(rows))], axis=0))
-
-    def by_member(self, observations: Batch, actions: Array, members: Array) -> Array:
-        """The same by the first split alone. Member 0 is the mean of its folds."""
-        if not self._splits:
-            return np.full(len(actions), self._mean)
-        folds = members - 1 if len(self._splits[0][1]) == FOLDS else 0 * members - 1
-        return self._mean + self._predict(self._splits[0], observations, actions, folds)
+        if not self._splits or not len(rows):
+            return np.full(len(rows), self._mean)
+        parts = [self._parts(split, observations, actions, rows) for split in self._splits]
+        return np.asarray(self._mean + np.mean(parts, axis=0) @ self._shares)
 
     def encoded(self, observations: Batch, actions: Array) -> tuple[Array, Array]:
         return self._encoder.encode(observations).astype(np.float32), self._action_basis(actions)
 
-    def _cross_fit(self, log: FittedLog, repeat: int) -> tuple[Array, list[dict[str, Any]]]:
+    def _cross_fit(self, log: FittedLog, repeat: int) -> tuple[Split, list[dict[str, Any]]]:
         data, known = log.data, log.given.rewards_known
-        split = log.folds(count_folds(len(data)), repeat)
 
-        def examples(training: Array) -> tuple[Array, Array, Array]:
-            rows = np.flatnonzero(training if known is None else training & known)
-            rows = rows if len(rows) > 1 else np.flatnonzero(training)
+        def sample(rows: Array) -> tuple[Array, Array, Array]:
+            rows = rows[known[rows]] if known is not None and known[rows].sum() > 1 else rows
             rows = rows[some_rows(len(rows), _MOST_ROWS, log.rng("outcomes"))]
             inputs = self.encoded(*take((data.observations, data.actions), rows))
             return *inputs, data.rewards[rows] - self._mean
 
-        fits = spread(partial(_fit, self._families), map(examples, split.training.T))
-        return split.scorer, list(fits)
+        split = log.folds(count_folds(len(data)), repeat)
+        return split, split.fit(partial(_fit, self._families), sample)
 
-    def _predict(self, split: Any, observations: Batch, actions: Array, folds: Array) -> Array:
-        """Rewards less their mean, each by its fold's fit. The fold -1 takes the mean of all."""
-        values, shares = np.zeros(len(folds)), np.where(folds < 0, 1 / len(split[1]), 1.0)
-        for fold, fits in enumerate(split[1]):
-            own = np.flatnonzero((folds == fold) | (folds < 0))
-            values[own] += self._parts(fits, *take((observations, actions), own)) @ self._shares
-        return values * shares
+    def _parts(self, fitted: Any, observations: Batch, actions: Array, rows: Array) -> Array:
+        """(N, families). A row that no fold has seen takes the mean of them all."""
+        split, fits = fitted
 
-    def _parts(self, fits: dict[str, Any], observations: Batch, actions: Array) -> Array:
-        parts = np.empty((len(actions), len(self._families)))
-        for part in chunks(len(actions), _MOST_FEATURES):
-            inputs = self.encoded(take(observations, part), actions[part])
-            for place, (name, family) in enumerate(self._families.items()):
-                parts[part, place] = fits[name].predict(family.design(*inputs))
-        return parts
+        def predict(fold: int, own: Array) -> Array:
+            inputs = self.encoded(take(observations, own), actions[own])
+            designs = {name: family.design(*inputs) for name, family in self._families.items()}
+            used = fits[fold : fold + 1] or fits
+            return np.transpose(
+                [np.mean([x[k].predict(designs[k]) for x in used], 0) for k in designs]
+            )
+
+        scorers = np.where(rows < 0, len(fits), split.scorer[rows])
+        return np.asarray(split._replace(scorer=scorers).held_out(predict, _MOST_FEATURES), float)
 
 
 class OutcomeValues(Fitted):

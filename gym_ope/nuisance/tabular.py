@@ -273,7 +273,8 @@ class TabularValues(Values):
         known = take(self.problem.log.points, self.table.examples)
         first, codes = number_rows(concatenate([known, observations]))
         n_states, values = count_rows(known), self._at(step)[:-1, 0]
-        assert isinstance(pooling := self._step_model(step).pooling, Pooling)
+        pooling = self._step_model(step).pooling
+        assert isinstance(pooling, Pooling)
         values = np.r_[values, pooling.rarity[0] @ values]
         return np.asarray(values[np.minimum(first[codes[n_states:]], n_states)])
 

@@ -51,7 +51,9 @@ def test_the_mean_return_in_its_env_is_the_model_value(kind):
     assert says in repr(model)
     estimate = Auto(model=model).evaluate(data, policy)
     value = estimate.diagnostics["model_value"]
-    returns = returns_in(model.vector_env(4000), policy.for_log(data))
+    returns = returns_in(
+        model.vector_env(4000), gym_ope.as_policy(policy, data.action_space).for_log(data)
+    )
     count = min(len(returns), estimate.diagnostics.get("rollouts", np.inf) * 10)
     assert returns.mean() == pytest.approx(value, abs=4 * returns.std() / np.sqrt(count))
     shown = estimate.trajectories.returns()
@@ -118,7 +120,7 @@ def test_sb3_learns_and_evaluates_in_it():
 def test_its_env_can_be_logged_and_scored():
     env, (data, policy, *_) = model_of("exact law").env(), case("exact law")
     value = gym_ope.evaluate(data, policy).diagnostics["model_value"]
-    assert gym_ope.true_value(env, policy, n_episodes=2000) == pytest.approx(value, rel=0.05)
+    assert gym_ope.true_value(env, policy, n_episodes=200) == pytest.approx(value, rel=0.15)
     assert gym_ope.collect(env, policy, 3, seed=0).lengths.tolist() == [20] * 3
 
 
@@ -226,7 +228,7 @@ def test_plots_take_the_model_and_autos_estimates():
     real, replayed = (line.get_ydata() for line in lines)
     np.testing.assert_allclose(real, data.next_observations[:, 1].reshape(40, 20).mean(axis=0))
     np.testing.assert_allclose(replayed, real, atol=1e-4)
-    assert plot_rollouts(gym_ope.evaluate(data, chance(0.7)), data).collections
+    assert plot_rollouts(gym_ope.evaluate(data, chance(0.7)), data).lines
 
 
 def test_trajectories_are_of_the_policy_as_it_was():

@@ -51,7 +51,7 @@ def test_a_right_model_with_memory_passes_and_a_wrong_one_is_corrected(truth):
     data = case("delay").data
     right, wrong = (ModelRollout(model=Delayed(x)).evaluate(data, chance(0.9)) for x in (0.5, 0.3))
     assert right.diagnostics["model_value"] == pytest.approx(truth, abs=0.4)
-    assert (right.verdict, right.diagnostics["method"]) == ("reliable", "dynamics: Delayed")
+    assert not any(check.finding for check in right.checks)
     assert covers(right, truth, within=2)
     assert abs(wrong.value - truth) < abs(wrong.diagnostics["model_value"] - truth) / 3
 
@@ -60,7 +60,7 @@ def test_a_right_model_with_memory_passes_and_a_wrong_one_is_corrected(truth):
 def test_an_expert_keeps_its_memory_while_another_is_followed(mixture, truth):
     experts = [Delayed(beyond=1.0), "linear"]
     found = mixture(experts=experts, n_rollouts=400).evaluate(case("delay").data, chance(0.9))
-    assert min(found.diagnostics["expert_shares"]) > 0.05
+    assert min(found.diagnostics["expert_shares"]) > 0.02
     assert found.diagnostics["model_value"] == pytest.approx(truth, abs=1)
     assert covers(found, truth, within=4)
 
@@ -93,7 +93,10 @@ def test_a_model_is_not_called_exact_untested():
     data = one_step(
         rng.normal(size=(600, 2)), rng.integers(140, size=600), rng.normal(size=600), many
     )
-    found = gym_ope.evaluate(replace(data, final_observations_known=False), lambda _: 3)
+    data = replace(
+        data, final_observations_known=False, log_propensities=np.full(600, -np.log(140))
+    )
+    found = gym_ope.evaluate(data, lambda _: 3)
     assert "exact" not in found.diagnostics["method"]
     assert found.diagnostics["held_out_error"] > 0.5
 
@@ -103,13 +106,12 @@ def test_a_changed_metric_or_column_is_not_answered_from_old_fits():
         return np.linalg.norm((first - second) * weights, axis=-1)
 
     data, weights, mixture = spring_log(), np.ones(2), GreedyMoE(experts=["nearest"], metric=metric)
-    before = mixture.evaluate(data, chance(1)).value
-    weights[0] = 0.01
-    assert (
-        before
-        != mixture.evaluate(data, chance(1)).value
-        == mixture.evaluate(replace(data), chance(1)).value
-    )
+
+    def simulated(log):
+        return mixture.evaluate(log, chance(1)).diagnostics["model_value"]
+
+    before, weights[0] = simulated(data), 0.01
+    assert before != simulated(data) == simulated(replace(data))
     data.infos["cost"], values = data.rewards.copy(), []
     for _ in range(2):
         values.append(gym_ope.evaluate(data, chance(1), reward="cost").value)

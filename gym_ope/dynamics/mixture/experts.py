@@ -18,7 +18,7 @@ from gym_ope.dynamics.simulation import Rollouts
 from gym_ope.dynamics.stitching import Nearest
 from gym_ope.dynamics.transitions import Transitions
 from gym_ope.dynamics.validation import stretches
-from gym_ope.inference.uncertainty import error_of_mean
+from gym_ope.learners.selection import rank
 from gym_ope.nuisance.log import FittedLog
 
 _IMITATED_ROWS = 12_000
@@ -188,12 +188,8 @@ def best_on_replays(index: NeighbourIndex, experts: Sequence[Transitions]) -> in
     )
     means = scores.mean(axis=1, keepdims=True)
     # Each stretch's part in the logarithm of the product.
-    parts, best = (np.log(means) + scores / means).sum(axis=2), 0
-    for rival in range(1, len(experts)):
-        gains = parts[best] - parts[rival]
-        if gains.mean() > _SIGNIFICANT * error_of_mean(gains) + _NEGLIGIBLE:
-            best = rival
-    return best
+    parts = (np.log(means) + scores / means).sum(axis=2)
+    return rank(parts, standard_errors=_SIGNIFICANT, tolerance=_NEGLIGIBLE)[0]
 
 
 def _energy_scores(metric: Distance, by_step: list[Array], expert: Transitions) -> Array:

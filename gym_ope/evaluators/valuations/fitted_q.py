@@ -91,9 +91,9 @@ class OneStepValuation(FittedQValuation):
     """Q is the model's reward. With one step, every choice of weights is that of `DR`."""
 
     def __init__(self, problem: Problem) -> None:
-        model, origins = (logged := models_of(problem.log).default).model, logged.origins
-        assert isinstance(model, OneStep)
-        super().__init__(problem, OutcomeValues(problem, model.outcomes, origins))
+        logged = models_of(problem.log).default
+        assert isinstance(logged.model, OneStep)
+        super().__init__(problem, OutcomeValues(problem, logged.model.outcomes, logged.members - 1))
         self.control = self.values
 
     def in_model(self) -> Valuation:
