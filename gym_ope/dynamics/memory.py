@@ -22,7 +22,7 @@ from gym_ope.dynamics.model import Model
 from gym_ope.dynamics.stitching import Table
 from gym_ope.dynamics.transitions import Transitions
 from gym_ope.dynamics.validation import step_residuals
-from gym_ope.inference.constants import SURPRISING, SUSPICIOUS, WEAK_CORRELATION
+from gym_ope.inference.constants import SURPRISING, SUSPICIOUS
 from gym_ope.inference.ladder import LAGS, strongest
 from gym_ope.learners.ridge import Balance
 from gym_ope.nuisance.log import FittedLog
@@ -34,6 +34,7 @@ _MOST_ROWS, _MOST_VALUES = 50_000, 2**22
 _MOST_REFITS = 3
 _NEGLIGIBLE = 1e-3  # a residual, as a share of its outcome's deviation
 _MOST_ACTION_COLUMNS = 8
+_LASTING = 0.1  # the share of the variance of a model's own error that the past may predict
 
 Traces = Mapping[str, int]
 
@@ -142,12 +143,13 @@ def _tests(
     """For each trace, and each lag of the actions, the strongest z as one normal deviate.
 
     A trace may change what the action does, so residuals times the action are tested too. A
-    model's `own_error` lasts from step to step, and so the past predicts a little of it.
+    model's `own_error` lasts from step to step, so the past predicts a little of it where nothing
+    is hidden. z is about the correlation times sqrt(rows), and that much of it is not counted.
     """
     residuals = misses.residuals[:, misses.residuals.std(axis=0) > _NEGLIGIBLE]
     actions = log.action_basis(log.data.actions[rows])[:, 1 : 1 + _MOST_ACTION_COLUMNS]
     factors = np.column_stack([np.ones(len(rows)), actions - actions.mean(axis=0)])
-    margin = own_error * 2 * WEAK_CORRELATION * np.sqrt(len(rows))
+    margin = own_error * np.sqrt(_LASTING * len(rows))
     flat = np.hstack([columns.reshape(len(rows), -1) for columns in offered.values()])
     left, found = flat - misses.fitted(flat), []
     for factor in factors.T:
