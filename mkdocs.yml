@@ -32,6 +32,7 @@ plugins:
               # Members that serve the library's other parts.
               - "!^(HEADINGS|cells|run|pessimistic_scores|log_weights|missing|floor|is_concluded|as_evidence|without_evidence)$"
               - "!^(to_latent|to_action|log_slope|bends|followed_by|mixed|is_lookup|agent_actions)$"
+              - "!^(meet|checks_on|view|layer|around|with_covariates|is_slow|is_drawn|is_ensemble|own_error|families|covariates|fixed|quiet|is_fitted)$"
               - "!^(chooser|penalties|safeguarded|prepared|on_stream|cuts_endless_logs|update_child_locals)$"
             show_bases: false
             show_if_no_docstring: true
@@ -52,6 +53,7 @@ nav:
   - Score policies:
       - policies.md
       - intervals.md
+      - model.md
       - comparing.md
       - questions.md
       - records.md

@@ -35,15 +35,16 @@ def draw_comparison():
     figure.savefig("comparison.png", dpi=130)
 
 
-def run_the_page_on_plots():
-    page = (FOLDER.parent / "reports.md").read_text()
+def run_page(name):
+    page = (FOLDER.parent / name).read_text()
     exec("".join(re.findall(r"(?ms)^```python\n(.*?)^```$", page)), {})
 
 
 if __name__ == "__main__":
     with TemporaryDirectory() as scratch, chdir(scratch):
         draw_comparison()
-        run_the_page_on_plots()
+        run_page("reports.md")
+        run_page("model.md")
         for path in Path().glob("*.png"):
             small = Image.open(path).convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE)
             small.save(FOLDER / path.name, optimize=True)

@@ -6,6 +6,7 @@ from typing import TypeAlias
 
 import numpy as np
 from scipy.spatial import KDTree
+from scipy.spatial.distance import cdist
 
 from gym_ope.batches import Array, Batch, Space, by_value, take
 from gym_ope.dynamics.inputs import MOST_ROWS
@@ -29,11 +30,15 @@ def searcher(points: Array) -> Search:
     from sklearn.neighbors import NearestNeighbors
 
     fitted = NearestNeighbors(algorithm="brute").fit(points)
-    return lambda queries, k: fitted.kneighbors(queries, k) if len(queries) else _none(k)
 
+    def search(queries: Array, k: int) -> tuple[Array, Array]:
+        if len(queries) > 1:  # For one, scikit-learn's checks take longer than the search.
+            return fitted.kneighbors(queries, k)  # type: ignore[no-any-return]
+        distances = cdist(queries, points)
+        places = distances.argpartition(np.arange(k))[:, :k]
+        return np.take_along_axis(distances, places, 1), places
 
-def _none(k: int) -> tuple[Array, Array]:
-    return np.zeros((0, k)), np.zeros((0, k), np.int64)
+    return search
 
 
 class Neighbours(Fits):

@@ -163,7 +163,7 @@ def history_tests(residuals: Residuals) -> dict[tuple[str, int], float]:
 
 
 def _summaries(residuals: Residuals) -> Iterator[tuple[tuple[str, int], Array]]:
-    """(N,) series, each numbered and named for the columns that would give it to a model."""
+    """(N,) series, each with its kind and number."""
     steps, own, shifts = residuals.steps, residuals.own, residuals.shifts
     clock, total = np.pi * steps / max(steps.max(), 1), residuals.so_far(shifts)
     recent = np.zeros(len(steps))

@@ -117,7 +117,7 @@ class BehaviourPolicy(Policy):
         if probe.towards is not None:
             chances *= 1 - NUDGE
             chances[:, probe.towards] += NUDGE
-        return Decision(_over_actions(chances, space))
+        return Decision(over_actions(chances, space))
 
     def modified(self, rule: Callable[..., Any]) -> Policy:
         """Usual care, except as `rule` changes it.
@@ -247,7 +247,7 @@ class _Modified(Policy):
             natural = numbered_actions(np.full(len(before), number), space)
             chosen = number_actions(self._changed(rows, context.steps, natural), space)
             after[np.arange(len(after)), chosen] += before[:, number]
-        return Decision(_over_actions(after, space))
+        return Decision(over_actions(after, space))
 
     def _draw(self, inputs: Batch) -> Array:
         (observations, steps), natural = inputs
@@ -308,7 +308,7 @@ class _Listed(Rowwise):
         return numbered_actions(numbers, self.space), weights
 
 
-def _over_actions(chances: Array, space: Space) -> Distribution:
+def over_actions(chances: Array, space: Space) -> Distribution:
     if isinstance(space, spaces.Discrete):
         return Categorical(chances, start=int(space.start))
     return _Listed(Categorical(chances), space)

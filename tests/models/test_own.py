@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from gymnasium.spaces import Discrete
+from gymnasium.spaces import Box, Discrete
 from sklearn.ensemble import ExtraTreesRegressor
 from sklearn.linear_model import Lasso, Ridge
 
@@ -63,6 +63,41 @@ def test_an_expert_keeps_its_memory_while_another_is_followed(mixture, truth):
     assert min(found.diagnostics["expert_shares"]) > 0.02
     assert found.diagnostics["model_value"] == pytest.approx(truth, abs=1)
     assert covers(found, truth, within=4)
+
+
+class Drift(Model):
+    """A velocity that no observation shows, and no noise."""
+
+    def __init__(self, gain):
+        self.gain = gain
+
+    def start(self, observations):
+        return State(observations, np.zeros(len(observations), int), np.zeros(len(observations)))
+
+    def step(self, state, actions, rng, member=0):
+        speed = 0.7 * state.memory + self.gain * (actions - 0.5)
+        after = 0.9 * state.observations + speed[:, None]
+        return State(after, state.steps + 1, speed), Outcome(after, after[:, 0], False)
+
+
+def test_a_copy_is_not_trusted_for_being_near_where_the_state_is_hidden():
+    rng, real, steps = RNG(0), Drift(1.0), []
+    state = real.start(rng.normal(size=(300, 1)))
+    for _ in range(8):
+        before, actions = state.observations, rng.integers(2, size=300)
+        state, outcome = real.step(state, actions, rng)
+        steps.append((np.arange(300), before, actions, outcome.rewards, outcome.observations))
+    names = "episode", "observations", "actions", "rewards", "next_observations"
+    columns = (np.stack(x, 1).reshape(2400, *x[0].shape[1:]) for x in zip(*steps, strict=True))
+    data = gym_ope.Dataset.from_arrays(
+        **dict(zip(names, columns, strict=True)),
+        terminated=np.zeros(2400, bool),
+        truncated=np.arange(2400) % 8 == 7,
+        observation_space=Box(-np.inf, np.inf, (1,), np.float64),
+        action_space=Discrete(2),
+    )
+    found = GreedyMoE(experts=[Drift(1.03), "nearest"]).evaluate(data, chance(0.7))
+    assert found.diagnostics["expert_shares"][0] > 0.8
 
 
 def test_a_fitted_model_serves_as_an_expert():

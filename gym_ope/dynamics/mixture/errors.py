@@ -84,13 +84,17 @@ class Neighbourhoods:
         clear = (runs > self._gaps[:, :, None] ** 2 / 2) & self._apart[:, :, None]
         steepest = np.sqrt((rises / np.where(clear, runs, np.inf)).max(axis=1).clip(min=0))
         # Under noise the steepest pair is merely the unluckiest.
-        steepest = np.where(self._noise_share(changes) > _NOISY, self.slopes(changes), steepest)
+        steepest = np.where(self.is_noisy(changes), self.slopes(changes), steepest)
         rewards = self.outcomes.rewards  # Where they are flat, a wrong state still mistimes an end.
         least = float(rewards.std() or abs(rewards[0]) or 1.0) / self._index.metric.spread
         return Lipschitz(
             float(np.median(steepest[:, 0])) or 1.0,
             max(float(np.quantile(steepest[:, 1], 0.9)), least),
         )
+
+    def is_noisy(self, changes: Array) -> Array:
+        """(2,) whether next states, and rewards, differ much even between the nearest sites."""
+        return self._noise_share(changes) > _NOISY
 
     def _noise_share(self, changes: Array) -> Array:
         """How much of the middle ring's usual change is there at no distance: 0 to 1."""
@@ -141,7 +145,9 @@ class EstimatedErrors:
             [[isinstance(expert.model, Stitching | NearestByMetric)] for expert in experts]
         )
         explained = np.minimum(own_slopes * reach, excess - noise[:, None] / 2).clip(min=0)
-        self._base = excess - copies * np.where(noise[:, None] > 0, explained, excess)
+        # A copy errs even at no distance if the process is random, or has a state that is hidden.
+        varies = (noise[:, None] > 0) | near.is_noisy(changes)
+        self._base = excess - copies * np.where(varies, explained, excess)
         self._slopes, self._reach = np.where(copies, own_slopes, slopes), reach * ~copies
         # An ensemble's errors are as many times its members' spread as they were on held-out rows.
         self._ensembles, self._own_slopes = {}, own_slopes[:, 0]

@@ -28,7 +28,7 @@ from gym_ope.inference.constants import SHARED_ERROR
 from gym_ope.inference.evidence import OUTSIDE, UNTRIED, Tail
 from gym_ope.inference.ladder import Residuals
 from gym_ope.inference.uncertainty import shift_towards
-from gym_ope.nuisance.behaviour_policy import _over_actions
+from gym_ope.nuisance.behaviour_policy import over_actions
 from gym_ope.nuisance.fitting import table_values
 from gym_ope.nuisance.log import FittedLog
 from gym_ope.nuisance.problem import Problem
@@ -172,7 +172,7 @@ class _Tabulated(Policy):
         chances = np.empty((len(states), self._tables[0].shape[1]))
         for step, rows in by_value(context.steps % len(self._tables)):
             chances[rows] = self._tables[step][states[rows]]
-        return Decision(_over_actions(chances, self.action_space))
+        return Decision(over_actions(chances, self.action_space))
 
 
 class _Pairs(NamedTuple):
