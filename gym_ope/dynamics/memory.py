@@ -18,6 +18,7 @@ from scipy import sparse
 from gym_ope.batches import Array, take
 from gym_ope.dynamics.features import Features
 from gym_ope.dynamics.history import TRACES, History
+from gym_ope.dynamics.learned import LearnedModel
 from gym_ope.dynamics.model import Model
 from gym_ope.dynamics.stitching import Table
 from gym_ope.dynamics.transitions import Transitions
@@ -66,7 +67,7 @@ def with_memory(
         return plain
     offered = _offered(log, wrappers, rows)
     for _ in range(_MOST_REFITS):
-        tests = _tests(log, rows, misses, offered, best.model.own_error)
+        tests = _tests(log, rows, misses, offered, _own_error(best.model))
         wanted = {
             kind: _reach(kind, statistics)
             for kind, statistics in sorted(tests.items(), key=lambda test: -test[1].max())
@@ -83,6 +84,12 @@ def with_memory(
         if (again.log_errors - misses.log_errors).sum() < 0:
             best, misses, traces = candidate, again, more
     return best
+
+
+def _own_error(model: Model) -> float:
+    """A model that interpolates wins only where there is no noise, so all its error is its own."""
+    core = model.layer(LearnedModel)
+    return 1.0 if core is not None and core.interpolates else model.own_error
 
 
 def _misses(transitions: Transitions, rows: Array) -> _Misses:

@@ -17,8 +17,7 @@ from gym_ope.dynamics.transitions import Transitions
 from gym_ope.dynamics.validation import MultiStepError, multi_step_error, step_error
 from gym_ope.learners import bases
 from gym_ope.learners.bases import Basis
-from gym_ope.learners.cross_fitting import Examples
-from gym_ope.learners.ridge import ridge
+from gym_ope.learners.ridge import Tethered, ridge
 from gym_ope.learners.selection import rank
 
 _EXACT = 1e-4  # a held-out error at which the search stops
@@ -29,6 +28,9 @@ _FEW_VARIABLES = 6
 _NOISY = 0.02  # as a share of the usual change of state
 
 LINEAR = Family("linear", partial(ridge, make_basis=bases.linear))
+_RADIAL = Family(
+    "radial basis functions", partial(Tethered, make_basis=partial(bases.radial, width=0.7))
+)
 LOCAL_LINEAR = Family("local linear", LocalLinear, is_slow=True)
 
 
@@ -41,11 +43,11 @@ class Search:
     def __init__(self, transitions: Transitions) -> None:
         self._changes, self._tried = transitions.shared(Changes), dict[Model, Transitions]()
         for name, basis in self._polynomials():
-            model = self._try_ridge(name, basis)
+            model = self._try(Family(name, partial(ridge, make_basis=basis)))
             if self._error < _EXACT:
                 if len(self._tried) > 1:  # It is the law itself, so it holds well beyond the log.
                     del self._tried[model]
-                    self._try_ridge(name, partial(basis, margin=3.0))
+                    self._try(Family(name, partial(ridge, make_basis=partial(basis, margin=3.0))))
                 break
 
     def run(self) -> Model:
@@ -53,7 +55,7 @@ class Search:
         changes, examples = self._changes, self._changes.examples
         log, n_variables = changes.transitions.log, examples.variables(examples.inputs).shape[1]
         if self._error >= _CLOSE_ENOUGH:
-            smooth = self._try_ridge("radial basis functions", partial(bases.radial, width=0.7))
+            smooth = self._try(_RADIAL)
         simple = self.best()
         assert isinstance(simple, LearnedModel)
         # Among few variables, ridge leaves only noise unless neighbours share its errors.
@@ -97,14 +99,13 @@ class Search:
 
     def _least(self, error_of: Callable[[Model], float], margin: float) -> Model:
         errors = np.maximum(list(map(error_of, self._tried)), _EXACT)
-        return list(self._tried)[rank(errors, margin)[0]]
+        return list(self._tried)[rank(errors * (1 + margin * np.arange(len(errors))))[0]]
 
     def _kriging_suffices(self, smooth: LearnedModel) -> bool:
         """If it wins, networks follow only with more effort, or more rows than it can use."""
         local = partial(Kriging, metric=bending_metric(self._changes.examples, smooth.predictor))
         family = Family("local kriging", local, is_slow=True, interpolates=True)
-        self._enter(model := LearnedModel(self._changes, family))
-        log = self._changes.transitions.log
+        model, log = self._try(family), self._changes.transitions.log
         is_modest = log.training.effort <= 1 and log.data.n_steps <= 2 * MOST_ROWS
         return is_modest and model is self.best()
 
@@ -114,9 +115,8 @@ class Search:
             if bases.count_terms(self._changes.examples, degree) <= bases.MOST_FEATURES:
                 yield f"a polynomial of degree {degree}", partial(bases.polynomial, degree=degree)
 
-    def _try_ridge(self, name: str, basis: Callable[[Examples], Basis]) -> LearnedModel:
-        model = LearnedModel(self._changes, Family(name, partial(ridge, make_basis=basis)))
-        self._enter(model)
+    def _try(self, family: Family) -> LearnedModel:
+        self._enter(model := LearnedModel(self._changes, family))
         return model
 
     def _enter(self, model: Model) -> None:

@@ -18,7 +18,7 @@ from scipy.linalg.lapack import dposv
 
 from gym_ope.batches import Array, by_value, chunks
 from gym_ope.compiled import compiled
-from gym_ope.learners.bases import Basis
+from gym_ope.learners.bases import Basis, linear
 from gym_ope.learners.cross_fitting import FOLDS, Examples, Inputs, Predictor
 
 _STRENGTHS = np.array([1e3, 1e0, 1e-2, 1e-4, 1e-6, 1e-9, 1e-12])  # times the number of rows
@@ -142,6 +142,21 @@ class _Linear:
 
     def __call__(self, inputs: Inputs, members: Array) -> Array:
         return _apply(self.basis.features(inputs), self.weights, members, inputs.action_index)
+
+
+class Tethered:
+    """A ridge on curved features, which never strays further from a plain linear one than it does
+    on the examples. Large weights that cancel among those would not cancel beyond them."""
+
+    def __init__(self, examples: Examples, make_basis: Callable[[Examples], Basis]) -> None:
+        self._curved, self._plain = ridge(examples, make_basis), ridge(examples, linear)
+        query = examples.inputs, np.zeros(len(examples.groups), np.int64)
+        bends = self._curved(*query) - self._plain(*query)
+        self._low, self._high = bends.min(axis=0), bends.max(axis=0)
+
+    def __call__(self, inputs: Inputs, members: Array) -> Array:
+        plain, curved = self._plain(inputs, members), self._curved(inputs, members)
+        return np.asarray(np.minimum(np.maximum(curved, plain + self._low), plain + self._high))
 
 
 def _sums(examples: Examples, basis: Basis) -> tuple[Array, Array]:

@@ -255,6 +255,16 @@ def test_a_lower_bound_needs_a_declared_range():
     assert -1000 < bound < 5 - 1000 * 0.02  # A loss of 1,000 in 50 episodes could have been missed.
 
 
+def test_a_rollout_that_leaves_the_log_does_not_run_away():
+    """On this draw, large radial weights cancel only among the logged states."""
+    world = draw("clock", 10058)
+    data = world.log(np.random.default_rng(10058))
+    found = gym_ope.evaluate(data, world.targets[0], seed=10058)
+    assert "radial" in found.diagnostics["method"]
+    assert np.abs(found.trajectories.observations).max() < 2 * np.abs(data.observations).max()
+    assert covers(found, world.returns(world.targets[0], 0).mean(), within=10)
+
+
 def test_a_heavy_tail_reaches_the_verdict():
     rewards = np.random.default_rng(0).lognormal(0, 3, 300)
     estimate = gym_ope.evaluate(

@@ -71,7 +71,7 @@ _MAKERS = {
     "masks": masked,
     "kriging": dial,
     "delay": lambda: Case(world_of(late, 2).log(RNG(0)), chance(0.9), "the last 2 actions"),
-    "networks": lambda: Case(physics(), chance(0.9), "networks", {"effort": 0.3}),
+    "networks": lambda: Case(physics(), chance(0.9), "networks"),
     "records": records,
     "exogenous": lambda: Case(market_log(0), chance(0.9), "replayed", {"exogenous": [0]}),
 }

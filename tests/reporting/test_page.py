@@ -57,7 +57,7 @@ def test_the_page_holds_the_answer_its_evidence_and_its_settings(tmp_path):
     settings = [page.after(name) for name in ("evaluator", "gamma", "seed", "log fingerprint")]
     assert settings == ["PDIS(weighted=True)", "0.98", "7", fingerprint(grid_log())]
     assert f"numpy {np.__version__}" in page.after("versions")
-    assert [address[:18] for address in page.addresses] == ["data:image/svg+xml"] * 6
+    assert [address[:18] for address in page.addresses] == ["data:image/svg+xml"] * 7
     again = comparison.report(tmp_path / "again.html")
     assert again.read_bytes() == (tmp_path / "new" / "out.html").read_bytes()
 
@@ -72,9 +72,9 @@ def test_names_stay_text_in_the_page_its_figures_and_notebooks(tmp_path):
     estimate = replace(comparison["_hidden"], policy=NAMES[0])
     cells = [Page(each._repr_html_()) for each in (comparison, estimate, data)]
     assert not {"script", "b", "i"} & page.tags.union(*(cell.tags for cell in cells))
-    assert set(shown) <= set(page.texts) & set(cells[0].texts) & page.figure_texts()[2]
+    assert set(shown) <= set(page.texts) & set(cells[0].texts) & page.figure_texts()[3]
     assert "as_policy(p, epsilon=0.1)" in page.texts  # as code, with no backticks
-    assert "_hidden" not in page.figure_texts()[4]
+    assert "_hidden" not in page.figure_texts()[5]
     assert {COST, WARD} <= page.figure_texts()[1]
     assert (cells[1].after("policy"), cells[1].after("unsupported")) == (NAMES[0], estimate.reason)
     assert cells[2].after("observation columns") == f"{COST}, {WARD} [$a_$, <i>icu]"
@@ -89,7 +89,7 @@ def test_an_unsupported_leader_is_not_called_best():
 def test_a_policy_that_only_samples_gets_the_plots_that_need_no_weights(tmp_path):
     comparison = gym_ope.compare(grid_log(), [lambda _: random.randrange(4)], evaluator=FQE())
     page = report(comparison, tmp_path)
-    assert len(page.addresses) == 3
+    assert len(page.addresses) == 4
     assert any("returns is not shown" in text for text in page.texts)
 
 
@@ -136,7 +136,7 @@ def test_the_coverage_of_a_one_step_log_needs_no_model(tmp_path, monkeypatch):
     frame = pd.DataFrame(rng.integers(2, size=(400, 2)), columns=["observation", "action"])
     frame = frame.assign(reward=rng.normal(size=400), action=frame["action"] * frame["observation"])
     data = gym_ope.Dataset.from_dataframe(frame, episode=None)
-    monkeypatch.setattr("gym_ope.reporting.states.fit_dynamics", pytest.fail)
+    monkeypatch.setattr("gym_ope.dynamics.fitting.Search", pytest.fail)
     texts = report(gym_ope.compare(data, [lambda _: 1]), tmp_path).figure_texts()[1]
     (untried,) = (text for text in texts if text.startswith("never logged"))
     share = float(untried.split()[2].rstrip("%")) / 100

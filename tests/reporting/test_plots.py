@@ -229,7 +229,7 @@ def test_long_paths_that_differ_in_the_middle_keep_distinct_labels():
         (lambda data, estimate: plot_weight_tail(data, {}), "empty"),
         (lambda data, estimate: plot_weight_tail(data, {"odd": np.ones((2, 2))}), "^odd: "),
         (lambda data, estimate: plot_potential(estimate, data), "SCOPE"),
-        (lambda data, estimate: plot_rollouts(estimate, data), "GreedyMoE"),
+        (lambda data, estimate: plot_rollouts(estimate, data), "from Auto, ModelRollout"),
         (lambda data, estimate: plot_coverage(data, safe(0), columns=["x", 0]), "'observation'"),
         (
             lambda data, _: plot_potential(SCOPE().evaluate(data, safe(0)), data, shape=(2, 2)),

@@ -114,7 +114,8 @@ class Simulation(Valuation):
             evidence = evidence.adding(bounds=bounds).noting(rollout_distance=bounds[OUTSIDE].mass)
         else:
             evidence = self._outside_the_data(evidence)
-        if (history := model.layer(History)) is not None:
+        history = model.layer(History)
+        if history is not None and set(history.traces) != {"step"}:  # The step is not hidden.
             text = (
                 "Observations hide something that matters, so the model was also given "
                 f"{history.words}. The answer assumes that this is all that they hide; "
