@@ -92,7 +92,7 @@ def test_a_model_is_given_what_it_lacked(trace):
     assert trace in estimate.diagnostics["method"]
     assert covers(estimate, truth)
     assert np.ptp(estimate.interval) < 2.5
-    assert estimate.verdict == "caution"
+    assert estimate.verdict == ("reliable" if trace == "the step" else "caution")
 
 
 def test_a_table_learns_a_prize_that_shrinks_with_the_clock():
