@@ -1,5 +1,5 @@
-PYTHON ?= python3
-PYTHONS ?= 3.11 3.13
+PYTHON ?= python$(shell cat .python-version)
+PYTHONS ?= 3.14 3.15
 BIN := .venv/bin
 PEERS := .venv/peers
 

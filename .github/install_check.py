@@ -12,8 +12,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
-UV = "uv==0.14.0"
-EXTRAS = "[sb3,minari]"
+UV = "uv==0.14.1"
+EXTRAS = "[sb3,minari]"  # Minari needs h5py, which has no build for the newest Python.
 
 CORE = """
 import gymnasium as gym
@@ -142,7 +142,7 @@ def use(case: Case, folder: Path) -> None:
         shell("python -c", f"WITH_EXTRAS = {bool(case.extras)}" + FLOORS)
     shell("python -c", CORE + POLARS + EXPORTED)
     if case.extras:
-        shell("python -c", AGENT + MINARI)
+        shell("python -c", AGENT + MINARI * (case.extras == EXTRAS))
     else:
         shell(shell("python -c", WITHOUT_EXTRAS).rpartition("Run: ")[2])
         shell("python -c", MINARI)
@@ -151,9 +151,9 @@ def use(case: Case, folder: Path) -> None:
 def main(oldest: str, newest: str) -> None:
     cases = [
         Case(oldest, "wheel", lowest=True),
-        Case(newest, "git"),
+        Case(oldest, "git"),
         Case(oldest, "git", EXTRAS),
-        Case(newest, "wheel", EXTRAS),
+        Case(newest, "wheel", "[sb3]"),
         Case(oldest, "wheel", EXTRAS, lowest=True),
     ]
     with TemporaryDirectory() as name:

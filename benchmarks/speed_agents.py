@@ -48,7 +48,7 @@ def d3rlpy(data, model, truth):
     network = torch.nn.Sequential(model.policy.mlp_extractor.policy_net, model.policy.action_net)
     with tempfile.TemporaryDirectory() as folder:
         log, target = Path(folder) / "log.npz", Path(folder) / "target.pt"
-        torch.jit.trace(network, torch.zeros(1, 4)).save(target)
+        torch.jit._trace.trace(network, torch.zeros(1, 4)).save(target)
         np.savez(
             log,
             observations=data.observations,

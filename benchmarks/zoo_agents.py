@@ -37,7 +37,7 @@ class Actor(NamedTuple):
             return values.argmax(axis=1)
         return np.tanh(values) if self.output == "tanh" else values.clip(-1, 1)
 
-    def perturbed(self, size: float, seed: int) -> "Actor":
+    def perturbed(self, size: float, seed: int) -> Actor:
         """With Gaussian noise on each layer's weights, as a share of their deviation."""
         rng, layers = np.random.default_rng(seed), []
         for weights, biases in self.layers:

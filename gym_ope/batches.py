@@ -1,15 +1,15 @@
 """Batches of observations or actions: an array, or a dict or tuple of batches, rows first."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from numpy.typing import NDArray
 
-Array: TypeAlias = NDArray[Any]
-Batch: TypeAlias = Any
-Space: TypeAlias = gym.Space[Any]
+type Array = NDArray[Any]
+type Batch = Any
+type Space = gym.Space[Any]
 _VALUES_AT_ONCE = 2**21
 
 

@@ -4,14 +4,12 @@ import atexit
 import shutil
 import tempfile
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numba
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 
-
-def compiled(function: Function, **options: Any) -> Function:
+def compiled[Function: Callable[..., Any]](function: Function, **options: Any) -> Function:
     """`numba.njit` with its cache on.
 
     Numba caches beside the source, or else in the user's home, and refuses to start where neither

@@ -23,7 +23,8 @@ def private(owner: object, name: str) -> Any:
         return getattr(owner, name)
     except AttributeError:
         kind = type(owner)
+        own, home = getattr(owner, "__name__", kind.__name__), getattr(owner, "__package__", None)
         raise RuntimeError(
-            f"gym-ope reads {kind.__name__}.{name}, which this version of {kind.__module__} "
+            f"gym-ope reads {own}.{name}, which this version of {home or kind.__module__} "
             "lacks. Upgrade gym-ope, or install an earlier version of that library."
         ) from None

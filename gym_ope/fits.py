@@ -2,9 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from functools import cached_property
-from typing import Any, TypeVar
-
-Result = TypeVar("Result")
+from typing import Any
 
 
 class Fits:
@@ -14,7 +12,7 @@ class Fits:
     def _shared(self) -> dict[Hashable, Any]:
         return {}
 
-    def shared(self, make: Callable[..., Result], *arguments: Hashable) -> Result:
+    def shared[Result](self, make: Callable[..., Result], *arguments: Hashable) -> Result:
         """`make(self, *arguments)`, computed once, for a part that is no field."""
         key = (make, *arguments)
         if key not in self._shared:
@@ -26,7 +24,7 @@ class Fits:
         """Whether this field has been fitted, without fitting it."""
         return name in vars(self)
 
-    def lend(self, other: "Fits", *names: str) -> None:
+    def lend(self, other: Fits, *names: str) -> None:
         """Give `other` those of these fields that have been fitted."""
         vars(other).update({name: vars(self)[name] for name in names if self.has(name)})
 

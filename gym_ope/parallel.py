@@ -9,13 +9,11 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any
 
 from joblib import Parallel, delayed, effective_n_jobs
 from joblib.parallel import MultiprocessingBackend, get_active_backend
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 _n_jobs: ContextVar[int | None] = ContextVar("n_jobs", default=1)
 # What undoes the limits, and torch's own number of threads once that is known.
 _scope: ContextVar[tuple[ExitStack, list[int]] | None] = ContextVar("threads", default=None)
@@ -35,7 +33,9 @@ def count_workers() -> int:
     return int(effective_n_jobs(_n_jobs.get()))
 
 
-def spread(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+def spread[Item, Result](
+    function: Callable[[Item], Result], items: Iterable[Item]
+) -> Iterator[Result]:
     """`map`, over the `workers`. Each holds BLAS to one thread, so no result depends on them."""
     if count_workers() == 1:
         return map(function, items)
@@ -59,7 +59,7 @@ def pool(n_jobs: int | None, **options: Any) -> Parallel:
     return Parallel(n_jobs, return_as="generator" if streams else "list", **options)
 
 
-def _alone(function: Callable[[Item], Result], item: Item) -> Result:
+def _alone[Item, Result](function: Callable[[Item], Result], item: Item) -> Result:
     with workers(1), thrifty_threads():
         return function(item)
 

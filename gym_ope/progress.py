@@ -4,14 +4,12 @@ import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from typing import TypeVar
 
-Item = TypeVar("Item")
 _PATIENCE_SECONDS = 2.0
 _ONE_BAR = threading.Lock()
 
 
-def track(items: Sequence[Item], description: str) -> Iterator[Item]:
+def track[Item](items: Sequence[Item], description: str) -> Iterator[Item]:
     """Yield `items`. On a terminal, a bar appears on stderr once the loop has proved slow."""
     started = time.monotonic()
     for done, item in enumerate(items):

@@ -5,7 +5,7 @@ A draw fixes the world's sizes, its effects, its logger and two targets, so no t
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Box, Discrete
@@ -15,8 +15,8 @@ from gym_ope.batches import Array, Space
 from gym_ope.data import Dataset
 from gym_ope.policies import Context, Policy, as_policy, decide
 
-Rng: TypeAlias = np.random.Generator
-Step: TypeAlias = Callable[[Array, Array, int, Rng], tuple[Array, Any, Any]]
+type Rng = np.random.Generator
+type Step = Callable[[Array, Array, int, Rng], tuple[Array, Any, Any]]
 _TWO, _DIAL = Discrete(2), Box(-10.0, 10.0, (1,), np.float64)
 _TRUTH_EPISODES, _TRUTH_STEPS = 200_000, 1_500_000
 _UNKNOWN_PROPENSITIES = 0.3  # the share of draws that do not record them

@@ -54,7 +54,7 @@ def inspect(log: LogPath, log_options: LogOptions, gamma: Gamma = 1.0) -> Printo
     return _describe(log_options.open(log), gamma, path=str(log))
 
 
-def _describe(data: "gym_ope.Dataset", gamma: float, **known: str) -> Printout:
+def _describe(data: gym_ope.Dataset, gamma: float, **known: str) -> Printout:
     from gym_ope.data.header import fingerprint
     from gym_ope.evaluators.base import behaviour_estimate
     from gym_ope.inference.comparison import aligned

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from inspect import isabstract, signature
 from itertools import cycle
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any
 
 import gymnasium as gym
 import typer
@@ -17,28 +17,29 @@ from gym_ope.errors import LogError, PolicyError, blaming
 if TYPE_CHECKING:
     from gym_ope.evaluators import Evaluator
 
-LogPath: TypeAlias = Annotated[
+# Typer finds no list inside an alias that a `type` statement makes.
+LogPath = Annotated[
     Path,
     typer.Argument(
         metavar="LOG", help="A log's directory, or a CSV, Parquet, xlsx or Stata table."
     ),
 ]
-Text: TypeAlias = str | None
+Text = str | None
 # Repeat the option, or join the names with commas.
-Names: TypeAlias = list[str] | None
+Names = list[str] | None
 _FORMS = (
     "An SB3 zip, RL Zoo run or d3rlpy file (loading runs their code), an ONNX or TorchScript file, "
     "a .npy table, module:function, the env's own @name, or @usual for the log's fitted behaviour."
 )
 USUAL = "@usual"
-Source: TypeAlias = Annotated[str, typer.Argument(metavar="POLICY", help=_FORMS)]
-Gamma: TypeAlias = Annotated[float, typer.Option(help="The discount, from 0 to 1.")]
-Seed: TypeAlias = Annotated[int, typer.Option(min=0, help="The same seed gives the same result.")]
-Jobs: TypeAlias = Annotated[
+Source = Annotated[str, typer.Argument(metavar="POLICY", help=_FORMS)]
+Gamma = Annotated[float, typer.Option(help="The discount, from 0 to 1.")]
+Seed = Annotated[int, typer.Option(min=0, help="The same seed gives the same result.")]
+Jobs = Annotated[
     int | None, typer.Option("--jobs", "-j", help="Worker processes: one, or -1 for every core.")
 ]
-Sources: TypeAlias = Annotated[list[str], typer.Argument(metavar="POLICY...", help=_FORMS)]
-Rule: TypeAlias = Annotated[
+Sources = Annotated[list[str], typer.Argument(metavar="POLICY...", help=_FORMS)]
+Rule = Annotated[
     bool,
     typer.Option(
         "--rule", help="The function takes a DataFrame in the table's own names and labels."
@@ -105,7 +106,7 @@ class LogOptions:
     )
     date_format: Annotated[Text, _table("As for strptime.", metavar="FORMAT")] = None
 
-    def open(self, path: Path) -> "gym_ope.Dataset":
+    def open(self, path: Path) -> gym_ope.Dataset:
         given = self._given
         if path.is_file():
             keywords = {key: _keyword(key, value) for key, value in given.items() if key != "env"}
@@ -117,7 +118,7 @@ class LogOptions:
             )
         return gym_ope.load(path)
 
-    def open_to_score(self, path: Path) -> tuple["gym_ope.Dataset | Path", "gym_ope.Dataset"]:
+    def open_to_score(self, path: Path) -> tuple[gym_ope.Dataset | Path, gym_ope.Dataset]:
         """What to score, and some of its episodes. A large stored log stays on disk."""
         from gym_ope.data.pieces import plan_pieces
 
@@ -180,14 +181,14 @@ class PolicyOptions:
         False
     )
 
-    def for_env(self, source: str, env: gym.Env[Any, Any]) -> "gym_ope.Policy":
+    def for_env(self, source: str, env: gym.Env[Any, Any]) -> gym_ope.Policy:
         if source.startswith("@"):
             return gym_ope.reference_policy(env, source[1:], **self._options([source])[0])
         return gym_ope.as_policy(source, env.action_space, **self._options([source])[0])
 
     def for_log(
-        self, sources: list[str], data: "gym_ope.Dataset", rule: bool, seed: int
-    ) -> list["gym_ope.Policy"]:
+        self, sources: list[str], data: gym_ope.Dataset, rule: bool, seed: int
+    ) -> list[gym_ope.Policy]:
         from gym_ope.policies.convert import load_object
         from gym_ope.progress import track
 
@@ -222,8 +223,8 @@ def _statistics(source: str, path: str | None) -> Any:
 
 
 def _for_log(
-    source: str, data: "gym_ope.Dataset", rule: bool, options: dict[str, Any]
-) -> "gym_ope.Policy":
+    source: str, data: gym_ope.Dataset, rule: bool, options: dict[str, Any]
+) -> gym_ope.Policy:
     from gym_ope.policies.convert import load_object
 
     if source.startswith("@"):
@@ -270,7 +271,7 @@ class EvaluatorOptions:
     def keywords(self) -> dict[str, Any]:
         return {"gamma": self.gamma, "seed": self.seed, "n_jobs": self.jobs}
 
-    def build(self) -> "Evaluator[Any]":
+    def build(self) -> Evaluator[Any]:
         kinds = {kind.__name__.lower(): kind for kind in evaluator_classes()}
         if (kind := kinds.get(self.evaluator.lower())) is None:
             names = ", ".join(kind.__name__ for kind in kinds.values())
@@ -332,7 +333,7 @@ class QuestionOptions:
             fields["segments"] = segments.records()
 
 
-def evaluator_classes() -> list[type["Evaluator[Any]"]]:
+def evaluator_classes() -> list[type[Evaluator[Any]]]:
     from gym_ope import evaluators
 
     exported = (getattr(evaluators, name) for name in evaluators.__all__)

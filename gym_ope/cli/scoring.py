@@ -234,7 +234,7 @@ def _opened(
     sources: list[str],
     policy_options: PolicyOptions,
     is_whole: bool,
-) -> tuple["gym_ope.Dataset | Path", "gym_ope.Dataset"]:
+) -> tuple[gym_ope.Dataset | Path, gym_ope.Dataset]:
     if is_whole or policy_options.modify or USUAL in sources:
         return (data := log_options.open(log)), data
     return log_options.open_to_score(log)
@@ -243,10 +243,10 @@ def _opened(
 def _targets(
     sources: list[str],
     policy_options: PolicyOptions,
-    data: "gym_ope.Dataset",
+    data: gym_ope.Dataset,
     rule: bool,
     seed: int,
-) -> dict[str, "gym_ope.Policy"]:
+) -> dict[str, gym_ope.Policy]:
     if len(set(sources)) < len(sources):
         raise PolicyError("A policy is listed twice. Give each one once.")
     return dict(
@@ -256,7 +256,7 @@ def _targets(
 
 @contextmanager
 def _suggesting_rule(
-    policies: Iterable["gym_ope.Policy"], data: "gym_ope.Dataset", rule: bool
+    policies: Iterable[gym_ope.Policy], data: gym_ope.Dataset, rule: bool
 ) -> Iterator[None]:
     """A rule that is given numbered observations fails in ways that do not name the cause."""
     try:
@@ -268,6 +268,6 @@ def _suggesting_rule(
         raise
 
 
-def _estimate_fields(estimate: "gym_ope.Estimate") -> dict[str, Any]:
+def _estimate_fields(estimate: gym_ope.Estimate) -> dict[str, Any]:
     names = "evaluator", "policy", "value", "interval", "standard_error", "verdict", "reason"
     return {name: getattr(estimate, name) for name in (*names, "warnings")}

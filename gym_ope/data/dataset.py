@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields, replace
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 from gym_ope.batches import Array
 from gym_ope.data import storage
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
-PathName: TypeAlias = str | PathLike[str]
+type PathName = str | PathLike[str]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -31,7 +31,7 @@ class Dataset(Episodes):
     """
 
     @classmethod
-    def from_dataframe(cls, frame: Any, **options: Any) -> "Dataset":
+    def from_dataframe(cls, frame: Any, **options: Any) -> Dataset:
         """Read a pandas, Polars, Arrow or DuckDB table with one row for each step.
 
         The keywords name its columns. The main ones are `episode`, `step`, `observations`,
@@ -58,7 +58,7 @@ class Dataset(Episodes):
         separator: str | None = None,
         encoding: str = "utf-8-sig",
         **options: Any,
-    ) -> "Dataset":
+    ) -> Dataset:
         """Read a CSV, Parquet, xlsx or Stata file, with the keywords of `from_dataframe`."""
         from gym_ope.data.tables.files import read_file
 
@@ -73,7 +73,7 @@ class Dataset(Episodes):
         propensity: str | None = None,
         log_propensity: str | None = None,
         allow_jpeg: bool = False,
-    ) -> "Dataset":
+    ) -> Dataset:
         """Read a `MinariDataset`, or the local one with this id. Nothing is downloaded.
 
         `propensity` or `log_propensity` names the info key that holds them, if not that word.
@@ -85,14 +85,14 @@ class Dataset(Episodes):
         return cls._of(read_minari(dataset_or_id, horizon, named, allow_jpeg))
 
     @classmethod
-    def _of(cls, episodes: Episodes) -> "Dataset":
+    def _of(cls, episodes: Episodes) -> Dataset:
         return cls(**{entry.name: getattr(episodes, entry.name) for entry in fields(episodes)})
 
     def save(self, path: PathName) -> None:
         """Write a new log in the directory `path`. To add to one, use `LogWriter.append`."""
         storage.LogWriter(path).create(self)
 
-    def to_dataframe(self) -> "pd.DataFrame":
+    def to_dataframe(self) -> pd.DataFrame:
         """One row for each step, which `from_dataframe` reads back with no keywords."""
         from gym_ope.data.tables.writing import to_frame
 

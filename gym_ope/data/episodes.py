@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from itertools import combinations
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
 
@@ -13,8 +13,6 @@ from gym_ope.data import behaviour, validation
 from gym_ope.data.layout import Layout, counter_name
 from gym_ope.data.validation import distinct_ids
 from gym_ope.errors import LogError
-
-E = TypeVar("E", bound="Episodes")
 
 REQUIRED = ("observations", "actions", "rewards", "next_observations", "terminated", "truncated")
 # Each optional column, and what stands in for it in a log that lacks it.
@@ -155,7 +153,7 @@ class Episodes:
         )
 
     @classmethod
-    def concatenate(cls, logs: Iterable["Episodes"]) -> Self:
+    def concatenate(cls, logs: Iterable[Episodes]) -> Self:
         """The episodes of several logs of one env, whose behaviour policies may differ."""
         return cls(**_joined_fields(list(logs)))
 
@@ -399,7 +397,7 @@ def joined_range(ranges: Sequence[tuple[float, float] | None]) -> tuple[float, f
     return min(low for low, _ in stated), max(high for _, high in stated)
 
 
-def end_truncated(data: E, at_horizon_too: bool = False) -> E:
+def end_truncated[E: "Episodes"](data: E, at_horizon_too: bool = False) -> E:
     """Mark as terminated the episodes that were truncated short of the horizon.
 
     An episode that the env truncates is over, as in SB3's `evaluate_policy`.

@@ -44,7 +44,7 @@ class Layout:
     first_step: int | None = field(default=0, compare=False)
 
     @classmethod
-    def unnamed(cls, observation_space: Space, action_space: Space) -> "Layout":
+    def unnamed(cls, observation_space: Space, action_space: Space) -> Layout:
         """The layout of a log that did not come from a table."""
         return cls(
             tuple(map(Column, column_names("observation", observation_space))),
@@ -63,7 +63,7 @@ class Layout:
         return asdict(self, dict_factory=lambda items: dict(filter(_is_stored, items)))
 
     @classmethod
-    def from_json(cls, stored: Mapping[str, Any]) -> "Layout":
+    def from_json(cls, stored: Mapping[str, Any]) -> Layout:
         observations, actions = (
             tuple(
                 Column(**c | {"labels": c["labels"] and tuple(c["labels"])}) for c in stored[part]

@@ -208,7 +208,7 @@ def _naming(part: Path) -> Iterator[None]:
 
     try:
         yield
-    except (parquet.NewerFormatError, PermissionError):
+    except parquet.NewerFormatError, PermissionError:
         raise
     except parquet.READ_ERRORS as error:
         if _PART_NAME.search(part.name):

@@ -33,11 +33,11 @@ class Answer(Protocol):
 
 def draw_intervals(
     rows: Sequence[tuple[Any, Answer]],
-    ax: "Axes",
+    ax: Axes,
     level: float = 0.95,
     behaviour: float | None = None,
     truth: float | Mapping[Any, float] | None = None,
-) -> "Axes":
+) -> Axes:
     """A row for each name and its answer, with lines at the `behaviour`'s and the true value."""
     key, scale = {}, _scale([estimate for _, estimate in rows], level)
     for place, (_, estimate) in enumerate(rows):
@@ -70,9 +70,7 @@ def _scale(estimates: list[Answer], level: float) -> tuple[float, float]:
     return min(near), max(near)
 
 
-def _draw(
-    ax: "Axes", place: int, estimate: Answer, level: float, scale: tuple[float, float]
-) -> Any:
+def _draw(ax: Axes, place: int, estimate: Answer, level: float, scale: tuple[float, float]) -> Any:
     mark, value = _MARKS[estimate.verdict], estimate.value
     colour, anchor = mark["color"], min(max(value, scale[0]), scale[1])
     ends = estimate.confidence_interval(level)
@@ -91,7 +89,7 @@ def _draw(
     )[0]
 
 
-def _mark_truth(ax: "Axes", names: list[Any], truth: float | Mapping[Any, float]) -> Any:
+def _mark_truth(ax: Axes, names: list[Any], truth: float | Mapping[Any, float]) -> Any:
     if not isinstance(truth, Mapping):
         return ax.axvline(float(truth), color="black", linestyle="--", linewidth=1)
     if unknown := [name for name in truth if name not in names]:

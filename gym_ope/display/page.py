@@ -45,7 +45,7 @@ def write_page(path: Path, facts: Mapping[str, Any], **sections: Any) -> Path:
     return path
 
 
-def image(draw: Callable[["Axes"], "Axes"], size: tuple[float, float] = style.SIZE) -> str:
+def image(draw: Callable[[Axes], Axes], size: tuple[float, float] = style.SIZE) -> str:
     """A data URI. No script runs in an SVG that is shown as an image."""
     import matplotlib.style
     from matplotlib.backends.backend_svg import FigureCanvasSVG

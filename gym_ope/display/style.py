@@ -26,7 +26,7 @@ SIZE = (4.4, 3.3)  # inches; legible when shrunk to a phone's width
 LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 
-def axes(ax: "Axes | None", size: tuple[float, float] = SIZE) -> "Axes":
+def axes(ax: Axes | None, size: tuple[float, float] = SIZE) -> Axes:
     if ax is None:
         from matplotlib import pyplot
 
@@ -45,7 +45,7 @@ def line_styles() -> Iterator[dict[str, Any]]:
         yield {"color": colour, "linestyle": dash}
 
 
-def legend(ax: "Axes", entries: Mapping[Any, Any], columns: int = 2) -> None:
+def legend(ax: Axes, entries: Mapping[Any, Any], columns: int = 2) -> None:
     """A key from artists to names, above the plot, where it hides nothing."""
     texts = labels(entries.values(), 36)
     key = ax.legend(
@@ -63,7 +63,7 @@ def legend(ax: "Axes", entries: Mapping[Any, Any], columns: int = 2) -> None:
         text.set(text=name, **LITERAL)
 
 
-def name_axes(ax: "Axes", x: Any, y: Any) -> None:
+def name_axes(ax: Axes, x: Any, y: Any) -> None:
     ax.set_xlabel(label(x, 48), **LITERAL)
     ax.set_ylabel(label(y, 40), **LITERAL)
 

@@ -1,6 +1,7 @@
 """A user's own function or `Model`, with its answers checked."""
 
 import inspect
+from annotationlib import Format
 from collections.abc import Callable
 from typing import Any
 
@@ -30,7 +31,8 @@ class FunctionModel(Model):
     def __init__(self, function: Callable[..., Any], log: FittedLog) -> None:
         self.name = f"the function {getattr(function, '__name__', type(function).__name__)}"
         self._function, self._seed = function, log.seed
-        self._wanted = {"step", "rng"} & set(inspect.signature(function).parameters)
+        signature = inspect.signature(function, annotation_format=Format.FORWARDREF)
+        self._wanted = {"step", "rng"} & set(signature.parameters)
         logged = log.data.observations, log.data.actions, log.data.steps
         probe = take(logged, log.rng("probe").integers(log.data.n_steps, size=probe_size(logged)))
         self._call = calling_convention(

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from copy import copy
-from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -11,10 +11,9 @@ from gym_ope.data import Dataset
 from gym_ope.dynamics.storage import flatten
 
 # Member 0 has learned from every episode, and member m from all but fold m - 1.
-Member: TypeAlias = int | Array
+type Member = int | Array
 # A fitted model takes None for no noise: it then gives means, and the chance of terminating.
-Generator: TypeAlias = np.random.Generator | None
-Layer = TypeVar("Layer", bound="Model")
+type Generator = np.random.Generator | None
 
 
 class State(NamedTuple):
@@ -36,10 +35,10 @@ class State(NamedTuple):
     fixed: Array | None = None
     quiet: Array | None = None
 
-    def take(self, rows: Array | slice) -> "State":
+    def take(self, rows: Array | slice) -> State:
         return State(*take(tuple(self), rows))
 
-    def with_covariates(self, columns: Array) -> "State":
+    def with_covariates(self, columns: Array) -> State:
         earlier = [] if self.covariates is None else [self.covariates]
         return self._replace(covariates=np.hstack([*earlier, columns]))
 
@@ -131,11 +130,11 @@ class Model(ABC):
         remembered as `covariates`."""
         return state
 
-    def layer(self, kind: type[Layer]) -> Layer | None:
+    def layer[Layer: Model](self, kind: type[Layer]) -> Layer | None:
         """The model of this kind, among this one and those that it wraps."""
         return self if isinstance(self, kind) else None
 
-    def around(self, model: "Model") -> "Model":
+    def around(self, model: Model) -> Model:
         """The same wrappers, with `model` in place of the innermost."""
         return model
 
@@ -196,7 +195,7 @@ class Wrapper(Model):
     def view(self, state: State) -> State:
         return self.model.view(self.split(state)[1])
 
-    def layer(self, kind: type[Layer]) -> Layer | None:
+    def layer[Layer: Model](self, kind: type[Layer]) -> Layer | None:
         return super().layer(kind) or self.model.layer(kind)
 
     def around(self, model: Model) -> Self:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import TypeAlias
 
 import numpy as np
 from scipy.spatial import KDTree
@@ -20,7 +19,7 @@ TREE_DIMENSIONS = 10  # beyond this a k-d tree is slower than comparing every pa
 _SCALED_ON = 2000  # rows
 
 # From (N, D) queries and k, to the (N, k) distances and places of the k nearest points.
-Search: TypeAlias = Callable[[Array, int], tuple[Array, Array]]
+type Search = Callable[[Array, int], tuple[Array, Array]]
 
 
 def searcher(points: Array) -> Search:

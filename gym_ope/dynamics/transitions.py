@@ -28,7 +28,7 @@ class Transitions(Fits):
         if members is not None:
             self.members = members
 
-    def of(self, model: Model) -> "Transitions":
+    def of(self, model: Model) -> Transitions:
         """For another model inside the same wrappers, which need not replay the log again."""
         other = Transitions(self.log, self.model.around(model))
         self.lend(other, "states", "successors", "seen", "seen_next", "_hints")
@@ -72,7 +72,7 @@ class Transitions(Fits):
     def is_random(self) -> bool:
         rows, rng = self.rows[:: len(self.rows) // 256 + 1], self.log.rng("randomness")
         once, again = (leaves(tuple(self.step(rows, rng)[1])) for _ in range(2))
-        return not all(map(np.array_equal, once, again))
+        return not all(map(np.array_equal, once, again, strict=True))
 
     @cached_property
     def encoder(self) -> InputEncoder:

@@ -6,7 +6,7 @@ An env is a simulator mixed with one of the two: `class GridEnv(SingleEnv, Grid)
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -16,10 +16,10 @@ from numpy.typing import NDArray
 
 from gym_ope.envs import checks
 
-Array: TypeAlias = NDArray[Any]
-StepResult: TypeAlias = tuple[Array, Array, Array]
-Info: TypeAlias = dict[str, Any]
-Policies: TypeAlias = dict[str, Array | Callable[..., Array]]
+type Array = NDArray[Any]
+type StepResult = tuple[Array, Array, Array]
+type Info = dict[str, Any]
+type Policies = dict[str, Array | Callable[..., Array]]
 
 _METADATA: Info = {"render_modes": ["ansi", "rgb_array"], "render_fps": 4}
 

@@ -3,12 +3,10 @@
 import math
 from collections.abc import Collection
 from numbers import Integral, Real
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-
-T = TypeVar("T")
 
 
 def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
@@ -23,7 +21,7 @@ def count(name: str, value: Any) -> int:
     return int(value)
 
 
-def choice(name: str, value: T, allowed: Collection[Any]) -> T:
+def choice[T](name: str, value: T, allowed: Collection[Any]) -> T:
     if value not in list(allowed):
         raise ValueError(f"{name} must be one of {list(allowed)}, not {value!r}.")
     return value

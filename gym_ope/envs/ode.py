@@ -1,14 +1,14 @@
 """Adaptive Dormand-Prince 5(4) integration, compiled into each model that uses it."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import numba
 import numpy as np
 
 from gym_ope.envs.base import Array
 
-Slopes: TypeAlias = tuple[float, ...]
+type Slopes = tuple[float, ...]
 
 MAX_SUBSTEPS = 1_000_000
 _TOLERANCE = 1e-6

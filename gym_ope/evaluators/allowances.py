@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from math import inf
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +16,6 @@ from gym_ope.nuisance.log import FittedLog
 from gym_ope.nuisance.problem import Problem
 from gym_ope.nuisance.support import may_hide_a_goal
 
-Result = TypeVar("Result", bound=Estimate)
 _IMPOSSIBLE = Concern(
     "caution",
     "The value is not a possible return: the weights' noise is too large for an unbiased mean. "
@@ -29,7 +28,7 @@ _WITHIN_LOGGED = Concern(
 )
 
 
-def concluded(
+def concluded[Result: Estimate](
     problem: Problem,
     evidence: Evidence,
     kind: type[Result] = Estimate,  # type: ignore[assignment]
@@ -80,7 +79,7 @@ def of_the_log(log: FittedLog, evidence: Evidence) -> Evidence:
     return evidence.adding(Concern("caution", text))
 
 
-def checked_as_stated(problem: Problem, estimate: Result, limits: Pair) -> Result:
+def checked_as_stated[Result: Estimate](problem: Problem, estimate: Result, limits: Pair) -> Result:
     """The same for an estimate that states its own uncertainties, which are kept."""
     found, evidence = estimate.diagnostics, replace(estimate.as_evidence(), limits=limits)
     masses = {OUTSIDE: "mass_outside_data", UNTRIED: "untried_action_mass"}

@@ -4,13 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from contextlib import closing
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Generic, cast
+from typing import Any, ClassVar, cast
 
 import numpy as np
 
 from gym_ope.data import Dataset
 from gym_ope.data.dataset import PathName
-from gym_ope.evaluators.allowances import Result, checked_as_stated, concluded, of_the_log
+from gym_ope.evaluators.allowances import checked_as_stated, concluded, of_the_log
 from gym_ope.evaluators.fitted_behaviour import with_fitting_error
 from gym_ope.evaluators.long_run import behaviour_in_the_long_run, in_blocks, in_the_long_run
 from gym_ope.evaluators.streaming import mean_return
@@ -27,7 +27,7 @@ from gym_ope.policies import Policy
 from gym_ope.policies.randomness import seeded_globals
 
 
-class Evaluator(ABC, Generic[Result]):
+class Evaluator[Result: Estimate](ABC):
     """Subclass this and write `estimate`; `evaluate` adds the checks that hold for any method."""
 
     # Whether it takes a few long episodes for a task that never resets, without `average`.
@@ -82,7 +82,7 @@ class Evaluator(ABC, Generic[Result]):
         """
 
 
-def evaluate_on(
+def evaluate_on[Result: Estimate](
     evaluator: Evaluator[Result], log: FittedLog | Stream, policy: Any, average: bool = False
 ) -> Result:
     """`evaluate` on an open log, which keeps what has been fitted for other policies."""
@@ -113,7 +113,9 @@ def problem_on(evaluator: Evaluator[Any], log: FittedLog | Stream, policy: Any) 
         return Problem(evaluator.prepared(sample), policy)
 
 
-def answer(evaluator: Evaluator[Result], log: FittedLog | Stream, problem: Problem) -> Result:
+def answer[Result: Estimate](
+    evaluator: Evaluator[Result], log: FittedLog | Stream, problem: Problem
+) -> Result:
     """`solve`, and then what a fitted behaviour or a task that never resets adds."""
     if isinstance(log, Stream):
         return _solve_stream(evaluator, log, problem)
@@ -128,14 +130,16 @@ def answer(evaluator: Evaluator[Result], log: FittedLog | Stream, problem: Probl
     return estimate.with_evidence(evidence)
 
 
-def solve(evaluator: Evaluator[Result], problem: Problem) -> Result:
+def solve[Result: Estimate](evaluator: Evaluator[Result], problem: Problem) -> Result:
     """`evaluate` on a problem, which keeps what has been fitted for other evaluators."""
     # The globals are seeded for functions that draw from them.
     with seeded_globals(problem.log.seed), thrifty_threads():
         return finished(evaluator, problem, evaluator.estimate(problem))
 
 
-def _solve_stream(evaluator: Evaluator[Result], stream: Stream, sample: Problem) -> Result:
+def _solve_stream[Result: Estimate](
+    evaluator: Evaluator[Result], stream: Stream, sample: Problem
+) -> Result:
     """The diagnostic `episodes_used` says what was read."""
     with seeded_globals(sample.log.seed), thrifty_threads():
         estimate = evaluator.on_stream(stream, sample)
@@ -147,7 +151,9 @@ def _solve_stream(evaluator: Evaluator[Result], stream: Stream, sample: Problem)
     return estimate.noting(episodes_used=used)
 
 
-def finished(evaluator: Evaluator[Result], problem: Problem, found: Result | Evidence) -> Result:
+def finished[Result: Estimate](
+    evaluator: Evaluator[Result], problem: Problem, found: Result | Evidence
+) -> Result:
     """What an evaluator found, as an estimate that has passed the checks and says what it is of."""
     if isinstance(found, Evidence):
         found = cast(Result, concluded(problem, found))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-from gym_ope.evaluators.allowances import Result, concluded
+from gym_ope.evaluators.allowances import concluded
 from gym_ope.evaluators.base import Evaluator, finished
 from gym_ope.evaluators.streaming import Weigher, weigh_all
 from gym_ope.evaluators.weighted import weighted_evidence
@@ -14,7 +14,7 @@ from gym_ope.nuisance.stream import Stream
 
 
 @dataclass(frozen=True, kw_only=True)
-class WeightedEvaluator(Evaluator[Result]):
+class WeightedEvaluator[Result: Estimate](Evaluator[Result]):
     """A choice of weights and of a control variate, which a stream repeats on each piece."""
 
     weighted: bool = False

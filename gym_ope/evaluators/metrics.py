@@ -54,7 +54,7 @@ class Outcomes(Fits):
                     checker_of(own).valuation, checker_of(own).fits_q = shared, False
                 yield name, own
 
-    def model(self, logged: Transitions) -> "_MetricsModel":
+    def model(self, logged: Transitions) -> _MetricsModel:
         return _MetricsModel(logged, list(self._logs.values()))
 
 

@@ -210,7 +210,7 @@ def _mixture_estimate(
     simulated, notes = rollouts.trajectories, rollouts.trajectories.infos
     errors = np.column_stack([notes["transition_error"], notes["reward_error"]])
     rewards = np.r_[problem.data.rewards, simulated.rewards, 0.0]
-    span = max(np.ptp(problem.data.reward_range or rewards), errors[:, 1].max())
+    span = float(max(np.ptp(problem.data.reward_range or rewards), errors[:, 1].max()))
     bounds = return_bounds(errors, simulated.offsets, experts.constants, problem.gamma, span)
     shares = np.bincount(notes["expert"], minlength=len(experts.models)) / simulated.n_steps
     names = tuple(expert.name for expert in experts.models)

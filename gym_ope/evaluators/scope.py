@@ -49,7 +49,7 @@ class Splits(NamedTuple):
     def variance(self) -> float:
         return float(np.mean(np.square(self.errors)))
 
-    def plus(self, other: "Splits") -> "Splits":
+    def plus(self, other: Splits) -> Splits:
         return Splits(
             self.values + other.values,
             self.errors + other.errors,

@@ -46,10 +46,10 @@ class Origin(Protocol):
     @property
     def is_average(self) -> bool: ...
 
-    def explain(self, comparison: "Comparison", name: Hashable) -> "Explanation": ...
+    def explain(self, comparison: Comparison, name: Hashable) -> Explanation: ...
 
     def exhibits(
-        self, comparison: "Comparison", leader: Hashable, identifiable: bool
+        self, comparison: Comparison, leader: Hashable, identifiable: bool
     ) -> dict[str, Any]:
         """The sections of the report that need the log, by their names in its template."""
 
@@ -172,12 +172,12 @@ class Comparison(Mapping[Any, Estimate]):
         level = simultaneous_level(level, len(self))
         return {name: estimate.confidence_interval(level) for name, estimate in self.items()}
 
-    def by(self, segment: Any) -> "ComparedSegments":
+    def by(self, segment: Any) -> ComparedSegments:
         """A `Comparison` for each segment, which is given as in `Estimate.by`."""
         segments: ComparedSegments = required(self.behaviour.starts).split(self, segment)
         return segments
 
-    def explain(self, name: Hashable) -> "Explanation":
+    def explain(self, name: Hashable) -> Explanation:
         """Where a policy acts differently from the behaviour, and where its gain arises.
 
         The gain is `E[sum_t gamma^t (V(s_t) - Q(s_t, a_t))]` over the logged episodes, with the
@@ -220,7 +220,7 @@ class Comparison(Mapping[Any, Estimate]):
         """The rows of `to_dataframe`, as dicts of plain values."""
         return [self._record(name, estimate) for name, estimate in self._estimates.items()]
 
-    def to_dataframe(self) -> "pd.DataFrame":
+    def to_dataframe(self) -> pd.DataFrame:
         """A row for each policy and for the behaviour, best first, indexed by name.
 
         `gain` is the difference from the behaviour, with its simultaneous 95% interval.
@@ -332,4 +332,4 @@ def aligned(rows: Sequence[Sequence[str]]) -> str:
     """Rows of text as a table. Nothing in them is cut short or read as markup."""
     rows = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return "\n".join("  ".join(map(str.ljust, row, widths, strict=True)).rstrip() for row in rows)

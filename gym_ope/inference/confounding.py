@@ -65,7 +65,7 @@ class Sensitivity:
     def confidence_interval(self, level: float = 0.95) -> Pair:
         return self._widened.confidence_interval(level)
 
-    def at(self, odds_ratio: float) -> "Sensitivity":
+    def at(self, odds_ratio: float) -> Sensitivity:
         """The same analysis at another strength, with nothing refitted."""
         return replace(self, odds_ratio=odds_ratio)
 

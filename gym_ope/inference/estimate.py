@@ -121,7 +121,7 @@ class Estimate:
         changed = replace(self, **{name: getattr(fresh, name) for name in names})
         return changed.noting(**fresh.diagnostics)
 
-    def by(self, segment: Any) -> "Segments":
+    def by(self, segment: Any) -> Segments:
         """The value in each segment: the mean of its episodes' scores, with nothing refitted.
 
         `segment` is a column's name, several of them, or a function of a DataFrame of the

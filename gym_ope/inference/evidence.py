@@ -4,15 +4,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from math import hypot, inf, log, sqrt
-from typing import Any, Literal, NamedTuple, Self, TypeAlias, TypeVar
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
 from gym_ope.batches import Array
 from gym_ope.inference.uncertainty import Pair
 
-Verdict: TypeAlias = Literal["reliable", "caution", "unsupported"]
-Part = TypeVar("Part")
+type Verdict = Literal["reliable", "caution", "unsupported"]
 OUTSIDE, UNTRIED = "outside the data", "untried actions"
 LOGGED = "logged"
 EXPLAINED, MODELLED, SHORTFALL = "explained", "modelled", "shortfall"
@@ -34,7 +33,7 @@ class Bound(NamedTuple):
     above: float
     mass: float = 0.0
 
-    def times(self, share: float) -> "Bound":
+    def times(self, share: float) -> Bound:
         return Bound(*(share * part if share else 0.0 for part in self))
 
 
@@ -49,13 +48,13 @@ class Tail(NamedTuple):
     exposure: Array
 
     @classmethod
-    def of(cls, mass: float, stakes: Pair, exposure: Array) -> "Tail":
+    def of(cls, mass: float, stakes: Pair, exposure: Array) -> Tail:
         """The rule of three, where one more event would have this `mass` and these `stakes`."""
         share = min(_RULE_OF_THREE * mass, 1.0)
         below, above = (share * max(stake, 0.0) if share else 0.0 for stake in stakes)
         return cls(below, above, exposure[:: len(exposure) // _MOST_EXPOSURES + 1].copy())
 
-    def times(self, share: float) -> "Tail":
+    def times(self, share: float) -> Tail:
         return Tail(
             share * self.below if share else 0.0,
             share * self.above if share else 0.0,
@@ -110,7 +109,7 @@ class Evidence:
     tails: Mapping[Any, Tail] = field(default_factory=dict)
     bounds: Mapping[Any, Bound] = field(default_factory=dict)
     guess: float | None = None
-    rivals: Mapping[Any, "Evidence"] = field(default_factory=dict)
+    rivals: Mapping[Any, Evidence] = field(default_factory=dict)
     checks: tuple[Check, ...] = ()
     concerns: tuple[Concern, ...] = ()
     limits: Pair = (-inf, inf)
@@ -310,7 +309,7 @@ def _rival(evidence: Evidence, name: Any) -> Evidence:
     return replace(rival, choices=choices, meets_untried=evidence.meets_untried)
 
 
-def _merged(
+def _merged[Part](
     first: Mapping[Any, Part],
     second: Mapping[Any, Part],
     factors: Pair,

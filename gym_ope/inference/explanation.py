@@ -34,11 +34,11 @@ class Explanation:
 
     name: Any
     gain: Difference
-    differences: "pd.DataFrame"
-    steps: "pd.DataFrame"
-    actions: "pd.DataFrame"
-    regions: "pd.DataFrame"
-    episodes: "pd.DataFrame"
+    differences: pd.DataFrame
+    steps: pd.DataFrame
+    actions: pd.DataFrame
+    regions: pd.DataFrame
+    episodes: pd.DataFrame
 
     def tables(self, *, identifiable: bool = False) -> dict[str, list[list[str]]]:
         """Each table as rows of text, under its headings, by its title.
@@ -63,7 +63,7 @@ class Explanation:
         return self.text()
 
 
-def as_text(frame: "pd.DataFrame") -> list[list[str]]:
+def as_text(frame: pd.DataFrame) -> list[list[str]]:
     table = frame.reset_index()
     rows = [list(table.columns), *table.itertuples(index=False)]
     return [[rounded(x, 3) if isinstance(x, float) else str(x) for x in row] for row in rows]

@@ -31,7 +31,7 @@ class Difference(_Numbers):
     reason: str = "The log covers this difference."
 
     @classmethod
-    def of(cls, estimate: Estimate, level: float) -> "Difference":
+    def of(cls, estimate: Estimate, level: float) -> Difference:
         found = cls(estimate.value, estimate.confidence_interval(level), estimate.standard_error)
         if estimate.concerns:
             found.verdict, found.reason = estimate.verdict, estimate.reason

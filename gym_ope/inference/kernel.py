@@ -19,12 +19,12 @@ class Control(NamedTuple):
     v: Array
     cut: Array
 
-    def plus(self, other: "Control | None") -> "Control":
+    def plus(self, other: Control | None) -> Control:
         if other is None:
             return self
         return Control(*(mine + theirs for mine, theirs in zip(self, other, strict=True)))
 
-    def times(self, by_episode: Array, episodes: Array) -> "Control":
+    def times(self, by_episode: Array, episodes: Array) -> Control:
         """Scaled by a number for each episode; `episodes` gives each row's."""
         by_row = by_episode[episodes]
         return Control(self.q * by_row, self.v * by_row, self.cut * by_episode)

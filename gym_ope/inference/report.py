@@ -1,7 +1,5 @@
 """A comparison's report: the decision and the ranking, with what its run has to show."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import replace
 from itertools import compress
 from math import comb, inf, sqrt
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from scipy.special import stdtrit
@@ -31,8 +31,6 @@ from gym_ope.inference.uncertainty import Pair, error_of_mean, shift_across
 
 if TYPE_CHECKING:
     import pandas as pd
-
-Result = TypeVar("Result", Estimate, Comparison)
 
 
 def of_segment(evidence: Evidence, members: Array, label: Hashable) -> Evidence:
@@ -113,7 +111,7 @@ def drift(evidence: Evidence, is_late: Array) -> Concern | None:
     )
 
 
-class _Segmented(Mapping[Any, Result], Generic[Result]):
+class _Segmented[Result: (Estimate, Comparison)](Mapping[Any, Result]):
     """A result for each segment, by its label. `sizes` counts their episodes."""
 
     def __init__(self, whole: Result, members: Mapping[Any, Array]) -> None:
@@ -149,7 +147,7 @@ class _Segmented(Mapping[Any, Result], Generic[Result]):
                 kept[f"(in one cluster) {number}"] = kept.pop(label)
         return type(self)(whole, kept)
 
-    def to_dataframe(self) -> "pd.DataFrame":
+    def to_dataframe(self) -> pd.DataFrame:
         """The `records`, whose 95% intervals all hold at once."""
         import pandas as pd
 

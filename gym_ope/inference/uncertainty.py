@@ -3,14 +3,13 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from math import hypot, inf, sqrt
-from typing import TypeAlias
 
 import numpy as np
 from scipy.special import logsumexp, ndtri, stdtrit
 
 from gym_ope.batches import Array
 
-Pair: TypeAlias = tuple[float, float]
+type Pair = tuple[float, float]
 _STAKES = 0.9 * 0.5 ** np.arange(10)
 
 

@@ -21,7 +21,7 @@ class Totals(NamedTuple):
     n_episodes: int
     logs: Array
 
-    def plus(self, other: "Totals") -> "Totals":
+    def plus(self, other: Totals) -> Totals:
         return Totals(self.n_episodes + other.n_episodes, np.logaddexp(self.logs, other.logs))
 
 
@@ -44,7 +44,7 @@ class Weights:
     n_episodes: int
 
     @classmethod
-    def from_log_ratios(cls, offsets: Array, log_ratios: Array, finished: Array) -> "Weights":
+    def from_log_ratios(cls, offsets: Array, log_ratios: Array, finished: Array) -> Weights:
         lengths = np.diff(offsets)
         longest, count = int(lengths.max()), len(lengths)
         scaled, log_final = np.empty(len(log_ratios)), np.empty(count)
@@ -71,7 +71,7 @@ class Weights:
         logs[:, : len(self.shift)] = *own, self.log_carried
         return Totals(len(self), logs)
 
-    def within(self, whole: Totals, steps: Array) -> "Weights":
+    def within(self, whole: Totals, steps: Array) -> Weights:
         """The same rows, at these `steps`, normalised as a part of a larger log."""
         log_total, log_squares, log_carried = whole.logs
         shift = np.maximum(log_total, _LOG_FLOOR)

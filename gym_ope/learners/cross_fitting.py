@@ -1,7 +1,7 @@
 """Cross-fitting: which rows each model learns from, and which it scores."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,8 +11,6 @@ from gym_ope.parallel import spread
 FOLDS = 5
 _TWO_FOLDS = 50_000  # rows, from which half of them fit about as well as more would
 _USUAL_WIDTH = 512  # values that a predictor works with for each row
-Sample = TypeVar("Sample")
-Model = TypeVar("Model")
 
 
 class Split(NamedTuple):
@@ -24,14 +22,14 @@ class Split(NamedTuple):
     training: Array
     scorer: Array
 
-    def take(self, rows: Array) -> "Split":
+    def take(self, rows: Array) -> Split:
         return Split(self.training[rows], self.scorer[rows])
 
     def training_rows(self) -> list[Array]:
         """Each model's. One that would have none takes them all."""
         return [np.flatnonzero(used | ~used.any()) for used in self.training.T]
 
-    def fit(
+    def fit[Sample, Model](
         self, learn: Callable[[Sample], Model], sample: Callable[[Array], Sample]
     ) -> list[Model]:
         """`learn(sample(training rows))` for each model. Only `learn` runs in the workers."""
@@ -83,7 +81,7 @@ class Inputs(NamedTuple):
     items: Array | None = None
     hints: Array | None = None
 
-    def take(self, rows: Array | slice) -> "Inputs":
+    def take(self, rows: Array | slice) -> Inputs:
         return Inputs(*take(tuple(self), rows))
 
     def given(self) -> Array:
@@ -107,7 +105,7 @@ class Examples(NamedTuple):
     n_listed: int
     weights: Array | None = None
 
-    def take(self, rows: Array | slice) -> "Examples":
+    def take(self, rows: Array | slice) -> Examples:
         weights = None if self.weights is None else self.weights[rows]
         picked = self.inputs.take(rows), self.targets[rows], self.groups[rows]
         return Examples(*picked, self.training, self.n_listed, weights)
@@ -129,8 +127,8 @@ class Examples(NamedTuple):
 
 
 # (inputs, the member for each row) -> (N, targets)
-Predictor: TypeAlias = Callable[[Inputs, Array], Array]
-Learner: TypeAlias = Callable[[Examples], Predictor]
+type Predictor = Callable[[Inputs, Array], Array]
+type Learner = Callable[[Examples], Predictor]
 
 
 def held_out(predictor: Predictor, examples: Examples) -> Array:

@@ -74,7 +74,7 @@ class Encoder:
         sample: Batch,
         space: Space | None,
         most_numbers: int = WIDEST,
-        screen: Callable[["Encoder"], Array] | None = None,
+        screen: Callable[[Encoder], Array] | None = None,
     ) -> None:
         arrays, self._space = leaves(sample), space
         kinds = [None] * len(arrays) if space is None else leaf_spaces(space)

@@ -201,7 +201,7 @@ class GCVRidge:
         count, centre, mean = len(inputs), inputs.mean(axis=0), targets.mean(axis=0)
         centred, errors = inputs - centre, (targets - mean).reshape(count, -1)
         gram = Gram(centred.T @ centred, tolerance=10 * float(np.finfo(inputs.dtype).eps))
-        moments, squares = centred.T @ errors.astype(inputs.dtype), np.sum(errors**2)
+        moments, squares = centred.T @ errors.astype(inputs.dtype), np.asarray(np.sum(errors**2))
         slopes, _ = gram.solve_by_gcv(moments, squares, count - 1, self._penalties, caution=1.4)
         self._slopes = slopes.reshape(-1, *targets.shape[1:])
         self._intercept = mean - centre @ self._slopes

@@ -96,10 +96,10 @@ def logistic(examples: Examples, features: Basis, penalty: float) -> Predictor:
     def fit(rows: Array) -> Array:
         if np.ptp(flags[rows]) == 0:
             return np.pad(60 * (flags[rows[:1]] - 0.5), (0, design.shape[1] - 1))
-        model = LogisticRegression(C=1 / penalty, solver="newton-cholesky", tol=1e-6, max_iter=200)
+        model = LogisticRegression(solver="newton-cholesky", tol=1e-6, max_iter=200)
         # Held-out error judges the fit, however far the solver got.
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            model.fit(design[rows, 1:], flags[rows], sample_weight=weights[rows])
+            model.fit(design[rows, 1:], flags[rows], sample_weight=weights[rows] / penalty)
         return np.concatenate([model.intercept_, model.coef_[0]])
 
     return _Logistic(features, list(map(fit, examples.split.training_rows())))

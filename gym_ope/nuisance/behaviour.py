@@ -1,10 +1,8 @@
 """A cross-fitted, calibrated model of the behaviour policy, for logs without propensities."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
@@ -33,8 +31,8 @@ _REPEATED_ROWS, _MOST_REPEATS = 6000, 6
 _PLAUSIBLE_GAP = 0.02  # in log-likelihood a step
 
 
-Predict: TypeAlias = Callable[[Context], Array]
-Model: TypeAlias = Callable[[Array], Array]
+type Predict = Callable[[Context], Array]
+type Model = Callable[[Array], Array]
 
 
 class Fit(NamedTuple):

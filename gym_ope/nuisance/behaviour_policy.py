@@ -1,7 +1,5 @@
 """The fitted behaviour as a policy, the policies made from it, and how well it fits."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar

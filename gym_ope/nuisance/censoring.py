@@ -3,8 +3,6 @@
 Models learn from the completed rows. The weights undo those draws wherever rows are averaged.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial

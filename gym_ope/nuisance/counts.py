@@ -24,7 +24,7 @@ class TransitionCounts:
     sums: Array
 
     @classmethod
-    def of_rows(cls, log: FittedLog) -> "TransitionCounts":
+    def of_rows(cls, log: FittedLog) -> TransitionCounts:
         """One entry for each row, so that equal ones are still to be `merged`."""
         data = log.data
         following = np.where(data.terminated, np.arange(data.n_steps), log.successors)
@@ -45,13 +45,13 @@ class TransitionCounts:
     def distinct(self) -> States:
         return number_rows(self.keys)
 
-    def merged(self) -> "TransitionCounts":
+    def merged(self) -> TransitionCounts:
         examples, codes = self.distinct
         return TransitionCounts(
             take(self.keys, examples), np.array([np.bincount(codes, s) for s in self.sums])
         )
 
-    def followed_by(self, other: "TransitionCounts") -> "TransitionCounts":
+    def followed_by(self, other: TransitionCounts) -> TransitionCounts:
         return TransitionCounts(
             concatenate([self.keys, other.keys]), np.hstack([self.sums, other.sums])
         )

@@ -1,7 +1,5 @@
 """Observations and actions of any space as numbers that a regression can use."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from itertools import combinations_with_replacement
@@ -164,7 +162,7 @@ def telling_columns(log: FittedLog, encoder: Encoder) -> Array:
     )
     payoff = _standard(np.column_stack([data.rewards[rows], data.terminated[rows]]))
     payoffs = np.hstack([payoff, _standard(payoff[:, :1] * actions)])
-    scores = np.max(
+    scores: Array = np.max(
         [
             _deviates(before, payoffs),
             _deviates(_standard(before**2), payoff),

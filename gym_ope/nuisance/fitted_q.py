@@ -1,7 +1,5 @@
 """Fitted Q evaluation: one regression for each step, from the horizon backwards."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from copy import copy, deepcopy

@@ -1,7 +1,5 @@
 """Choose how to represent action values, and fit them once for each problem."""
 
-from __future__ import annotations
-
 from functools import partial
 from typing import TYPE_CHECKING, Any
 

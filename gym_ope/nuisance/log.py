@@ -5,7 +5,7 @@ from copy import copy
 from dataclasses import replace
 from functools import cached_property
 from numbers import Real
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 from zlib import crc32
 
 import numpy as np
@@ -29,7 +29,6 @@ from gym_ope.nuisance.shaping import default_features
 from gym_ope.nuisance.states import number_states
 from gym_ope.nuisance.tabular import tabulate
 
-Result = TypeVar("Result")
 _FEWEST_LAST_ROWS = 4
 _LONGEST_HORIZON = 10_000_000  # unless an episode really is longer
 
@@ -77,7 +76,7 @@ class FittedLog(Fits):
         # What its episodes stand for, where they are the blocks of a task that never resets.
         self.span: Any = None
 
-    def borrow(self, make: Callable[[Any, Self], Result], source: Any) -> Result:
+    def borrow[Result](self, make: Callable[[Any, Self], Result], source: Any) -> Result:
         """`make(source, self)`, kept for one call: a user's object may change before the next."""
         found = [x for own, other, x in self.borrowed if other is source and own == (self, make)]
         if not found:

@@ -1,7 +1,5 @@
 """Fitted Q evaluation by a network. Import this module only when one is needed."""
 
-from __future__ import annotations
-
 from functools import partial
 from typing import TYPE_CHECKING
 

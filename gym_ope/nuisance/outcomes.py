@@ -1,7 +1,5 @@
 """The reward of a one-step episode, as a stack of cross-fitted regressions."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from itertools import compress

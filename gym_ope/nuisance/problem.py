@@ -50,11 +50,11 @@ class Problem(Fits):
         # At each point, inputs for Q-functions in place of the encoded observation.
         self.remembered: Array | None = None
 
-    def restricted(self, episodes: Array) -> "Problem":
+    def restricted(self, episodes: Array) -> Problem:
         """The same question, asked of some of the episodes."""
         return Problem(FittedLog(self.log.given[episodes], self.gamma, self.log.seed), self.policy)
 
-    def rescored(self, log: FittedLog) -> "Problem":
+    def rescored(self, log: FittedLog) -> Problem:
         """The same target on a `FittedLog.rescored`."""
         problem = Problem(log, self.policy)
         self.lend(problem, "_asked", "ratios", "any_ratios", "action_weights")

@@ -1,7 +1,5 @@
 """The ratio of the target's probability to the behaviour's, at every logged step."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 

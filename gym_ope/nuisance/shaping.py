@@ -1,7 +1,5 @@
 """Control variates that minimise the variance of the score: potentials, and MRDR's linear term."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Number the states and actions of a log in which they recur."""
 
-from __future__ import annotations
-
 import math
 from typing import TYPE_CHECKING, NamedTuple
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,8 +22,6 @@ from gym_ope.nuisance.log import FittedLog, kept_log
 from gym_ope.nuisance.support import never_logged
 from gym_ope.parallel import spread
 from gym_ope.progress import track
-
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -75,14 +73,18 @@ class Stream:
         is_plain = log.clusters is None and log.given.rewards_known is None
         return is_plain and not (log.is_censored and log.censoring.name)
 
-    def each(
+    def each[Result](
         self, function: Callable[[FittedLog], Result], description: str
     ) -> Iterator[tuple[slice, Result]]:
         """The episodes of each piece in turn, with what `function` gives for it in a worker."""
         results = self._run(partial(_on_log, function, self.whole), description)
-        return zip(map(slice, self._bounds, self._bounds[1:]), results, strict=True)
+        return zip(
+            map(slice, self._bounds[:-1], self._bounds[1:], strict=True), results, strict=True
+        )
 
-    def _run(self, function: Callable[[Piece], Result], description: str) -> Iterator[Result]:
+    def _run[Result](
+        self, function: Callable[[Piece], Result], description: str
+    ) -> Iterator[Result]:
         results = spread(function, self._pieces)
         for _, result in zip(track(self._pieces, description), results, strict=True):
             yield result
@@ -169,7 +171,9 @@ def _in_all(absences: tuple[Any, ...]) -> Array | None:
     return everywhere if everywhere.any() else None
 
 
-def _on_log(function: Callable[[FittedLog], Result], whole: LogSummary, piece: Piece) -> Result:
+def _on_log[Result](
+    function: Callable[[FittedLog], Result], whole: LogSummary, piece: Piece
+) -> Result:
     log = whole.log(piece.read())
     log.never_logged = whole.never_logged
     with closing(log):

@@ -1,7 +1,5 @@
 """What a log itself reveals about its behaviour policy: untried actions and false propensities."""
 
-from __future__ import annotations
-
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np

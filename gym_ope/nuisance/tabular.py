@@ -1,7 +1,5 @@
 """Exact values of the empirical MDP, by backward induction over the distinct transitions."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, NamedTuple

@@ -1,7 +1,5 @@
 """Fitted action values, whatever represents them."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, NamedTuple
 

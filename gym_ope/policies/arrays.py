@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from gymnasium.spaces import Box, MultiBinary
@@ -18,7 +18,7 @@ from gym_ope.policies.distributions.discrete import choices, per_choice, split_c
 if TYPE_CHECKING:
     from gym_ope.data.layout import Layout
 
-Method: TypeAlias = Callable[[Batch], Array]
+type Method = Callable[[Batch], Array]
 OUTPUTS = ("logits", "probabilities", "values", "actions")
 # Logits do not all come this near to summing to 1, in this many rows.
 _NEARLY_ONE, _TELLING_ROWS = 0.05, 8
@@ -28,9 +28,9 @@ class NamedInputs:
     """A batched function that, if it has `names`, reads the columns with those names."""
 
     names: list[str] | None = None
-    _table: "tuple[Layout, Space] | None" = None
+    _table: tuple[Layout, Space] | None = None
 
-    def reading(self, layout: "Layout", space: Space) -> Self:
+    def reading(self, layout: Layout, space: Space) -> Self:
         """This function, for the observations of a log that came from a table."""
         present = [column.name for column in layout.observations]
         if missing := [name for name in self.names or () if name not in present]:

@@ -41,7 +41,7 @@ class Context:
     def __len__(self) -> int:
         return len(self.steps)
 
-    def take(self, rows: Any) -> "Context":
+    def take(self, rows: Any) -> Context:
         return Context(*(take(getattr(self, field.name), rows) for field in fields(self)))
 
 
@@ -106,7 +106,7 @@ class Policy(ABC):
     def check_masks(self, masks: Array | None) -> None:  # noqa: B027
         """Raise `PolicyError` if the policy cannot do without the masks that are missing."""
 
-    def for_log(self, data: "Dataset") -> "Policy":
+    def for_log(self, data: Dataset) -> Policy:
         """The policy as it reads this log. Raises `PolicyError` if the log lacks what it reads."""
         self.check_observation_space(data.observation_space)
         self.check_masks(data.masks)

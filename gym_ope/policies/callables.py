@@ -3,6 +3,7 @@
 import copy
 import inspect
 import math
+from annotationlib import Format
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -53,7 +54,7 @@ class CallablePolicy(Policy):
         self._name = name or f"function {getattr(function, '__name__', type(function).__name__)}"
         self.description = f"{self._name}, {'deterministic' if outputs == 'values' else 'sampling'}"
 
-    def for_log(self, data: "Dataset") -> Policy:
+    def for_log(self, data: Dataset) -> Policy:
         super().for_log(data)
         policy = self
         if isinstance(self._function, NamedInputs) and data.layout is not None:
@@ -190,13 +191,13 @@ class CallablePolicy(Policy):
 def _parameters(function: Callable[..., Any]) -> tuple[set[str], bool]:
     """The extras that `function` names, and whether it also takes the observation."""
     try:
-        parameters = inspect.signature(function).parameters
+        signature = inspect.signature(function, annotation_format=Format.FORWARDREF)
     except ValueError:  # Some built-ins have no signature.
         return set(), True
-    extras = set(parameters).intersection(_EXTRAS)
-    takes_observation = next(iter(parameters), None) not in extras
+    extras = set(signature.parameters).intersection(_EXTRAS)
+    takes_observation = next(iter(signature.parameters), None) not in extras
     try:
-        inspect.signature(function).bind(*[None] * takes_observation, **dict.fromkeys(extras))
+        signature.bind(*[None] * takes_observation, **dict.fromkeys(extras))
     except TypeError as error:
         raise PolicyError(
             f"The function cannot be called as a policy: {error}. Give it one parameter for the "
@@ -226,7 +227,7 @@ class EpisodeHistory(Sequence[Step]):
         picked = range(self._length)[index]
         return [self._steps[i] for i in picked] if isinstance(index, slice) else self._steps[picked]
 
-    def extended(self, step: Step) -> "EpisodeHistory":
+    def extended(self, step: Step) -> EpisodeHistory:
         branches = len(self._steps) > self._length
         steps = self._steps[: self._length] if branches else self._steps
         steps.append(step)
@@ -240,6 +241,8 @@ def _histories(context: Context) -> tuple[Array, Batch]:
         require_memory(context)
         past = context.take(rows)
         earlier, observations = past.memory
-        steps = map(Step, unstack(observations), unstack(past.previous_actions))
-        histories[rows] = np.fromiter(map(EpisodeHistory.extended, earlier, steps), object)
+        steps = map(Step, unstack(observations), unstack(past.previous_actions), strict=True)
+        histories[rows] = np.fromiter(
+            map(EpisodeHistory.extended, earlier, steps, strict=True), object
+        )
     return histories, (histories, map_leaves(np.array, context.observations))

@@ -221,7 +221,9 @@ def _load_file(path: Path) -> Any:
     if path.suffix == ".pt2" or _holds(path, "/archive_format"):
         return _load_program(path)
     if _holds(path, "/constants.pkl"):
-        return import_package("torch", path).jit.load(path, map_location="cpu")
+        from gym_ope.policies.modules import torchscript
+
+        return torchscript().load(path, map_location="cpu")
     with needs_extra("sb3", f"Loading {path}"):
         from gym_ope.policies.sb3.archive import load_model
         from gym_ope.policies.sb3.zoo import load_run

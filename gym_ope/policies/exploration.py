@@ -41,7 +41,7 @@ class ModifiedPolicy(Policy):
     def check_masks(self, masks: Array | None) -> None:
         self.base.check_masks(masks)
 
-    def for_log(self, data: "Dataset") -> Policy:
+    def for_log(self, data: Dataset) -> Policy:
         super().for_log(data)
         if (base := self.base.for_log(data)) is self.base:
             return self

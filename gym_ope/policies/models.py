@@ -98,7 +98,7 @@ class EstimatorFunction(NamedInputs):
         pairs = zip(self._tables(features, self._codes), greedy, strict=True)
         return from_parts([self._categorical(*pair) for pair in pairs], self._space)
 
-    def reading(self, layout: "Layout", space: Space) -> Self:
+    def reading(self, layout: Layout, space: Space) -> Self:
         """A classifier whose classes are the table's own action labels is read by those."""
         clone = super().reading(layout, space)
         pairs = zip(layout.actions, chain(self._numbers, repeat(())), strict=False)
@@ -106,7 +106,7 @@ class EstimatorFunction(NamedInputs):
         if (codes := self._positions_in(labels)) is None:
             return clone
         as_numbers = self._positions_in(self._numbers) or codes
-        is_ambiguous = not all(map(np.array_equal, codes, as_numbers))
+        is_ambiguous = not all(map(np.array_equal, codes, as_numbers, strict=True))
         if is_ambiguous and self.names is None:
             raise PolicyError(
                 f"The classes {self._estimator.classes_} may be the table's labels {labels} or "
@@ -224,7 +224,8 @@ class OnnxFunction(NamedInputs, Network):
 
     def _run(self, feed: dict[str, Array]) -> Array:
         outputs = self._file.session.run(None, feed)
-        return np.atleast_1d(self.outputs.first(outputs, np.asarray(outputs[0]).dtype.kind == "f"))
+        first: Array = self.outputs.first(outputs, np.asarray(outputs[0]).dtype.kind == "f")
+        return np.atleast_1d(first)
 
 
 class D3rlpyFunction:

@@ -16,6 +16,7 @@ from gymnasium.spaces import Box, MultiBinary
 from gym_ope.batches import Array, Batch, Space, map_leaves, take
 from gym_ope.errors import PolicyError
 from gym_ope.extras import private
+from gym_ope.extras import private
 from gym_ope.policies import validation
 from gym_ope.policies.arrays import (
     Method,
@@ -34,7 +35,12 @@ from gym_ope.policies.randomness import globals_preserved
 _ACTING_METHODS = ("act", "select_action", "choose_action", "get_action", "predict")
 
 
-def module_function(module: Any, action_space: Space, outputs: str | None) -> "ModuleFunction":
+def torchscript() -> Any:
+    """What saves and loads TorchScript files, which torch has taken out of its public names."""
+    return private(torch.jit, "_serialization")
+
+
+def module_function(module: Any, action_space: Space, outputs: str | None) -> ModuleFunction:
     if isinstance(module, torch.export.ExportedProgram):
         module = module.module()
     is_exported = isinstance(module, torch.fx.GraphModule) and hasattr(module, "range_constraints")
@@ -88,13 +94,13 @@ class ModuleFunction(Network):
         """TorchScript cannot be pickled, so it goes to a worker in its own format."""
         if not isinstance(self._module, torch.jit.ScriptModule):
             return vars(self)
-        torch.jit.save(self._module, saved := io.BytesIO())
+        torchscript().save(self._module, saved := io.BytesIO())
         return {**vars(self), "_module": saved}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if isinstance(saved := state["_module"], io.BytesIO):
-            self._module = torch.jit.load(io.BytesIO(saved.getvalue()))
+            self._module = torchscript().load(io.BytesIO(saved.getvalue()))
 
     def _tensors(self, observations: Batch) -> Any:
         modules = self._module.modules()
@@ -182,7 +188,7 @@ class _Input:
     device: torch.device
 
     @classmethod
-    def of(cls, example: torch.Tensor) -> "_Input":
+    def of(cls, example: torch.Tensor) -> _Input:
         sizes: Any = example.shape[1:]
         shape = tuple(size if isinstance(size, int) else size.node.hint for size in sizes)
         return cls(shape, example.dtype, example.device)

@@ -44,7 +44,7 @@ class RandomnessProbe:
         if self._spare == SPARE_CALLS:
             repeats[0] = ENOUGH_REPEATS
         if recurs(inputs):
-            repeats = np.array(list(map(self._claim, _keys(inputs), repeats.tolist())))
+            repeats = np.array(list(map(self._claim, _keys(inputs), repeats.tolist(), strict=True)))
         self._spare = max(self._spare - max(int((repeats - visits).clip(0).sum()), 1), 0)
         return np.asarray(repeats)
 

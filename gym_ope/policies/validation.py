@@ -79,7 +79,9 @@ def same_layout(own: Space, given: Space) -> bool:
         keys = set(own.spaces)
         return keys == set(given.spaces) and all(same_layout(own[k], given[k]) for k in keys)
     if isinstance(own, spaces.Tuple) and isinstance(given, spaces.Tuple):
-        return len(own) == len(given) and all(map(same_layout, own.spaces, given.spaces))
+        return len(own) == len(given) and all(
+            map(same_layout, own.spaces, given.spaces, strict=True)
+        )
     if isinstance(own, spaces.Box | spaces.MultiBinary):
         return isinstance(given, spaces.Box | spaces.MultiBinary) and own.shape == given.shape
     if isinstance(own, spaces.Discrete | spaces.MultiDiscrete):

@@ -2,7 +2,7 @@
 
 import math
 from contextlib import nullcontext
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium.spaces import Box
@@ -19,7 +19,7 @@ from gym_ope.recording.metadata import is_vec_env, layers, raw_layer, spaces_of
 _REFERENCE_SEED = 0x7265666572656E6365
 _FLOAT = np.dtype(float)
 # The observations, steps and masks of every env: the first fields of a `Context`.
-View: TypeAlias = tuple[Any, ...]
+type View = tuple[Any, ...]
 
 
 class Propensities(NamedTuple):
@@ -201,7 +201,7 @@ def _saw(prediction: Prediction, observations: Batch) -> bool:
     if type(seen) is type(observations) is ndarray:
         return _equal(seen, observations)
     theirs, ours = leaves(seen), leaves(observations)
-    return len(theirs) == len(ours) and all(map(_equal, theirs, ours))
+    return len(theirs) == len(ours) and all(map(_equal, theirs, ours, strict=True))
 
 
 def _equal(theirs: Array, ours: Array) -> bool:

@@ -67,7 +67,7 @@ class EpisodeBuffer:
         self._part_steps = min(PART_STEPS, PART_BYTES // width)
 
     @classmethod
-    def of(cls, env: Any, horizon: int | None, path: PathName | None) -> "EpisodeBuffer":
+    def of(cls, env: Any, horizon: int | None, path: PathName | None) -> EpisodeBuffer:
         """A buffer for `env`, with the user's own time limit if there is one."""
         metadata = describe(env)
         if horizon is not None:

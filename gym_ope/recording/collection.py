@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import gymnasium as gym
 import joblib
@@ -37,8 +37,6 @@ from gym_ope.recording.metadata import (
 from gym_ope.recording.native import Factory, Maker, limited, native_form, stock_factory
 from gym_ope.recording.steps import chosen_keys, packer, pick_infos, unpack
 from gym_ope.recording.vector import Driver, VectorEnvDriver
-
-Result = TypeVar("Result")
 
 LONGEST_EPISODE = 100_000  # where the env has no time limit
 _NATIVE_ENVS = 2048
@@ -119,7 +117,7 @@ def _is_env(obj: Any) -> bool:
     return isinstance(obj, gym.Env | VectorEnv) or is_vec_env(obj)
 
 
-def play(
+def play[Result](
     env: Any,
     factory: Factory | None,
     policy: Any,
@@ -191,7 +189,7 @@ class EnvRunner:
             self.n_envs = n_envs = 1 if is_single else int(env.num_envs)
             self._open, self.wave_size = partial(_given, env), n_envs * _ROUNDS_A_WAVE
 
-    def run(
+    def run[Result](
         self,
         waves: Iterable[tuple[int, np.random.SeedSequence]],
         summarise: Callable[[Dataset], Result],

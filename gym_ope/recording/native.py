@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import gymnasium as gym
 import joblib
@@ -20,9 +20,9 @@ from gym_ope.envs.stock import PASSIVE, stock_core
 from gym_ope.envs.tabular import FiniteSimulator, tables_of
 from gym_ope.recording.metadata import layers
 
-Env: TypeAlias = gym.Env[Any, Any]
-Factory: TypeAlias = Callable[[], Env]
-Maker: TypeAlias = Callable[[int], VectorEnv[Any, Any, Any]]
+type Env = gym.Env[Any, Any]
+type Factory = Callable[[], Env]
+type Maker = Callable[[int], VectorEnv[Any, Any, Any]]
 
 # Attributes that say nothing of how an env acts once it is reset. The last two are MuJoCo's.
 _NO_SETTINGS = {"spec", "data", "mujoco_renderer"}
@@ -111,7 +111,7 @@ def _same(first: Any, second: Any) -> bool:
         # Equal pickles settle it quickly. Hashing also sees past the order of a dict or a set.
         is_equal = pickle.dumps(first) == pickle.dumps(second)
         return is_equal or bool(joblib.hash(first) == joblib.hash(second))
-    except (pickle.PicklingError, AttributeError, TypeError):
+    except pickle.PicklingError, AttributeError, TypeError:
         return False
 
 

@@ -38,10 +38,10 @@ class StepColumns(NamedTuple):
     masks: Array | None = None
     infos: dict[str, Array] | None = None  # object arrays, with None where a key was absent
 
-    def take(self, rows: Array | slice) -> "StepColumns":
+    def take(self, rows: Array | slice) -> StepColumns:
         return StepColumns._make([take(column, rows) for column in self])
 
-    def without_idle(self) -> "StepColumns":
+    def without_idle(self) -> StepColumns:
         (used,) = (self.episode != IDLE).nonzero()
         return self if len(used) == len(self.episode) else self.take(used)
 
@@ -185,7 +185,7 @@ def packer(space: Space) -> Callable[[Any], Any]:
     def pack_integer(element: Any) -> bytes:
         try:
             return to_bytes(element)
-        except (TypeError, struct.error):  # such as an array of one element
+        except TypeError, struct.error:  # such as an array of one element
             return pack_array(element)
 
     return pack_integer

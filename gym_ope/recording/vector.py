@@ -43,7 +43,7 @@ class FinalObservations:
         return map_leaves(with_ends, observations, ends)
 
     def _watch(self, suspects: set[bytes], ends: Batch, starts: Batch) -> None:
-        if not all(map(np.array_equal, leaves(ends), leaves(starts))):
+        if not all(map(np.array_equal, leaves(ends), leaves(starts), strict=True)):
             self._suspects = None
             return
         reals = [leaf.reshape(len(leaf), -1) for leaf in leaves(ends) if leaf.dtype.kind == "f"]

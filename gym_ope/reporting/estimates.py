@@ -26,8 +26,8 @@ def plot_estimates(
     *,
     truth: float | Mapping[Any, float] | None = None,
     level: float = 0.95,
-    ax: "Axes | None" = None,
-) -> "Axes":
+    ax: Axes | None = None,
+) -> Axes:
     """A row for each estimate: its value, interval and verdict.
 
     An arrow is an end that is unbounded or off the scale. Only an unsupported estimate can run
@@ -51,8 +51,8 @@ def plot_estimates(
 
 
 def plot_explanation(
-    explanation: Explanation, by: str = "regions", *, ax: "Axes | None" = None
-) -> "Axes":
+    explanation: Explanation, by: str = "regions", *, ax: Axes | None = None
+) -> Axes:
     """The parts of a gain, `by` "regions", "steps" or "actions", with their intervals.
 
     >>> import gym_ope
@@ -93,8 +93,8 @@ def plot_returns(
     distributions: ReturnDistribution | Mapping[Any, ReturnDistribution],
     *,
     level: float = 0.95,
-    ax: "Axes | None" = None,
-) -> "Axes":
+    ax: Axes | None = None,
+) -> Axes:
     """The CDF and band of one `return_distribution`, or of a dict of them, beside the log's own.
 
     >>> import gym_ope
@@ -111,10 +111,10 @@ def plot_returns(
 
 def draw_returns(
     named: Mapping[Any, ReturnDistribution],
-    ax: "Axes | None",
+    ax: Axes | None,
     level: float = 0.95,
     identifiable: bool = True,
-) -> "Axes":
+) -> Axes:
     first = next(iter(named.values()))
     logged = np.sort(first.returns if first.logged is None else first.logged)
     if len(logged) == 0:

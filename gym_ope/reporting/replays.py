@@ -14,8 +14,8 @@ if TYPE_CHECKING:
 
 
 def plot_replays(
-    model: FittedModel, column: str | None = None, *, n_episodes: int = 3, ax: "Axes | None" = None
-) -> "Axes":
+    model: FittedModel, column: str | None = None, *, n_episodes: int = 3, ax: Axes | None = None
+) -> Axes:
     """One column over time, in real episodes and as the model replays their actions.
 
     Bands are the mean and a standard deviation each way, and `n_episodes` are also drawn singly.
@@ -36,8 +36,8 @@ def plot_replays(
 
 
 def draw_replays(
-    replays: Replays, column: str, n_episodes: int, ax: "Axes", identifiable: bool = True
-) -> "Axes":
+    replays: Replays, column: str, n_episodes: int, ax: Axes, identifiable: bool = True
+) -> Axes:
     """Unless it may be `identifiable`, it stops at the step that few episodes reach."""
     counts, key = np.isfinite(replays.real[column]).sum(axis=0), {}
     shown = counts >= (1 if identifiable else FEWEST_EPISODES)

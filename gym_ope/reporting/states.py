@@ -47,8 +47,8 @@ def plot_coverage(
     columns: Sequence[str | int] | None = None,
     gamma: float = 1.0,
     seed: int | None = 0,
-    ax: "Axes | None" = None,
-) -> "Axes":
+    ax: Axes | None = None,
+) -> Axes:
     """The log beside the target's episodes, simulated in a model that is fitted to it.
 
     Where states and actions recur, each point is a pair of them: how often the log has it, and
@@ -67,11 +67,11 @@ def plot_coverage(
 
 def draw_coverage(
     problem: Problem,
-    ax: "Axes",
+    ax: Axes,
     columns: Sequence[str | int] | None = None,
     target: Dataset | None = None,
     identifiable: bool = True,
-) -> "Axes":
+) -> Axes:
     """Single observations are drawn only if the figure may be `identifiable`."""
     data = problem.data
     if target is None:
@@ -93,7 +93,7 @@ def draw_coverage(
     return ax
 
 
-def _draw_crowds(projection: "Projection", data: Dataset, target: Dataset, ax: "Axes") -> list[Any]:
+def _draw_crowds(projection: Projection, data: Dataset, target: Dataset, ax: Axes) -> list[Any]:
     """Both logs on a grid, which is blank where few episodes go. Gives their marks for the key."""
     samples = [projection.sample(each, _MOST_STEPS) for each in (data, target)]
     both = np.hstack([points for points, _ in samples])
@@ -130,7 +130,7 @@ def _round_edges(values: Array, n_bins: int) -> Array:
 def _crowds(points: Array, episodes: Array, edges: list[Array], worth: float) -> Array:
     """Each cell's share of the (2, N) points, or 0 if its episodes are `worth` too few."""
     shape = [len(own) + 1 for own in edges]  # with a bin beyond each end
-    cells = np.ravel_multi_index(list(map(np.digitize, points, edges)), shape)
+    cells = np.ravel_multi_index(list(map(np.digitize, points, edges, strict=True)), shape)
     is_crowded = worth * count_episodes(cells, episodes, prod(shape)) >= FEWEST_EPISODES
     shares = is_crowded * np.bincount(cells, minlength=prod(shape)) / len(cells)
     return np.asarray(shares.reshape(shape)[1:-1, 1:-1])
@@ -146,7 +146,7 @@ def _target_episodes(problem: Problem) -> Dataset:
     return roll_out(problem, models_of(log).default, count).trajectories
 
 
-def _draw_pairs(data: Dataset, target: Dataset, ax: "Axes") -> "Axes":
+def _draw_pairs(data: Dataset, target: Dataset, ax: Axes) -> Axes:
     examples, codes = number_rows(
         concatenate([(each.observations, each.actions) for each in (data, target)])
     )
@@ -182,8 +182,8 @@ def plot_potential(
     shape: tuple[int, int] | None = None,
     columns: Sequence[str | int] | None = None,
     step: int = 0,
-    ax: "Axes | None" = None,
-) -> "Axes":
+    ax: Axes | None = None,
+) -> Axes:
     """The potential of a `SCOPE` estimate at one `step`. It is blank where no step was logged.
 
     `shape` lays `Discrete` states out as (rows, columns). Without it, the mean potential of the
@@ -223,8 +223,8 @@ def plot_rollouts(
     *,
     columns: Sequence[str | int] | None = None,
     n_rollouts: int = 20,
-    ax: "Axes | None" = None,
-) -> "Axes":
+    ax: Axes | None = None,
+) -> Axes:
     """Simulated episodes over the logged observations, coloured by the expert used at each step.
 
     `estimate` comes from `Auto`, `ModelRollout` or a mixture of experts. `columns` are two names or
@@ -269,7 +269,7 @@ def _states(data: Dataset, shape: tuple[int, int]) -> Array:
     return np.arange(space.start, space.start + space.n)
 
 
-def _draw_cells(ax: "Axes", values: Any) -> Any:
+def _draw_cells(ax: Axes, values: Any) -> Any:
     picture: Any = ax.imshow(values, cmap="cividis")
     if max(values.shape) <= _MOST_NUMBERED_CELLS:
         for row, column in np.argwhere(~np.ma.getmaskarray(values)):
@@ -281,7 +281,7 @@ def _draw_cells(ax: "Axes", values: Any) -> Any:
     return picture
 
 
-def _draw_bins(ax: "Axes", points: Array, values: Array) -> Any:
+def _draw_bins(ax: Axes, points: Array, values: Array) -> Any:
     edges = [_edges(coordinate) for coordinate in points]
     counts, totals = (
         np.histogram2d(points[0], points[1], edges, weights=weights)[0]
@@ -349,7 +349,7 @@ class Projection:
         rows = _some_rows(data, most)
         return self.at(take(data.observations, rows), data.steps[rows]), data.episodes[rows]
 
-    def scatter(self, ax: "Axes", data: Dataset, most: int, **marks: Any) -> Any:
+    def scatter(self, ax: Axes, data: Dataset, most: int, **marks: Any) -> Any:
         """A sample of the rows. Whole numbers are scattered a little, so that crowds show."""
         points = self.sample(data, most)[0]
         is_whole = (points == points.round()).all(axis=1, keepdims=True)
@@ -357,12 +357,12 @@ class Projection:
         ax.plot(*points, linestyle="", mew=0, alpha=0.5, rasterized=True, **marks)
         return ax.plot([], [], linestyle="", **{**marks, "markersize": 5})[0]
 
-    def scatter_log(self, ax: "Axes") -> Any:
+    def scatter_log(self, ax: Axes) -> Any:
         return self.scatter(
             ax, self._data, _MOST_POINTS, color=style.PALE, marker="o", markersize=4
         )
 
-    def name_axes(self, ax: "Axes") -> None:
+    def name_axes(self, ax: Axes) -> None:
         style.name_axes(ax, *self.names)
         for axis, name in zip((ax.xaxis, ax.yaxis), self.names, strict=True):
             if own := self._ticks.get(name):

@@ -24,8 +24,8 @@ _MOST_POINTS = 400
 
 
 def plot_effective_sample_size(
-    data: Dataset, policies: Any, *, seed: int | None = 0, ax: "Axes | None" = None
-) -> "Axes":
+    data: Dataset, policies: Any, *, seed: int | None = 0, ax: Axes | None = None
+) -> Axes:
     """`(sum w_t)^2 / sum w_t^2` at each step t, for one policy or a dict from names to policies.
 
     It is about how many of the target's own episodes the log is worth to importance weights.
@@ -40,8 +40,8 @@ def plot_effective_sample_size(
 
 
 def plot_weight_tail(
-    data: Dataset, policies: Any, *, seed: int | None = 0, ax: "Axes | None" = None
-) -> "Axes":
+    data: Dataset, policies: Any, *, seed: int | None = 0, ax: Axes | None = None
+) -> Axes:
     """The share of all weight that the k heaviest episodes hold, for one policy or a dict of them.
 
     A curve that starts high means that a few episodes decide an importance-sampling estimate.
@@ -55,7 +55,7 @@ def plot_weight_tail(
     return draw_tails(_weigh(data, policies, seed), style.axes(ax))
 
 
-def plot_calibration(usual: BehaviourPolicy, *, ax: "Axes | None" = None) -> "Axes":
+def plot_calibration(usual: BehaviourPolicy, *, ax: Axes | None = None) -> Axes:
     """The `calibration` of a `behaviour_policy`, beside the line that a perfect one follows."""
     table, ax = usual.calibration(), style.axes(ax)
     ax.plot([0, 1], [0, 1], color=style.PALE, linewidth=1)
@@ -64,12 +64,12 @@ def plot_calibration(usual: BehaviourPolicy, *, ax: "Axes | None" = None) -> "Ax
     return ax
 
 
-def plot_balance(usual: BehaviourPolicy, *, ax: "Axes | None" = None) -> "Axes":
+def plot_balance(usual: BehaviourPolicy, *, ax: Axes | None = None) -> Axes:
     """The `balance` of a `behaviour_policy`, for the columns that were least balanced."""
     return draw_balance(usual.balance(), style.axes(ax))
 
 
-def draw_balance(balance: "pd.DataFrame", ax: "Axes") -> "Axes":
+def draw_balance(balance: pd.DataFrame, ax: Axes) -> Axes:
     table = balance.head(12)
     marks: dict[str, Any] = {
         "before": {"marker": "x", "color": style.ORANGE},
@@ -85,7 +85,7 @@ def draw_balance(balance: "pd.DataFrame", ax: "Axes") -> "Axes":
     return ax
 
 
-def draw_sizes(weights: Mapping[Any, Weights], ax: "Axes") -> "Axes":
+def draw_sizes(weights: Mapping[Any, Weights], ax: Axes) -> Axes:
     key = {
         ax.plot(own.effective_size, marker="o", markevery=[-1], markersize=4, **line)[0]: name
         for (name, own), line in zip(weights.items(), style.line_styles(), strict=False)
@@ -100,7 +100,7 @@ def draw_sizes(weights: Mapping[Any, Weights], ax: "Axes") -> "Axes":
     return ax
 
 
-def draw_tails(weights: Mapping[Any, Weights], ax: "Axes") -> "Axes":
+def draw_tails(weights: Mapping[Any, Weights], ax: Axes) -> Axes:
     key, count = {}, max(int(own.finished.sum()) for own in weights.values())
     ranks = np.unique(np.geomspace(1, max(count, 1), _MOST_POINTS).round().astype(int))
     for (name, own), line in zip(weights.items(), style.line_styles(), strict=False):

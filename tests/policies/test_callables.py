@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
+import gym_ope
 from gym_ope.errors import PolicyError, UnknownProbabilitiesError
 from gym_ope.policies import ClippedGaussian, Context, as_policy, decide, replay
 from gym_ope.policies.batching import ROWS_AT_ONCE
@@ -106,7 +107,7 @@ def test_history_step_and_mask_match_a_plain_loop(lengths, batched):
         return weights / weights.sum()
 
     def batched_rule(states, step, mask, history):
-        return list(map(rule, states, step, mask, history))
+        return list(map(rule, states, step, mask, history, strict=True))
 
     rng, offsets = np.random.default_rng(0), np.cumsum([0, *lengths])
     states, actions, banned = rng.integers(3, size=(3, offsets[-1]))
@@ -212,3 +213,16 @@ def test_misdeclared_functions_are_refused():
         as_policy(lambda s, history: 0, TWO).decide(Context(np.zeros(1), np.ones(1, int)))
     with pytest.raises(PolicyError, match="observation alone"):
         as_policy(lambda s: 0, TWO).predict(gym.make("CartPole-v1").reset(seed=0))
+
+
+def test_annotations_that_name_nothing_at_run_time_do_no_harm():
+    def rule(observation: OnlyForTypeCheckers, step: int):  # noqa: F821
+        return step % 2
+
+    def model(observation: OnlyForTypeCheckers, action):  # noqa: F821
+        return observation
+
+    data = gym_ope.collect("CartPole-v1", rule, 3, seed=0)
+    assert (data.actions == data.steps % 2).all()
+    found = gym_ope.evaluators.ModelRollout(model=model).evaluate(data, rule)
+    assert found.trajectories.observations[1] == pytest.approx(found.trajectories.observations[0])

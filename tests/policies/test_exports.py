@@ -54,7 +54,7 @@ def export(module, path, n_rows=1):
     elif path.suffix == ".pt2":
         torch.export.save(torch.export.export(module.eval(), example), path)
     else:
-        torch.jit.save(torch.jit.trace(module.eval(), example), path)
+        torch.jit._trace.trace(module.eval(), example).save(path)
     return path
 
 

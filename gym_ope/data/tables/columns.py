@@ -96,10 +96,10 @@ class TableColumn:
     def __len__(self) -> int:
         return len(self.series)
 
-    def __getitem__(self, rows: Any) -> "TableColumn":
+    def __getitem__(self, rows: Any) -> TableColumn:
         return TableColumn(self.name, self.series.iloc[rows])
 
-    def without(self, rows: Array) -> "TableColumn":
+    def without(self, rows: Array) -> TableColumn:
         if not rows.any():
             return self
         start, name = self.continued or (len(self), self.name)

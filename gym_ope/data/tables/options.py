@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, TypeAlias
+from typing import Any
 
 from gym_ope.batches import Space
 from gym_ope.data import header
 from gym_ope.data.tables.columns import Table, as_list, name_key
 from gym_ope.errors import LogError
 
-Names: TypeAlias = str | Sequence[str]
+type Names = str | Sequence[str]
 
 
 _OTHER_NUMBER = {

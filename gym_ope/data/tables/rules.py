@@ -1,6 +1,7 @@
 """Policies written in a table's own column names and labels."""
 
 import inspect
+from annotationlib import Format
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -21,7 +22,7 @@ def policy_from_rows(data: Episodes, rule: Callable[..., Any]) -> Callable[..., 
 
 
 def _reads_step(rule: Callable[..., Any]) -> bool:
-    return "step" in inspect.signature(rule).parameters
+    return "step" in inspect.signature(rule, annotation_format=Format.FORWARDREF).parameters
 
 
 class Translator:

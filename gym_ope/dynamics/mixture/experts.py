@@ -12,7 +12,7 @@ from gym_ope.dynamics.mixture.bound import Lipschitz
 from gym_ope.dynamics.mixture.errors import EstimatedErrors, TrueErrors, state_of
 from gym_ope.dynamics.mixture.index import NearestByMetric, NeighbourIndex, Query
 from gym_ope.dynamics.mixture.metric import Distance, make_metric
-from gym_ope.dynamics.model import Generator, Layer, Member, Model, Outcome, State, take_after
+from gym_ope.dynamics.model import Generator, Member, Model, Outcome, State, take_after
 from gym_ope.dynamics.neighbours import searcher
 from gym_ope.dynamics.simulation import Rollouts
 from gym_ope.dynamics.stitching import Nearest
@@ -119,7 +119,7 @@ class _Imitation(Model):
     def view(self, state: State) -> State:
         return self._experts.models[self._viewer].view(state_of(state, self._viewer))
 
-    def layer(self, kind: type[Layer]) -> Layer | None:
+    def layer[Layer: Model](self, kind: type[Layer]) -> Layer | None:
         return self._experts.models[self._viewer].layer(kind)
 
     def _points(self, observations: Batch, actions: Array) -> Array:

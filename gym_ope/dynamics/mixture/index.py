@@ -24,7 +24,7 @@ class Query(NamedTuple):
     actions: Array
     members: Member = 0
 
-    def take(self, rows: Array | slice) -> "Query":
+    def take(self, rows: Array | slice) -> Query:
         members = each_member(self.state, self.members)
         return Query(self.state.take(rows), self.actions[rows], members[rows])
 

@@ -46,7 +46,7 @@ class Advantages(NamedTuple):
     residuals: Array
 
     @classmethod
-    def of(cls, log: FittedLog, values: Fitted) -> "Advantages":
+    def of(cls, log: FittedLog, values: Fitted) -> Advantages:
         q, v, _ = values.control
         return cls(np.arange(len(q)), v - q, bellman_residuals(log, values.control))
 
@@ -134,11 +134,11 @@ class Valuation(Fits, ABC):
         """`make(self)`, run once, and with this valuation's reward."""
         return self.shared(make)
 
-    def in_model(self) -> "Valuation":
+    def in_model(self) -> Valuation:
         """The valuation whose model its rollouts run in."""
         return self
 
-    def rescored(self, problem: Problem, metric: Any) -> "Valuation | None":
+    def rescored(self, problem: Problem, metric: Any) -> Valuation | None:
         """For another reward, if what has been worked out for this one would spare any work."""
         return None
 

@@ -124,7 +124,7 @@ class Simulation(Valuation):
             evidence = evidence.adding(Concern("caution", text))
         return evidence.noting(**self._description)
 
-    def rescored(self, problem: Problem, metric: "Metric") -> "Simulation | None":
+    def rescored(self, problem: Problem, metric: Metric) -> Simulation | None:
         return _Rescored(problem, self, metric) if self.logged.model.is_fitted else None
 
     @cached_property

@@ -184,7 +184,7 @@ class _Pairs(NamedTuple):
     worth: Array
 
     @classmethod
-    def of(cls, values: TabularValues) -> "_Pairs":
+    def of(cls, values: TabularValues) -> _Pairs:
         rows, occupancy = values.repeats.rows, values.occupancy
         visits, ratio, worth = (
             np.bincount(values.table.row_pairs, part)

@@ -34,7 +34,7 @@ class Distribution(ABC):
         """The action that the policy takes when it is made deterministic."""
 
     @abstractmethod
-    def take(self, rows: Any) -> "Distribution":
+    def take(self, rows: Any) -> Distribution:
         """The distributions of the rows picked by an index array, a mask or a slice."""
 
     @property
@@ -42,7 +42,7 @@ class Distribution(ABC):
         """False for a point mass on a Box, and for a policy that can only be sampled."""
         return True
 
-    def smoothed(self, bandwidth: Array) -> "Distribution":
+    def smoothed(self, bandwidth: Array) -> Distribution:
         """This distribution with each point mass on a Box spread into a clipped Gaussian."""
         return self
 
@@ -113,14 +113,14 @@ class Concatenated(Distribution):
     def mode(self) -> Array:
         return self._in_order([part.mode() for part, _ in self._groups()])
 
-    def take(self, rows: Any) -> "Concatenated":
+    def take(self, rows: Any) -> Concatenated:
         return Concatenated(self.parts, self.owners[rows], self.positions[rows])
 
     @property
     def has_density(self) -> bool:
         return all(part.has_density for part in self.parts)
 
-    def smoothed(self, bandwidth: Array) -> "Concatenated":
+    def smoothed(self, bandwidth: Array) -> Concatenated:
         return replace(self, parts=tuple(part.smoothed(bandwidth) for part in self.parts))
 
     def _groups(self) -> Iterator[tuple[Distribution, Array]]:

@@ -63,7 +63,7 @@ class EpsilonMixture(Rowwise):
     def has_density(self) -> bool:
         return self.epsilon == 1 or self.base.has_density
 
-    def smoothed(self, bandwidth: Array) -> "EpsilonMixture":
+    def smoothed(self, bandwidth: Array) -> EpsilonMixture:
         return replace(self, base=self.base.smoothed(bandwidth))
 
     def support(self, rng: np.random.Generator, draws: int) -> tuple[Array, Array]:
@@ -137,7 +137,8 @@ class Noisy(Rowwise):
             latents = [base.to_latent(sources), base.bends()[:, None]]
         cuts = [(latent - base.mean) / base.std for latent in latents]
         cuts.append(np.broadcast_to(scores, sources.shape))
-        return np.sort(np.nan_to_num(np.concatenate(cuts)).clip(_SCORES[0], _SCORES[-1]), axis=0)
+        inside: Array = np.nan_to_num(np.concatenate(cuts)).clip(_SCORES[0], _SCORES[-1])
+        return np.sort(inside, axis=0)
 
 
 @dataclass(frozen=True, eq=False)

@@ -117,7 +117,7 @@ class ClippedGaussian(Gaussian):
     def bends(self) -> Array:
         return np.stack(bounds(self.space))
 
-    def smoothed(self, bandwidth: Array) -> "ClippedGaussian":
+    def smoothed(self, bandwidth: Array) -> ClippedGaussian:
         if self.has_density:
             return self
         width = np.asarray(bandwidth, np.float64)

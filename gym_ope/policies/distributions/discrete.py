@@ -37,7 +37,7 @@ class Categorical(Rowwise):
     modes: Array | None = None
 
     @classmethod
-    def from_logits(cls, logits: Array, start: int = 0) -> "Categorical":
+    def from_logits(cls, logits: Array, start: int = 0) -> Categorical:
         # NumPy reduces a short last axis slowly, so few actions are held a column at a time.
         weights = np.array(logits, np.float64, order="F" if logits.shape[1] <= 8 else "C")
         np.exp(weights - weights.max(axis=1, keepdims=True), out=weights)
@@ -46,7 +46,7 @@ class Categorical(Rowwise):
     @classmethod
     def greedy(
         cls, columns: Array, n_actions: int, start: int = 0, epsilon: float = 0.0
-    ) -> "Categorical":
+    ) -> Categorical:
         """Row i takes action `start + columns[i]`, or with probability `epsilon` a uniform one."""
         columns = columns.astype(np.int64, copy=False)
         if n_actions <= _MOST_LISTED:
@@ -96,7 +96,7 @@ class Categorical(Rowwise):
     def mode(self) -> Array:
         return self._by_row(self._modes()) + self.start
 
-    def take(self, rows: Any) -> "Categorical":
+    def take(self, rows: Any) -> Categorical:
         if self.rows is not None:
             index = self.rows[rows]
         elif isinstance(rows, np.ndarray) and rows.dtype == np.int64:
@@ -108,7 +108,7 @@ class Categorical(Rowwise):
         modes = None if self.modes is None else self.modes[index]
         return Categorical(self.table[index], None, self.start, modes)
 
-    def concatenate(self, others: Sequence["Categorical"]) -> "Categorical":
+    def concatenate(self, others: Sequence[Categorical]) -> Categorical:
         parts = [self, *others]
         if all(part.table is self.table and part.modes is self.modes for part in others):
             return replace(self, rows=np.concatenate([part._index() for part in parts]))
@@ -124,7 +124,7 @@ class Categorical(Rowwise):
         actions = np.arange(self.table.shape[1]) + self.start
         return np.broadcast_to(actions, self.probabilities.shape), self.probabilities
 
-    def mixed(self, epsilon: float, masks: Array | None = None) -> "Categorical":
+    def mixed(self, epsilon: float, masks: Array | None = None) -> Categorical:
         """(1 - epsilon) of this, plus epsilon spread evenly over the allowed actions."""
         if masks is None:
             table = (1 - epsilon) * self.table + epsilon / self.table.shape[1]

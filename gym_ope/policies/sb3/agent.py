@@ -128,7 +128,7 @@ class AgentPolicy(Policy):
                 "Where every action is allowed, give masks that are all true."
             )
 
-    def for_log(self, data: "Dataset") -> Policy:
+    def for_log(self, data: Dataset) -> Policy:
         super().for_log(data)
         check_agent(self, data)
         return self
@@ -256,7 +256,7 @@ class OwnPredict:
         self._single, model = True, copy.copy(model)
         try:
             forwards, _ = self._ask(model, probes, True)
-        except (IndexError, TypeError, ValueError):  # It is written for the batches of a VecEnv.
+        except IndexError, TypeError, ValueError:  # It is written for the batches of a VecEnv.
             self._single = False
             forwards, _ = self._ask(model, probes, True)
         backwards, _ = self._ask(model, take(tuple(probes), slice(None, None, -1)), True)

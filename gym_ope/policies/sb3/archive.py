@@ -83,7 +83,7 @@ def _settings(path: Path) -> dict[str, Any]:
         raise PolicyError(
             f"{path} is not a saved Stable-Baselines3 model: {error}. Give the zip that "
             "model.save wrote. For a torch module, pass the module, or a file that "
-            "torch.export.save or torch.jit.save wrote."
+            "torch.export.save wrote."
         ) from error
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import numpy as np
 from gymnasium import spaces
@@ -22,9 +22,9 @@ from gym_ope.extras import private
 from gym_ope.policies import validation
 from gym_ope.policies.sb3.archive import unloadable
 
-Shape: TypeAlias = tuple[int, ...]
+type Shape = tuple[int, ...]
 # VecFrameStack joins frames on the first or the last axis; Gymnasium's stack adds a new one.
-FrameAxis: TypeAlias = Literal["first", "last", "new"]
+type FrameAxis = Literal["first", "last", "new"]
 # Wrappers that are rebuilt here, or leave the values alone.
 UNDERSTOOD = {
     *(VecNormalize, VecFrameStack, vec_env.VecTransposeImage, vec_env.VecExtractDictObs),

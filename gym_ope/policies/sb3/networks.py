@@ -5,7 +5,7 @@ long. Every other network runs in torch.
 """
 
 from collections.abc import Iterable
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -31,7 +31,7 @@ from gym_ope.policies.distributions import (
 )
 from gym_ope.policies.distributions.discrete import choices, per_choice
 
-Family: TypeAlias = Literal["recurrent", "maskable", "actor-critic", "gaussian actor", "greedy"]
+type Family = Literal["recurrent", "maskable", "actor-critic", "gaussian actor", "greedy"]
 _STOCK = ("stable_baselines3.", "sb3_contrib.")
 _CUSTOM_HEAD = (
     "The network draws its actions in a way of its own, so their probabilities are not known. "

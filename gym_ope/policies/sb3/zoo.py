@@ -65,7 +65,7 @@ class ZooRun:
             ) from error
         return env
 
-    def _playback(self, wrappers: list[Any]) -> "_Playback":
+    def _playback(self, wrappers: list[Any]) -> _Playback:
         env_id = self.arguments["env"]
         options = self.arguments.get("env_kwargs") or self.config.get("env_kwargs") or {}
         limit = next((n for ids, n in _TIME_LIMITS.items() if re.fullmatch(ids, env_id)), None)
@@ -169,7 +169,7 @@ class WrappedPolicy(Policy):
     def check_masks(self, masks: Array | None) -> None:
         self.base.check_masks(masks)
 
-    def for_log(self, data: "Dataset") -> Policy:
+    def for_log(self, data: Dataset) -> Policy:
         super().for_log(data)
         for rows in episode_starts(data, _N_LOGGED_STEPS):
             observations, rewards = unstack(take(data.observations, rows)), data.rewards[rows]
