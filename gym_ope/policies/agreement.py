@@ -1,8 +1,8 @@
 """Check an adapter on logged rows against the way that its object acts by itself."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, TypeAlias
+from contextlib import contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from scipy.special import bdtr, bdtrc
@@ -17,7 +17,7 @@ from gym_ope.policies.distributions import Distribution
 if TYPE_CHECKING:
     from gym_ope.data import Dataset
 
-Reader: TypeAlias = Callable[[Batch], Distribution]
+type Reader = Callable[[Batch], Distribution]
 # A correct policy fails a check with at most about this probability.
 FALSE_ALARM = 1e-6
 _N_ROWS, _N_EPISODES, _N_ALONE, _N_DRAWS = 64, 4, 8, 4
@@ -40,7 +40,19 @@ def attempt() -> Iterator[None]:
         return
 
 
-def episode_starts(data: "Dataset", n_steps: int) -> list[Array]:
+@contextmanager
+def _refusing(method: str, remedy: str) -> Iterator[None]:
+    """Around a call of the object's own way to act, where nothing else vouches for the adapter."""
+    try:
+        yield
+    except Exception as error:
+        raise MismatchError(
+            f"{method} fails on a logged row ({type(error).__name__}: {error}), so nothing shows "
+            f"that the right policy would be scored. {remedy}"
+        ) from error
+
+
+def episode_starts(data: Dataset, n_steps: int) -> list[Array]:
     """The rows of the first `n_steps` steps, for each of a few episodes."""
     bounds = (data.offsets[episode : episode + 2] for episode in _spread(len(data), _N_EPISODES))
     return [np.arange(first, min(end, first + n_steps)) for first, end in bounds]
@@ -53,7 +65,7 @@ def are_likeliest(actions: Array, ours: Distribution, rounding: float = 1e-3) ->
     return ours.log_prob(actions) >= ours.log_prob(ours.mode()) - rounding
 
 
-def check_agent(policy: Policy, data: "Dataset") -> None:
+def check_agent(policy: Policy, data: Dataset) -> None:
     """The mode must be what the agent's own `predict` does when it is deterministic."""
     if policy.samples_only:  # It acts through that predict already.
         return
@@ -65,7 +77,8 @@ def check_agent(policy: Policy, data: "Dataset") -> None:
     observations, actions, masks = take((data.observations, data.actions, data.masks), rows)
     with attempt():
         ours, context, _ = replay(policy, observations, actions, offsets, masks)
-        own = policy.agent_actions(context, 1, np.random.default_rng(0), deterministic=True)[0]
+        with _refusing("The model's predict", "Mend it, or pass a function that acts."):
+            own = policy.agent_actions(context, 1, np.random.default_rng(0), deterministic=True)[0]
         for row in np.flatnonzero(~are_likeliest(own, ours)):
             raise MismatchError(
                 f"At a logged row, the model's predict takes {own[row]}, but its network's "
@@ -73,7 +86,7 @@ def check_agent(policy: Policy, data: "Dataset") -> None:
             )
 
 
-def check_network(network: Network, read: Reader, data: "Dataset", made_greedy: bool) -> None:
+def check_network(network: Network, read: Reader, data: Dataset, made_greedy: bool) -> None:
     """`read`, which runs it in batches, must agree with single rows and with its acting method."""
     observations = take(data.observations, _spread(data.n_steps, _N_ROWS))
     with attempt(), network.acting_methods() as methods:
@@ -112,7 +125,10 @@ def _check_method(
     name: str, act: Method, network: Network, read: Reader, batch: Batch, made_greedy: bool
 ) -> None:
     ours, rows = read(batch), _single_rows(batch)
-    draws = [np.concatenate([act(row) for row in rows]) for _ in range(_N_DRAWS)]
+    is_guessed = network.outputs.guessed_logits and not made_greedy
+    say = 'Say what forward returns, with outputs="values" or "logits", or pass a function.'
+    with _refusing(f"The module's {name}", say) if is_guessed else nullcontext():
+        draws = [np.concatenate([act(row) for row in rows]) for _ in range(_N_DRAWS)]
     agree = np.array([are_likeliest(drawn, ours, network.rounding) for drawn in draws])
     row, remedy = int(agree.any(axis=0).argmin()), f"Pass a function that calls {name}"
     found = np.array([draws[0][row], ours.mode()[row]])
@@ -121,7 +137,7 @@ def _check_method(
             f"At a logged row, the module's {name} takes {found[0]}, but its forward favours "
             f"{found[1]}. {remedy}, or torch.nn.Sequential(module) to score its forward."
         )
-    if made_greedy or not network.outputs.guessed_logits:
+    if not is_guessed:
         return
     hits = sum(_close(drawn, ours.mode(), 0).sum() for drawn in draws)
     chance = np.exp(ours.log_prob(ours.mode())).mean()

@@ -51,6 +51,21 @@ def test_action_values_are_not_taken_for_logits(choose):
         as_policy(agent, THREE, **options).for_log(data)
 
 
+def test_a_check_that_cannot_run_is_no_pass():
+    class Exploring(Agent):
+        def act(self, observation, epsilon):
+            return epsilon_greedy(self(observation))
+
+    agent, data = Exploring(None), log()
+    with pytest.raises(PolicyError, match=r"act fails on a logged row.*epsilon"):
+        as_policy(agent, THREE).for_log(data)
+    as_policy(agent, THREE, outputs="values").for_log(data)
+    policy = as_policy(model := make_model("PPO", Noise(THREE)))
+    model.predict = lambda *_, **__: 1 / 0
+    with pytest.raises(PolicyError, match="predict fails on a logged row"):
+        policy.for_log(data)
+
+
 def test_a_method_that_samples_the_softmax_passes_and_leaves_no_trace():
     agent, data = Agent(lambda logits: torch.multinomial(logits.softmax(-1), 1).item()), log()
     before = torch.get_rng_state()
