@@ -1,0 +1,1 @@
+"""Systems with delays, hidden state and weather, scored by the undiscounted return."""
