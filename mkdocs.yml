@@ -69,6 +69,7 @@ nav:
       - envs.md
       - extending.md
   - Reference:
+      - systems.md
       - benchmarks.md
       - speed.md
       - scale.md

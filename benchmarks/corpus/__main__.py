@@ -1,6 +1,6 @@
 """Score methods on the corpus: `python -m benchmarks.corpus [NAME or PART ...]`.
 
-The parts are "development" and "aside", which hold plants, and "robots". Nothing is tuned on the
+The parts are "development" and "aside", which hold plants, and "robots". Tune nothing on the
 systems that are set aside. docs/systems.md says what to install.
 """
 

@@ -16,7 +16,7 @@ def study(system: System, seed: int, evaluator=None, steps: int | None = None) -
     """Those of `gym_ope.compare`, on one log.
 
     An interval covers if it comes within two standard errors of the true value. Of the pairs that
-    are a quarter of the spread apart, `settled` and `wrong` count those whose difference excludes 0.
+    are a quarter of the spread apart, `settled` and `wrong` are those whose gap excludes 0.
     """
     data, returns = system.log(seed, steps), system.returns()
     policies, start = system.policies(data.action_space), time.process_time()

@@ -79,4 +79,4 @@ class Narx:
     def _inputs(memory, width):
         factors = np.hstack([memory[:, 0], *memory[:, 1 : 1 + len(SPANS), width:].swapaxes(0, 1)])
         products = memory[:, 0, :width, None] * factors[:, None]
-        return np.hstack([x.reshape(len(memory), -1) for x in (memory, products[:, :, :40])])
+        return np.hstack([x.reshape(len(memory), -1) for x in (memory, products[:, :16, :32])])

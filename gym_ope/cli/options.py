@@ -252,6 +252,13 @@ class EvaluatorOptions:
     exogenous: Annotated[
         list[str] | None, typer.Option(metavar="NAME,...", help="Columns that actions cannot move.")
     ] = None
+    history: Annotated[int, typer.Option(help="The fewest past steps to remember.")] = 0
+    reward_function: Annotated[
+        str | None, typer.Option(metavar="MODULE:FUNCTION", help="A step's reward, if known.")
+    ] = None
+    termination_function: Annotated[
+        str | None, typer.Option(metavar="MODULE:FUNCTION", help="Whether a step ends the episode.")
+    ] = None
     action_features: Annotated[
         Path | None,
         typer.Option(metavar="FILE.csv", help="A row for each action, its label first."),
@@ -296,8 +303,11 @@ class EvaluatorOptions:
             given |= {"effort": self.effort, "device": self.device}
         if self.cache:
             given["cache"] = self.cache
-        if self.simulator:
-            given["simulator"] = load_object(self.simulator)
+        if self.history:
+            given["history"] = self.history
+        for name in ("simulator", "reward_function", "termination_function"):
+            if source := getattr(self, name):
+                given[name] = load_object(source)
         if self.exogenous:
             given["exogenous"] = [int(x) if x.isdecimal() else x for x in split(self.exogenous)]
         if self.action_features:

@@ -11,6 +11,7 @@ from gym_ope.nuisance.features import RadialBasis
 
 MOST_CHECKED, _MOST_VALUES = 400_000, 2**27  # rows of the log, and numbers in its observations
 _ROWS_A_FEATURE, _MOST_FEATURES = 40, 64
+_MOST_REMEMBERED = 16  # principal components
 
 
 class Features:
@@ -27,7 +28,12 @@ class Features:
         size = min(len(self.rows) // _ROWS_A_FEATURE, _MOST_FEATURES)
         self._basis = RadialBasis(log.encoder.sample, size, log.rng("balance"))
         if (covariates := transitions.seen.covariates) is not None:
-            self._usual = covariates.mean(axis=0), np.maximum(covariates.std(axis=0), 1e-9)
+            sample, scale = covariates[transitions.rows], np.maximum(covariates.std(axis=0), 1e-9)
+            self._centre, self._axes = covariates.mean(axis=0), np.diag(1 / scale)
+            if len(scale) > _MOST_REMEMBERED:
+                sizes, axes = np.linalg.eigh(np.cov((sample / scale).T))
+                kept = slice(-_MOST_REMEMBERED, None)
+                self._axes = self._axes @ axes[:, kept] / np.sqrt(np.maximum(sizes[kept], 1))
 
     def states(self, seen: State) -> Array:
         """(N, F), for states as the model's `view` gives them."""
@@ -63,5 +69,5 @@ class Features:
         encoded = self._transitions.log.encoder.encode(seen.observations).astype(np.float32)
         if seen.covariates is None:
             return self._basis(encoded), encoded / 2
-        memory = (seen.covariates - self._usual[0]) / self._usual[1]
+        memory = (seen.covariates - self._centre) @ self._axes
         return np.hstack([self._basis(encoded), memory]), np.hstack([encoded / 2, memory])

@@ -184,11 +184,19 @@ def describe(logged: Transitions) -> dict[str, Any]:
 def cache_key(log: FittedLog) -> str | None:
     """A digest of all that the default model depends on. None if that includes a user's code."""
     known, data = log.knowledge, log.given
-    if any(code is not None for code in (known.simulator, known.regressor, known.classifier)):
+    codes = known.simulator, known.regressor, known.classifier
+    if known.rules or any(code is not None for code in codes):
         return None
     arrays = (x if x is None else x.tolist() for x in (known.exogenous, known.action_features))
     span = log.span and (log.span.horizon, log.span.firsts.tolist())
-    options = log.seed, log.training, *arrays, span, data.layout and data.layout.to_json()
+    options = (
+        log.seed,
+        log.training,
+        known.history,
+        *arrays,
+        span,
+        data.layout and data.layout.to_json(),
+    )
     text = json.dumps([_release(), fingerprint(data), *options], default=str)
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 

@@ -7,29 +7,27 @@ import numpy as np
 from gymnasium.spaces import Discrete
 
 from gym_ope.batches import is_finite_space
-from gym_ope.dynamics.exogenous import Exogenous
 from gym_ope.dynamics.extrapolation import SupportDistance
 from gym_ope.dynamics.fitted import FittedModel, cache_key
 from gym_ope.dynamics.functions import FunctionModel, OwnModel
-from gym_ope.dynamics.gaps import Gaps
 from gym_ope.dynamics.history import History
-from gym_ope.dynamics.inputs import InputEncoder
+from gym_ope.dynamics.known_payoff import KnownPayoff, checked_rules
 from gym_ope.dynamics.learned import Changes, Family, LearnedModel
-from gym_ope.dynamics.memory import Traces, with_memory
-from gym_ope.dynamics.model import Model, Outcome, Unfitted
+from gym_ope.dynamics.memory import Traces
+from gym_ope.dynamics.model import Model, Outcome
 from gym_ope.dynamics.neural import with_networks
 from gym_ope.dynamics.one_step import OneStep
 from gym_ope.dynamics.payoff import WithPayoff
 from gym_ope.dynamics.selection import LINEAR, LOCAL_LINEAR, Search
 from gym_ope.dynamics.stitching import Nearest, Table, TableWithPrior
 from gym_ope.dynamics.storage import read_entry, write_entry
+from gym_ope.dynamics.structure import chosen_traces, wrapped
 from gym_ope.dynamics.transitions import Transitions
 from gym_ope.errors import LogError
 from gym_ope.fits import Fits
 from gym_ope.inference import Check
 from gym_ope.learners.encoder import MOST_LEVELS
 from gym_ope.learners.scikit import is_regressor, scikit
-from gym_ope.nuisance.columns import gap_entries
 from gym_ope.nuisance.log import FittedLog
 from gym_ope.nuisance.states import count_actions
 
@@ -58,15 +56,15 @@ class Models(Fits):
 
     @cached_property
     def checks(self) -> tuple[Check, ...]:
-        """The test of a model that the user gave, on episodes that it has not seen."""
+        """The tests of a user's rules, or of their model on episodes that it has not seen."""
         given = self.log.knowledge.model
-        return () if given is None else given.checks_on(self.log)
+        return tuple(self._rule_checks.values()) if given is None else given.checks_on(self.log)
 
     @cached_property
     def regression(self) -> Transitions:
         """The default, unless that answers with logged transitions or has no dynamics."""
         is_regression = not (self._is_bandit or self._stitches)
-        return self.default if is_regression else self._regression(self._wrapped({}))
+        return self.default if is_regression else self._regression(wrapped(self.log))
 
     @cached_property
     def support(self) -> SupportDistance:
@@ -106,7 +104,26 @@ class Models(Fits):
     def _fresh(self) -> Transitions:
         if self._is_bandit:
             return Transitions(self.log, OneStep(self.log), 1 + np.arange(self.log.data.n_steps))
-        return with_memory(self._default_with({}), self._wrappers, self._default_with)
+        rules = self.log.knowledge.rules
+        rules = {
+            name: rules[name] for name, check in self._rule_checks.items() if not check.finding
+        }
+        return (
+            Transitions(self.log, KnownPayoff(self._learned.model, rules))
+            if rules
+            else self._learned
+        )
+
+    @cached_property
+    def _learned(self) -> Transitions:
+        fit = partial(self.shared, Models._default_with)
+        is_searched = not self._stitches and self.log.knowledge.regressor is None
+        return fit(chosen_traces(self.log, fit, is_searched))
+
+    @cached_property
+    def _rule_checks(self) -> dict[str, Check]:
+        rules = self.log.knowledge.rules
+        return checked_rules(self._learned, rules) if rules else {}
 
     @property
     def _is_fresh_table(self) -> bool:
@@ -129,7 +146,7 @@ class Models(Fits):
             return False
         if log.table.has_every_pair:
             return True
-        search = self._wrapped({}).shared(Search)
+        search = wrapped(self.log).shared(Search)
         return not search.errors_of(search.best()).is_exact
 
     @cached_property
@@ -139,28 +156,29 @@ class Models(Fits):
         log, knowledge = self.log, self.log.knowledge
         is_listed = 0 < (count_actions(log.data.action_space) or 0) <= MOST_LEVELS
         is_informed = knowledge.simulator is not None or knowledge.action_features is not None
+        is_informed |= bool(knowledge.rules)
         return log.is_one_step and is_listed and not is_informed and not self._stitches
 
     def _default_with(self, traces: Traces) -> Transitions:
         log = self.log
         if not self._stitches:
-            return self._regression(self._wrapped(traces))
+            return self._regression(wrapped(self.log, traces))
         if (simulator := log.knowledge.simulator) is None:
             table: Model = Table(log)
         else:
             table = TableWithPrior(log, _fit_own(simulator, log).model)
         if not traces:
             return Transitions(log, table)
-        return (wrapped := self._wrapped(traces)).of(WithPayoff(table, wrapped))
+        return (rows := wrapped(log, traces)).of(WithPayoff(table, rows))
 
-    def _regression(self, wrapped: Transitions) -> Transitions:
+    def _regression(self, rows: Transitions) -> Transitions:
         if (regressor := self.log.knowledge.regressor) is not None:
-            return _fit_family(wrapped, _own_family(regressor, self.log))
-        search = wrapped.shared(Search)
-        if isinstance(best := search.run(), LearnedModel):
-            best.fit_noise(wrapped.shared(Changes))
+            return _fit_family(rows, _own_family(regressor, self.log))
+        search = rows.shared(Search)
+        if isinstance(best := search.final, LearnedModel):
+            best.fit_noise(rows.shared(Changes))
         best.families = search.errors
-        return wrapped.of(best)
+        return rows.of(best)
 
     def _named(self, name: str) -> Transitions:
         log = self.log
@@ -185,24 +203,7 @@ class Models(Fits):
     def remembering(self) -> Transitions:
         """The default's wrappers, around no model yet."""
         history = self.default.model.layer(History)
-        return self._wrapped(history.traces if history else {})
-
-    def _wrapped(self, traces: Traces) -> Transitions:
-        return self.shared(Models._replayed, *traces.items())
-
-    def _replayed(self, *traces: tuple[str, int]) -> Transitions:
-        wrapped = Transitions(self.log, self._wrappers(dict(traces)))
-        if (history := wrapped.model.layer(History)) is not None:
-            history.standardise(wrapped.model.view(wrapped.states))
-        return wrapped
-
-    def _wrappers(self, traces: Traces) -> Model:
-        log = self.log
-        model: Model = History(log, traces) if traces else Unfitted()
-        has_gaps = len(gap_entries(log.data)[0]) and not log.is_one_step and log.states is None
-        if has_gaps and not log.shared(InputEncoder).coordinates.is_reduced:
-            model = log.shared(Gaps).around(model)
-        return model if log.knowledge.exogenous is None else log.shared(Exogenous).around(model)
+        return wrapped(self.log, history.traces if history else ())
 
 
 def models_of(log: FittedLog) -> Models:
@@ -220,9 +221,9 @@ def check_model(model: Any) -> None:
         )
 
 
-def _fit_family(wrapped: Transitions, family: Family) -> Transitions:
-    (model := LearnedModel(changes := wrapped.shared(Changes), family)).fit_noise(changes)
-    return wrapped.of(model)
+def _fit_family(rows: Transitions, family: Family) -> Transitions:
+    (model := LearnedModel(changes := rows.shared(Changes), family)).fit_noise(changes)
+    return rows.of(model)
 
 
 def _own_family(regressor: Any, log: FittedLog) -> Family:

@@ -1,85 +1,179 @@
 """A model around a model, which gives it traces of the episode's past as further inputs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Sequence
+from itertools import product
+from typing import NamedTuple
 
 import numpy as np
-from gymnasium.spaces import Discrete
+from gymnasium.spaces import Box, Discrete
 
-from gym_ope.batches import Array, Batch, count_rows
+from gym_ope.batches import Array, Batch
 from gym_ope.dynamics.model import State, Unfitted, Wrapper
 from gym_ope.nuisance.features import narrow_encoder
 from gym_ope.nuisance.log import FittedLog
 
-_KEPT = (0.5, 0.85)  # the share of a moving average that each step keeps
-TRACES = {
-    "step": "the step",
-    "actions": "the last {} actions",
-    "first": "the first action",
-    "totals": "running totals of the actions",
-    "last step": "the step before",
-    "averages": "moving averages of the observations and actions",
-}
+_FEW = 7
+_SPANS = 3, 8, 24  # steps, of the moving averages
+# How many lags of each series are offered, where there is room.
+_LAGS = {"steps": 3, "actions": 24, "squared actions": 0, "observations": 10, "changes": 3}
+_MOST_OFFERED = 160  # traces of each series
+_MOST_DENSE = 100
 
 
-class History(Wrapper):
-    """Remembers some `TRACES`, each given with a number of lags that only "actions" uses.
+class Trace(NamedTuple):
+    """A filter of one `column` of a `series`. "steps" is a series of ones.
 
-    Its memory is (N, H), where each trace has `widths[trace]` columns.
+    Its `kind` is "lag", "average", "total" or "first". `size` is the lag or the span.
     """
 
-    def __init__(self, log: FittedLog, traces: Mapping[str, int]) -> None:
-        super().__init__(Unfitted())
-        data, self.traces, self._states = log.data, dict(traces), log.encoder
+    series: str
+    column: int
+    kind: str
+    size: int = 0
+
+
+class Series:
+    """What traces are made of: (N, columns) for each name, from one step of N episodes."""
+
+    def __init__(self, log: FittedLog) -> None:
+        data, self._observations = log.data, log.encoder
         self._actions = narrow_encoder(data.actions, data.action_space, log.rng("actions"))
         # The flag of the first Discrete action follows from the others'.
         self._skipped = int(isinstance(data.action_space, Discrete))
-        states, actions = self._states.width, self._actions.width - self._skipped
+        states, actions = self._observations.width, self._actions.width - self._skipped
+        squares = actions * isinstance(data.action_space, Box)
+        self.widths = dict(zip(_LAGS, (1, actions, squares, states, states), strict=True))
+
+    def __call__(self, before: Batch, actions: Array, after: Batch) -> Array:
+        encoder, states = self._actions, self._observations.encode(before)
+        amounts = encoder.encode(actions)
+        if not encoder.is_reduced:  # They count from no action, and not from the usual one.
+            amounts = amounts + encoder.mean / encoder.scale
+        amounts, changes = amounts[:, self._skipped :], self._observations.encode(after) - states
+        squares = amounts[:, : self.widths["squared actions"]] ** 2
+        return np.hstack([np.ones((len(states), 1)), amounts, squares, states, changes])
+
+    def before_the_start(self, observations: Batch) -> Array:
+        """As if nothing had been done, and nothing had changed."""
+        states = self._observations.encode(observations)
+        values = np.zeros((len(states), sum(self.widths.values())))
+        values[:, -2 * states.shape[1] : -states.shape[1]] = states
+        return values
+
+    def place(self, trace: Trace) -> int:
+        earlier = list(self.widths.values())[: list(self.widths).index(trace.series)]
+        return sum(earlier) + trace.column
+
+    def traces(self, longest: int) -> list[Trace]:
+        """All that are worth offering, for episodes of at most so many steps. The step is first."""
+        traces = []
+        for series, width in self.widths.items():
+            lags = [("lag", lag) for lag in range(1, 1 + min(_LAGS[series], longest - 1))]
+            filters = [*lags[:1], *product(["average"], _SPANS), *lags[1:]]
+            if series not in ("observations", "changes"):
+                filters.insert(0, ("total", 0))
+            filters += [("first", 0)] * (series == "actions")
+            del filters[max(_MOST_OFFERED // max(width, 1), 1) :]
+            traces += [Trace(series, column, *each) for each in filters for column in range(width)]
+        return traces
+
+    def recent(self, n_lags: int) -> list[Trace]:
+        """The last so many observations and actions."""
+        return self._of_both([("lag", lag) for lag in range(1, n_lags + 1)])
+
+    def dense(self) -> list[Trace]:
+        """What suits any slow hidden state: moving averages, and as many lags as fit."""
+        filters = [("lag", 1), *product(["average"], _SPANS), *product(["lag"], range(2, 7))]
+        width = self.widths["observations"] + self.widths["actions"]
+        return self._of_both(filters[: _MOST_DENSE // width])
+
+    def _of_both(self, filters: list[tuple[str, int]]) -> list[Trace]:
+        pairs = product(filters, ("actions", "observations"))
+        return [Trace(x, column, *each) for each, x in pairs for column in range(self.widths[x])]
+
+
+class History(Wrapper):
+    """Shows its model some `traces`.
+
+    Its memory is (N, H): those traces, and then the shorter lags that a long one passes through.
+    A step sets each column to `keep * source + gain * series`, where the source is the column
+    itself or the next shorter lag.
+    """
+
+    def __init__(self, log: FittedLog, traces: Sequence[Trace]) -> None:
+        super().__init__(Unfitted())
+        self.traces, self._series = tuple(traces), log.shared(Series)
+        lags = (trace for trace in traces if trace.kind == "lag")
+        shorter = (trace._replace(size=size) for trace in lags for size in range(1, trace.size))
+        kept = {trace: place for place, trace in enumerate(dict.fromkeys([*traces, *shorter]))}
+        kinds, sizes = (np.array([trace[field] for trace in kept]) for field in (2, 3))
+        is_shifted, is_average = (kinds == "lag") & (sizes > 1), kinds == "average"
+        self._inputs = np.array(list(map(self._series.place, kept)))
+        self._sources = np.arange(len(kept))
+        self._sources[is_shifted] = [
+            kept[trace._replace(size=trace.size - 1)]
+            for trace, shifted in zip(kept, is_shifted, strict=True)
+            if shifted
+        ]
+        self._gains = np.where(is_average, 1 / np.maximum(sizes, 1), ~is_shifted)
+        self._keeps = np.where(is_average | (kinds == "lag"), 1 - self._gains, 1.0)
+        self._firsts = np.flatnonzero(kinds == "first")
         self._centre, self._scale = np.zeros(1), np.ones(1)
-        widths = {
-            "step": 1,
-            "first": actions,
-            "totals": 1 + actions,
-            "last step": 1 + states + actions,
-            "averages": len(_KEPT) * (states + actions),
-        }
-        self.widths = {kind: widths.get(kind, lags * actions) for kind, lags in traces.items()}
-        self.words = " and ".join(TRACES[kind].format(lags) for kind, lags in traces.items())
+        self.words = _in_words(traces)
         self.note = f"the state includes {self.words}"
 
+    @property
+    def is_dense(self) -> bool:
+        return are_many(self.traces)
+
+    @property
+    def is_clock(self) -> bool:
+        """Whether it tells no more than the step."""
+        return all(trace.series == "steps" for trace in self.traces)
+
+    def action_averages(self, n_covariates: int) -> Array:
+        """Their places among all that the model inside is shown."""
+        flags = [(each.series, each.kind) == ("actions", "average") for each in self.traces]
+        return np.asarray(n_covariates - len(flags) + np.flatnonzero(flags))
+
     def first_memory(self, observations: Batch) -> Array:
-        return np.zeros((count_rows(observations), sum(self.widths.values())))
+        return self._series.before_the_start(observations)[:, self._inputs]
 
     def next_memory(self, state: State, actions: Array, observations: Batch) -> Array:
-        encode, encoder = self._states.encode, self._actions
-        states, ones = encode(state.observations), np.ones((len(actions), 1))
-        centred = amounts = encoder.encode(actions)[:, self._skipped :]
-        if not encoder.is_reduced:  # A total counts from no action, and not from the usual one.
-            amounts = centred + (encoder.mean / encoder.scale)[self._skipped :]
-        latest = np.hstack([states, centred])
-        updates: dict[str, Callable[[Array], Array]] = {
-            "step": lambda old: old + 1,
-            "actions": lambda old: np.hstack([centred, old])[:, : old.shape[1]],
-            "first": lambda old: old + centred * (state.steps == 0)[:, None],
-            "totals": lambda old: old + np.hstack([ones, amounts]),
-            "last step": lambda _: np.hstack([ones, encode(observations) - states, amounts]),
-            "averages": lambda old: (
-                np.repeat(_KEPT, latest.shape[1]) * old + np.tile(latest, len(_KEPT))
-            ),
-        }
-        return np.hstack([updates[kind](old) for kind, old in self.parts(state.memory).items()])
+        old, firsts = state.memory, self._firsts
+        latest = self._series(state.observations, actions, observations)[:, self._inputs]
+        new: Array = self._keeps * old[:, self._sources] + self._gains * latest
+        new[:, firsts] = np.where(state.steps[:, None], old[:, firsts], latest[:, firsts])
+        return new
 
     def shown(self, state: State) -> State:
-        return state.with_covariates((state.memory - self._centre) / self._scale)
+        values = state.memory[:, : len(self.traces)]
+        return state.with_covariates((values - self._centre) / self._scale)
 
     def standardise(self, seen: State) -> None:
         """By the logged states, as they are shown before this is called."""
         assert seen.covariates is not None
-        own = np.hstack(list(self.parts(seen.covariates).values()))
+        own = seen.covariates[:, -len(self.traces) :]
         deviations = own.std(axis=0)
         self._centre, self._scale = own.mean(axis=0), np.where(deviations > 1e-9, deviations, 1.0)
 
-    def parts(self, columns: Array) -> dict[str, Array]:
-        """Each trace's own, of the last H columns."""
-        ends = np.cumsum(list(self.widths.values()))
-        parts = np.split(columns[:, -ends[-1] :], ends[:-1], axis=1)
-        return dict(zip(self.traces, parts, strict=True))
+
+def are_many(traces: Sequence[Trace]) -> bool:
+    """Too many for whole polynomials. Those that tell the step are not counted."""
+    return len({trace for trace in traces if trace.series != "steps"}) > _FEW
+
+
+def _in_words(traces: Sequence[Trace]) -> str:
+    names = {"total": "running totals", "average": "moving averages"}
+    words, reach = dict[str, None](), dict[str, int]()
+    for series, _, kind, size in traces:
+        if series != "steps" and kind == "lag":
+            series = "actions" if "actions" in series else "observations"
+            reach[series] = max(size, reach.get(series, 0))
+        else:
+            words["the step" if series == "steps" else names.get(kind, "the first action")] = None
+    lags = (
+        f"the last {n} {name}" if n > 1 else f"the last {name[:-1]}" for name, n in reach.items()
+    )
+    *others, last = [*lags, *words]
+    return f"{', '.join(others)} and {last}" if others else last

@@ -221,7 +221,7 @@ class LearnedModel(Model):
         transitions = changes.transitions
         self.encoder, self.scaling = transitions.encoder, changes.scaling
         self.predictor, self.payoff = family.learner(changes.examples), transitions.shared(Payoff)
-        self.name, self.interpolates = family.name, family.interpolates
+        self.name, self._interpolates = family.name, family.interpolates
         self.is_slow = family.is_slow or self.encoder.simulator is not None
         self.is_drawn = self.encoder.coordinates.is_reduced
         self.noise: Noise | None = None
@@ -268,7 +268,7 @@ class LearnedModel(Model):
     def fit_noise(self, changes: Changes) -> Noise:
         """From the held-out residuals, less the part that is the model's own error."""
         examples, coordinates = changes.examples, self.encoder.coordinates
-        if self.noise is None and self.interpolates:
+        if self.noise is None and self._interpolates:
             self.noise = Noise(examples.inputs, np.zeros((1, 1)))
         if self.noise is None:
             forecast = self.forecast(*changes.held_out)

@@ -180,7 +180,7 @@ class NeuralModel(LearnedModel):
     ) -> None:
         self.encoder, self.scaling, self.payoff = simple.encoder, simple.scaling, simple.payoff
         self.predictor, self._law, self._networks = simple.predictor, changes.law, list(networks)
-        self.interpolates, self.noise, self.is_drawn = False, None, simple.is_drawn
+        self._interpolates, self.noise, self.is_drawn = False, None, simple.is_drawn
         self._choices = np.array([rank(own)[0] for own in self._column_errors(changes).T])
         self._payoff_choices = np.array(
             [rank(x)[0] for x in self._payoff_errors(changes.transitions).T]

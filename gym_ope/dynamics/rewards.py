@@ -153,10 +153,23 @@ def _reward_families(
             progress = _ridge(partial(bases.potential_change, make_basis=basis))
             yield Candidate(f"the change in {name} potential", columns, progress)
     yield Candidate(f"thresholds on {view}", columns, partial(Tree, max_leaf_nodes=32))
+    if examples.inputs.hints is not None:  # They leave no room for whole polynomials.
+        yield Candidate(f"selected terms in {view}", columns, _SelectedTerms)
 
 
 def _ridge(basis: Callable[[Examples], Basis]) -> Learner:
     return partial(ridge, make_basis=basis)
+
+
+class _SelectedTerms:
+    """Their products can grow without limit, so the mean stays among the logged rewards."""
+
+    def __init__(self, examples: Examples) -> None:
+        self._limits = examples.targets.min(axis=0), examples.targets.max(axis=0)
+        self._means = ridge(examples, bases.stepwise)
+
+    def __call__(self, inputs: Inputs, members: Array) -> Array:
+        return np.asarray(self._means(inputs, members).clip(*self._limits))
 
 
 class _TwoRewards:

@@ -1,11 +1,12 @@
 """Choose among families by how well they replay episodes that they have not seen."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
 from gym_ope.batches import leaves
+from gym_ope.dynamics.history import History
 from gym_ope.dynamics.inputs import MOST_ROWS
 from gym_ope.dynamics.learned import Changes, Family, LearnedModel
 from gym_ope.dynamics.local import Kriging, LocalLinear, bending_metric
@@ -19,12 +20,14 @@ from gym_ope.learners import bases
 from gym_ope.learners.bases import Basis
 from gym_ope.learners.ridge import Tethered, ridge
 from gym_ope.learners.selection import rank
+from gym_ope.learners.stepwise import Terms
 
 _EXACT = 1e-4  # a held-out error at which the search stops
 _CLOSE_ENOUGH = 3e-3  # and one at which no costly family is tried
 _MARGIN = 0.01  # each family must beat the simpler one before it by this share
 _ROWS_FOR_NETWORKS = 2000
 _FEW_VARIABLES = 6
+_FAR_BETTER = 0.75
 _NOISY = 0.02  # as a share of the usual change of state
 
 LINEAR = Family("linear", partial(ridge, make_basis=bases.linear))
@@ -37,11 +40,13 @@ LOCAL_LINEAR = Family("local linear", LocalLinear, is_slow=True)
 class Search:
     """Each family is tried only while those before it leave enough error.
 
-    It starts with the polynomials, which are cheap, and `run` goes on to the others.
+    It starts with the polynomials, which are cheap, and goes on to the others when asked.
     """
 
     def __init__(self, transitions: Transitions) -> None:
         self._changes, self._tried = transitions.shared(Changes), dict[Model, Transitions]()
+        self._history = transitions.model.layer(History)
+        self._is_dense = self._history is not None and self._history.is_dense
         for name, basis in self._polynomials():
             model = self._try(Family(name, partial(ridge, make_basis=basis)))
             if self._error < _EXACT:
@@ -50,24 +55,42 @@ class Search:
                     self._try(Family(name, partial(ridge, make_basis=partial(basis, margin=3.0))))
                 break
 
-    def run(self) -> Model:
-        """The best of all that are worth trying."""
-        changes, examples = self._changes, self._changes.examples
-        log, n_variables = changes.transitions.log, examples.variables(examples.inputs).shape[1]
+    @cached_property
+    def simple(self) -> Model:
+        """The best regression that needs no training."""
         if self._error >= _CLOSE_ENOUGH:
-            smooth = self._try(_RADIAL)
-        simple = self.best()
+            if self._is_dense:
+                self._try_sparse()
+            else:
+                self._smooth = self._try(_RADIAL)
+        return self.best()
+
+    @cached_property
+    def is_too_simple(self) -> bool:
+        """Whether the log shows more than the simple model, or a hundred or so terms, can hold."""
+        if self._error < _CLOSE_ENOUGH:
+            return False
+        return self._leaves_own_error or not self._terms.is_complete
+
+    @cached_property
+    def final(self) -> Model:
+        """The best of all that are worth trying."""
+        changes, examples, simple = self._changes, self._changes.examples, self.simple
+        log, n_variables = changes.transitions.log, examples.variables(examples.inputs).shape[1]
         assert isinstance(simple, LearnedModel)
         # Among few variables, ridge leaves only noise unless neighbours share its errors.
-        needs_more = n_variables > _FEW_VARIABLES
+        needs_more = n_variables > _FEW_VARIABLES and (not self._is_dense or self.is_too_simple)
         if self._error < _CLOSE_ENOUGH:
-            needs_more &= self.errors_of(simple).reward_error > _NOISY
+            needs_more = (
+                n_variables > _FEW_VARIABLES and self.errors_of(simple).reward_error > _NOISY
+            )
         elif changes.transitions.coordinates.is_reduced:
             if any(leaf.ndim > 2 for leaf in leaves(log.data.observations)):
                 self._enter(Nearest(log))  # Real images may beat drawn ones.
         else:
-            needs_more |= leaves_own_error(changes, simple.residuals(changes))
-            if n_variables <= TREE_DIMENSIONS and self._kriging_suffices(smooth):
+            needs_more |= self._leaves_own_error
+            is_narrow = n_variables <= TREE_DIMENSIONS and not self._is_dense
+            if is_narrow and self._kriging_suffices(self._smooth):
                 needs_more = False
         if needs_more and log.data.n_steps >= _ROWS_FOR_NETWORKS:
             self._enter(networks := with_networks(changes, simple))
@@ -80,10 +103,13 @@ class Search:
         by_replay = self._least(lambda model: self.errors_of(model).error, _MARGIN)
         if self._error < _CLOSE_ENOUGH:
             return by_replay
-        by_step = self._least(lambda x: self._tried[x].shared(_step_error, x), _MARGIN / 10)
+        by_step = self._least(self._step_error, _MARGIN / 10)
         if isinstance(by_step, LearnedModel) and by_step.fit_noise(self._changes).size > _NOISY:
             return by_step
         return by_replay
+
+    def rows_of(self, model: Model) -> Transitions:
+        return self._tried[model]
 
     def errors_of(self, model: Model) -> MultiStepError:
         return multi_step_error(self._tried[model])
@@ -101,6 +127,37 @@ class Search:
         errors = np.maximum(list(map(error_of, self._tried)), _EXACT)
         return list(self._tried)[rank(errors * (1 + margin * np.arange(len(errors))))[0]]
 
+    @cached_property
+    def _leaves_own_error(self) -> bool:
+        assert isinstance(self.simple, LearnedModel)
+        return leaves_own_error(self._changes, self.simple.residuals(self._changes))
+
+    @cached_property
+    def _terms(self) -> Terms:
+        return bases.telling_terms(self._changes.examples)
+
+    def _try_sparse(self) -> None:
+        """A memory leaves no room for whole polynomials, so these take some of their products.
+
+        Terms that are selected for the log carry over poorly to other policies, so they stay only
+        where they are far better.
+        """
+        assert self._history is not None
+        covariates = self._changes.transitions.seen.covariates
+        assert covariates is not None
+        averages = self._history.action_averages(covariates.shape[1])
+        bilinear = bases.bilinear(self._changes.examples, averages)
+        if len(bilinear.penalties) <= 2 * bases.MOST_FEATURES:
+            self._try(Family("bilinear", partial(Tethered, make_basis=lambda _: bilinear)))
+        least = min(map(self._step_error, self._tried))
+        basis = partial(bases.stepwise, terms=self._terms)
+        selected = self._try(Family("selected terms", partial(Tethered, make_basis=basis)))
+        if self._step_error(selected) > _FAR_BETTER * least:
+            del self._tried[selected]
+
+    def _step_error(self, model: Model) -> float:
+        return self._tried[model].shared(_step_error, model)
+
     def _kriging_suffices(self, smooth: LearnedModel) -> bool:
         """If it wins, networks follow only with more effort, or more rows than it can use."""
         local = partial(Kriging, metric=bending_metric(self._changes.examples, smooth.predictor))
@@ -111,7 +168,7 @@ class Search:
 
     def _polynomials(self) -> Iterator[tuple[str, Callable[..., Basis]]]:
         yield "linear", bases.linear
-        for degree in (2, 3, 4, 5):
+        for degree in () if self._is_dense else (2, 3, 4, 5):
             if bases.count_terms(self._changes.examples, degree) <= bases.MOST_FEATURES:
                 yield f"a polynomial of degree {degree}", partial(bases.polynomial, degree=degree)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from numbers import Real
+from numbers import Integral, Real
 from os import PathLike
 from pathlib import Path
 from typing import Any, ClassVar
@@ -31,7 +31,7 @@ from gym_ope.nuisance.stream import Stream, open_log
 from gym_ope.parallel import thrifty_threads, workers
 from gym_ope.policies.randomness import seeded_globals
 
-_MOST_EFFORT = 1000
+_MOST_EFFORT, _MOST_HISTORY, _MOST_LAGGED = 1000, 100, 1000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +51,10 @@ class Auto(Evaluator[RolloutEstimate]):
             to the fitted model, which keeps as much of them as the log bears out.
         exogenous: Names or positions of observation columns that actions cannot move. Rollouts
             replay their logged paths. A column that fails a test of that claim is modelled.
+        history: The model remembers at least so many past observations and actions.
+        reward_function: The reward, from batches of `(observations, actions, next_observations)`.
+            It is used in place of the learned one, unless the log refutes it.
+        termination_function: The same for whether a step ends the episode.
         action_features: A row that describes each action, so that rare ones borrow strength: an
             array, or a DataFrame indexed by the actions' labels.
         learner: A scikit-learn regressor for the dynamics and rewards, or a classifier for
@@ -72,6 +76,9 @@ class Auto(Evaluator[RolloutEstimate]):
     device: str = "cpu"
     simulator: Callable[..., Any] | None = None
     exogenous: Any = None
+    history: int = field(default=0, repr=False)
+    reward_function: Callable[..., Any] | None = field(default=None, repr=False)
+    termination_function: Callable[..., Any] | None = field(default=None, repr=False)
     action_features: Any = field(default=None, repr=False, compare=False)
     learner: Any = None
     model: FittedModel | None = field(default=None, repr=False)
@@ -93,6 +100,17 @@ class Auto(Evaluator[RolloutEstimate]):
                 f"simulator={self.simulator!r:.100} cannot be called. Give a function from "
                 "(observations, actions) to (next_observations, rewards, terminated)."
             )
+        if not isinstance(self.history, Integral) or not 0 <= self.history <= _MOST_HISTORY:
+            raise ValueError(
+                f"history={self.history!r} is no number of steps from 0 to {_MOST_HISTORY}. "
+                "Leave it out to have the log decide."
+            )
+        for name, rule in self._told.rules.items():
+            if not callable(rule):
+                raise ValueError(
+                    f"{name}={rule!r:.100} cannot be called. Give a function of "
+                    "(observations, actions, next_observations)."
+                )
         if self.cache is not None and (
             not isinstance(self.cache, str | PathLike) or Path(self.cache).is_file()
         ):
@@ -139,7 +157,18 @@ class Auto(Evaluator[RolloutEstimate]):
     @property
     def _is_informed(self) -> bool:
         given = self.simulator, self.exogenous, self.action_features, self.learner
-        return any(each is not None for each in given)
+        return bool(self.history or self._told.rules) or any(each is not None for each in given)
+
+    @property
+    def _told(self) -> Knowledge:
+        """What needs no log to be read."""
+        return Knowledge(
+            self,
+            self.simulator,
+            history=int(self.history),
+            reward_function=self.reward_function,
+            termination_function=self.termination_function,
+        )
 
     def _informed(self, log: FittedLog) -> FittedLog:
         return log.informed(self._training, self._knowledge(log)._replace(cache=self._folder))
@@ -165,13 +194,21 @@ class Auto(Evaluator[RolloutEstimate]):
         return learners
 
     def _knowledge(self, log: FittedLog) -> Knowledge:
-        data, knowledge = log.data, Knowledge(self, self.simulator, **self._learners)
+        data, knowledge = log.data, self._told._replace(**self._learners)
         if knowledge.classifier is not None and (
             log.has_propensities or not is_finite_space(data.action_space)
         ):
             raise ValueError(
                 "A classifier as `learner` estimates the propensities of finite actions, and this "
                 "log has none to estimate. Give a regressor, for the dynamics and rewards."
+            )
+        if (
+            self.history
+            and self.history * (width := log.encoder.width + log.action_basis.width) > _MOST_LAGGED
+        ):
+            raise ValueError(
+                f"history={self.history} would give the model over {_MOST_LAGGED} more inputs. "
+                f"Give at most {_MOST_LAGGED // width}."
             )
         if self.action_features is not None:
             knowledge = knowledge._replace(

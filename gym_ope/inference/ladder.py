@@ -104,7 +104,8 @@ def with_bias(
     Taking a share c of an estimate of b, with standard error s, leaves the mean squared error
     `(1 - c)^2 b^2 + c^2 s^2`. That is least at `c = b^2 / (b^2 + s^2)`. Putting `bias^2 - s^2` for
     b^2 gives James and Stein's `1 - 1 / z^2`, and the bias's `likely` size gives the posterior
-    mean's share. The lesser is taken, unless z is large enough to overrule both.
+    mean's share. The lesser is taken, unless z is large enough to overrule both. With a `likely`
+    size of 0, only the interval takes the bias.
 
     The interval has all of the noise in `influence` (episodes,), whatever the share: a model is no
     surer than the log can confirm. `spread` is the standard deviation of a return.
@@ -114,8 +115,9 @@ def with_bias(
     # Heuristic: a standard error that rests on a few episodes is itself unsure.
     sample_factor = min(episodes_behind(influence) / TOO_FEW_EPISODES, 1.0) ** 4
     james_stein = (1 - 1 / max(z, 1) ** 2) * sample_factor * _usefulness(noise, spread)
-    posterior = 1 / (1 + (noise / likely) ** 2) if likely else 0.0
-    share = max(min(james_stein, posterior), doubt_of(z) ** 2)
+    share = 0.0
+    if likely:
+        share = max(min(james_stein, 1 / (1 + (noise / likely) ** 2)), doubt_of(z) ** 2)
     corrected = replace(
         model, value=model.value + share * bias, influence=model.influence + influence
     )

@@ -11,6 +11,7 @@ import numpy as np
 from gym_ope.batches import Array
 from gym_ope.compiled import compiled
 from gym_ope.learners.cross_fitting import Examples, Inputs
+from gym_ope.learners.stepwise import Terms, select_terms
 
 MOST_FEATURES = 220
 _LINEAR_PENALTY = 1e-3
@@ -78,6 +79,27 @@ class _Bumps:
     def __call__(self, x: Array, out: Array) -> None:
         lifted = np.column_stack([x, np.ones(len(x)), (x**2).sum(axis=1)])
         np.exp(np.maximum(lifted @ self.slopes, -50), out=out)
+
+
+def telling_terms(examples: Examples) -> Terms:
+    """The products of variables and hinges that stand out from the noise."""
+    variables, most = examples.inputs.joined(), min(MOST_FEATURES // 2, len(examples.groups) // 20)
+    return select_terms(variables, examples.targets, variables.shape[1], most)
+
+
+def stepwise(examples: Examples, terms: Terms | None = None) -> Basis:
+    """The `telling_terms`, which may have been found already."""
+    terms = terms or telling_terms(examples)
+    return _Extended(examples._replace(n_listed=1), terms, np.full(len(terms.variables), 1e-2))
+
+
+def bilinear(examples: Examples, modulators: Array) -> Basis:
+    """Each state times each other, each action, and the hints at the places `modulators`."""
+    inputs, width = examples.inputs, examples.inputs.states.shape[1]
+    first_action, count = inputs.given().shape[1], inputs.joined().shape[1]
+    others = np.r_[:width, width + modulators, first_action:count]
+    factors = np.array([(one, other) for one in range(width) for other in others if other >= one])
+    return _Extended(examples._replace(n_listed=1), _Products(factors), np.ones(len(factors)))
 
 
 def additive(examples: Examples) -> Basis:

@@ -28,11 +28,20 @@ class Knowledge(NamedTuple):
     checks: tuple[Check, ...] = ()
     model: Any = None
     cache: Path | None = None
+    history: int = 0
+    reward_function: Callable[..., Any] | None = None
+    termination_function: Callable[..., Any] | None = None
+
+    @property
+    def rules(self) -> dict[str, Callable[..., Any]]:
+        names = "reward_function", "termination_function"
+        return {name: rule for name in names if (rule := getattr(self, name)) is not None}
 
     @property
     def needs_regression(self) -> bool:
         """Whether a table of the log would ignore it."""
-        return any(x is not None for x in (self.action_features, self.regressor, self.exogenous))
+        given = self.action_features, self.regressor, self.exogenous
+        return self.history > 0 or any(each is not None for each in given)
 
 
 def described_actions(data: Dataset, table: Any) -> Array:

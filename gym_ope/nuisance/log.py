@@ -102,7 +102,7 @@ class FittedLog(Fits):
         log = copy(self)
         log.close()
         log.given, log.data = given, completed(given)
-        log.knowledge = self.knowledge._replace(model=None, cache=None)
+        log.knowledge = self.knowledge._replace(model=None, cache=None, reward_function=None)
         self.lend(log, "states", "encoder", "action_basis", "mean_actions", "behaviour", "points")
         if given.rewards_known is None and self.given.rewards_known is None:
             self.lend(log, "censoring", "presence")

@@ -16,7 +16,6 @@ from gymnasium.spaces import Box, MultiBinary
 from gym_ope.batches import Array, Batch, Space, map_leaves, take
 from gym_ope.errors import PolicyError
 from gym_ope.extras import private
-from gym_ope.extras import private
 from gym_ope.policies import validation
 from gym_ope.policies.arrays import (
     Method,

@@ -137,7 +137,7 @@ def test_a_hidden_velocity_is_recovered_from_the_step_before():
     first = starts(100) * [1, 0]
     data = play(spring, first, 20, show=lambda states: states[:, :1])
     estimate = ModelRollout().evaluate(data, TARGET)
-    assert "step before" in estimate.diagnostics["method"]
+    assert "the last observation" in estimate.diagnostics["method"]
     assert estimate.value == pytest.approx(value_of(spring, first, 20), rel=0.01)
     assert estimate.trajectories.observation_space == data.observation_space
 
@@ -149,7 +149,7 @@ def test_a_hidden_cause_of_endings_is_learned_or_else_corrected_for(monkeypatch)
 
     data = play(wear, starts(100), 60, show=lambda states: states[:, :1])
     assert ModelRollout().evaluate(data, always(0)).diagnostics["model_value"] == pytest.approx(60)
-    monkeypatch.setattr("gym_ope.dynamics.fitting.with_memory", lambda plain, *_: plain)
+    monkeypatch.setattr("gym_ope.dynamics.structure.telling_traces", lambda *_: ())
     estimate = ModelRollout().evaluate(replace(data), always(0))
     assert covers(estimate, 60)
     assert abs(estimate.value - 60) < abs(estimate.diagnostics["model_value"] - 60) / 2

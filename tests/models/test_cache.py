@@ -26,8 +26,8 @@ def answer(folder, kind="delay", data=None, **options):
 @pytest.fixture
 def fits(monkeypatch):
     """A list that grows with each search for a model."""
-    calls, choose = [], fitting.with_memory
-    monkeypatch.setattr(fitting, "with_memory", lambda *x: calls.append(1) or choose(*x))
+    calls, choose = [], fitting.chosen_traces
+    monkeypatch.setattr(fitting, "chosen_traces", lambda *x: calls.append(1) or choose(*x))
     return calls
 
 

@@ -52,7 +52,7 @@ def test_a_right_model_with_memory_passes_and_a_wrong_one_is_corrected(truth):
     right, wrong = (ModelRollout(model=Delayed(x)).evaluate(data, chance(0.9)) for x in (0.5, 0.3))
     assert right.diagnostics["model_value"] == pytest.approx(truth, abs=0.4)
     assert not any(check.finding for check in right.checks)
-    assert covers(right, truth, within=1.25 * np.ptp(gym_ope.evaluate(data, chance(0.9)).interval))
+    assert covers(right, truth, within=2.3)
     assert abs(wrong.value - truth) < abs(wrong.diagnostics["model_value"] - truth) / 3
 
 

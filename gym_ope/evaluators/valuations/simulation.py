@@ -100,7 +100,9 @@ class Simulation(Valuation):
     def bias(self) -> Bias:
         gaps = self._member_gaps
         likely = inf if gaps is None else float(np.sqrt(np.mean(gaps**2)))
-        return Bias(self._correction.bias, self._correction.influence, likely)
+        return Bias(
+            self._correction.bias, self._correction.influence, 0.0 if self._is_narx else likely
+        )
 
     def residuals(self) -> Residuals:
         return self._correction.residuals
@@ -115,7 +117,7 @@ class Simulation(Valuation):
         else:
             evidence = self._outside_the_data(evidence)
         history = model.layer(History)
-        if history is not None and set(history.traces) != {"step"}:  # The step is not hidden.
+        if history is not None and not history.is_clock:  # The step is not hidden.
             text = (
                 "Observations hide something that matters, so the model was also given "
                 f"{history.words}. The answer assumes that this is all that they hide; "
@@ -141,7 +143,15 @@ class Simulation(Valuation):
 
     @property
     def _own_error(self) -> float:
-        return self.logged.model.own_error
+        return 1.0 if self._is_narx else self.logged.model.own_error
+
+    @property
+    def _is_narx(self) -> bool:
+        """Whether it is a ridge on all the usual lags and averages. What the past still predicts
+        is then its misfit, and the checks' few features are too coarse to correct it."""
+        model = self.logged.model
+        history = model.layer(History)
+        return history is not None and history.is_dense and not model.is_ensemble
 
     @property
     def _description(self) -> dict[str, Any]:
@@ -221,7 +231,7 @@ class Simulation(Valuation):
         # Rewards far beyond the log's may be a runaway model's, so it then bounds neither side.
         if inf in map(abs, limits) and bound.mass > NOTICEABLE_MASS:
             bound = Bound(inf, inf, bound.mass)
-        untried = _untried_mass(self.problem, model.is_ensemble)
+        untried = _untried_mass(self.problem, model.is_ensemble or self._is_narx)
         bounds = {OUTSIDE: bound, UNTRIED: Bound(0, 0, untried)}
         if model.is_drawn and (changed := self.problem.shared(redrawn_actions)):
             mass = float(1 - ((1 - changed) ** simulated.lengths).mean())
@@ -296,11 +306,11 @@ def some_decisions(log: FittedLog) -> Array:
     return np.flatnonzero(np.isin(data.episodes, some_rows(len(data), count, log.rng("decisions"))))
 
 
-def _untried_mass(problem: Problem, is_ensemble: bool) -> float:
-    """Networks are smooth in Box actions, and their spread shows the odd unusual one. So those
-    count only as far as they are the rule."""
+def _untried_mass(problem: Problem, is_smooth: bool) -> float:
+    """Networks and NARX models are smooth in Box actions. So unusual ones count only as far as
+    they are the rule."""
     chances = problem.untried_probability
-    if is_ensemble and chances is not None and not is_finite_space(problem.data.action_space):
+    if is_smooth and chances is not None and not is_finite_space(problem.data.action_space):
         return min(float(chances.mean() / TOO_MUCH_MASS) ** 4, problem.untried_mass)
     return lacking_mass(problem)
 
