@@ -1,6 +1,7 @@
 """Columns that actions cannot move: a test of that claim, and a model that replays them."""
 
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
@@ -11,11 +12,15 @@ from gym_ope.dynamics.model import Member, State, Unfitted, Wrapper
 from gym_ope.dynamics.neighbours import Search, searcher
 from gym_ope.inference.ladder import strongest
 from gym_ope.learners.ridge import Balance
+from gym_ope.nuisance.columns import gap_entries, observation_columns
 from gym_ope.nuisance.features import RadialBasis
 from gym_ope.nuisance.log import FittedLog
 from gym_ope.nuisance.states import EpisodeIndex
 
-_LAGS = 3
+_BEHIND, _AHEAD = (1, 2, 4, 8), (0, 1, 2, 4, 8, 16, 32)  # steps
+_FEWEST_ROWS, _BLOCK = 2000, 128
+_MOVED, _PLAINLY_MOVED = 2.5, 12.0  # deviates
+_TELLING = 0.02  # a share of a variance
 _JITTER = 1e-6  # of a deviation, so that rows which read the same are picked at random
 
 
@@ -30,8 +35,9 @@ class Exogenous(Wrapper):
 
     def __init__(self, log: FittedLog) -> None:
         super().__init__(Unfitted())
-        data, known, entries = log.data, log.has_successor, log.knowledge.exogenous
-        assert entries is not None
+        data, known, entries = log.data, log.has_successor, log.shared(replayed_entries)
+        self.is_declared, columns = log.knowledge.exogenous is not None, observation_columns(data)
+        self.names = [columns[entry].name for entry in entries]
         self._coordinates, self._entries = log.shared(InputEncoder).coordinates, entries
         self._episodes, self._seed = EpisodeIndex(data), log.seed
         rows = np.flatnonzero(known | ~known.any())
@@ -83,29 +89,115 @@ class Exogenous(Wrapper):
         return searcher(self._donor_values + jitter)
 
 
+def replayed_entries(log: FittedLog) -> Array:
+    """Those that the user names, or else those that are better replayed than modelled.
+
+    No action moves them, and some of them have a past that predicts more than their present does.
+    """
+    if log.knowledge.exogenous is not None:
+        return log.knowledge.exogenous
+    data, coordinates = log.data, log.shared(InputEncoder).coordinates
+    has_room = data.lengths.mean() >= _AHEAD[-1] / 2 and data.n_steps >= _FEWEST_ROWS
+    if (
+        not has_room
+        or log.states is not None
+        or coordinates.is_reduced
+        or len(gap_entries(data)[0])
+    ):
+        return np.zeros(0, int)
+    projections, every = _Projections(log), np.arange(coordinates.size)
+    entries = every[projections.changes(every).std(axis=0) > 0]
+    entries = entries[projections.statistics(entries) < _MOVED]
+    return entries if projections.have_a_past(entries).any() else entries[:0]
+
+
 def moved_by_actions(log: FittedLog, entries: Array) -> Array:
-    """For each entry, how plainly recent actions predict it, given the state, as a deviate."""
-    data, rng = log.data, log.rng("exogenous test")
-    rows = np.flatnonzero(data.final_observations_known | (np.roll(data.steps, -1) > 0))
-    rows = rows[some_rows(len(rows), 5 * MOST_ROWS, rng)]
-    basis = RadialBasis(log.encoder.sample, min(len(rows) // 40, 64), rng)
-    states = basis(log.encoder.encode(take(data.observations, rows)))
-    balance, now = Balance(states, np.ones(len(rows))), read_entries(data.observations, entries)
-    actions = np.column_stack(
-        [log.action_basis(data.actions[rows])[:, 1:33], data.actions[rows].reshape(len(rows), -1)]
-    )
-    actions -= balance.fitted(actions)
-    later, found = read_entries(data.next_observations, entries), []
-    for lag in range(_LAGS):
-        ahead = np.minimum(rows + lag, data.n_steps - 1)
-        changes = later[ahead] - now[rows]
-        # Only those who are still there show the change, which no action may decide.
-        counted = (data.episodes[ahead] == data.episodes[rows]) & (
-            np.isin(ahead, rows) | (lag == 0)
+    """For each entry, how plainly actions move it, as a deviate."""
+    return _Projections(log).statistics(entries)
+
+
+class _Projections:
+    """Regressions of an entry's later values on the part of an action that is left to chance.
+
+    With e an action less its prediction from the episode so far, and u the same for the entry's
+    mean over some later steps, `sum(e u) / sqrt(sum(e^2 u^2))` is about normal if actions do not
+    move it. Those stretches double in length, so that a late or slow effect adds up in one.
+    """
+
+    def __init__(self, log: FittedLog) -> None:
+        self._log, data, rng = log, log.data, log.rng("exogenous test")
+        rows = np.flatnonzero(log.has_successor)
+        self._rows = rows = rows[some_rows(len(rows), 2 * MOST_ROWS, rng)]
+        ends = data.offsets[1:][data.episodes[rows]]
+        self._ends = ends - ~log.has_successor[ends - 1]
+        # Where several behaviours take turns, an episode's products go together.
+        blocks = rows - data.steps[rows] % _BLOCK
+        self._blocks = np.flatnonzero(np.diff(blocks, prepend=-1))
+        basis = RadialBasis(log.encoder.sample, min(len(rows) // 40, 64), rng)
+        self._states = log.encoder.encode(take(data.observations, rows))
+        present = basis(self._states)
+        earlier = (rows - np.minimum(lag, data.steps[rows]) for lag in _BEHIND)
+        past = [log.encoder.encode(take(data.observations, each)) for each in earlier]
+        self._present = Balance(present, np.ones(len(rows)))
+        self._whole = Balance(np.hstack([present, *past]), np.ones(len(rows)))
+
+    def changes(self, entries: Array, first: int = 0, end: int = 1) -> Array:
+        """(rows, entries): the mean from `first` to `end` steps after the next, less the present.
+
+        An episode's last reading stands for the later ones.
+        """
+        data, rows = self._log.data, self._rows
+        later = read_entries(data.next_observations, entries)
+        ahead = (later[np.minimum(rows + step, self._ends - 1)] for step in range(first, end))
+        return np.asarray(
+            sum(ahead) / (end - first) - read_entries(data.observations, entries)[rows]
         )
-        for series in (changes, np.abs(changes)):
-            scaled = series * counted[:, None] / np.maximum(series.std(axis=0), 1e-12)
-            left = (scaled - balance.fitted(scaled)) * counted[:, None]
-            noise = np.sqrt((actions**2).T @ np.maximum(left**2, 0.01 * counted[:, None])) + 1e-9
-            found.append(np.abs(actions.T @ left) / noise)
-    return np.array([strongest(column.tolist()) for column in np.vstack(found).T])
+
+    def statistics(self, entries: Array) -> Array:
+        """The strongest of each entry's tests.
+
+        What a ridge misses of the behaviour can follow what it misses of an entry. So where the
+        first tests leave doubt, they are made again with trees for the behaviour.
+        """
+        log, actions = self._log, self._log.data.actions[self._rows]
+        columns = np.c_[log.action_basis(actions)[:, 1:33], actions.reshape(len(actions), -1)]
+        found = self._tested(entries, columns)
+        if (is_unsure := (found > _MOVED) & (found < _PLAINLY_MOVED)).any():
+            chance = self._left_by_trees(log.shared(InputEncoder).pairs(actions, actions).actions)
+            columns = np.c_[chance, self._left_by_trees(chance**2)]
+            found[is_unsure] = self._tested(entries[is_unsure], columns)
+        return found
+
+    def _left_by_trees(self, targets: Array) -> Array:
+        from sklearn.ensemble import ExtraTreesRegressor
+
+        trees = ExtraTreesRegressor(10, min_samples_leaf=5, max_features=16, random_state=0)
+        trees.fit(self._states, targets if targets.shape[1] > 1 else targets[:, 0])
+        return np.asarray(targets - trees.predict(self._states).reshape(targets.shape))
+
+    def _tested(self, entries: Array, actions: Array) -> Array:
+        actions = actions - self._whole.fitted(actions)
+        found, is_open = [list[float]() for _ in entries], np.ones(len(entries), bool)
+        for first, end in pairwise(_AHEAD):
+            places = np.flatnonzero(is_open)
+            changes = self.changes(entries[places], first, end)
+            for series in (changes, np.abs(changes)):
+                scaled = series / np.maximum(series.std(axis=0), 1e-12)
+                left = scaled - self._whole.fitted(scaled)
+                for place, own in zip(places, left.T, strict=True):
+                    sums = np.add.reduceat(actions * own[:, None], self._blocks)
+                    by_row = np.maximum(own**2, 0.01) @ actions**2
+                    noise = np.sqrt(np.maximum(by_row, len(sums) * sums.var(axis=0))) + 1e-9
+                    found[place] += (np.abs(sums.sum(axis=0)) / noise).tolist()
+            is_open = np.array(list(map(strongest, found))) < _PLAINLY_MOVED
+        return np.array(list(map(strongest, found)))
+
+    def have_a_past(self, entries: Array) -> Array:
+        """Whether earlier observations explain a share of what the present one leaves."""
+        changes = self.changes(entries)
+        plain, whole = (
+            (changes - x.fitted(changes)).var(axis=0) for x in (self._present, self._whole)
+        )
+        is_sizeable = plain > 1e-4 * changes.var(axis=0)
+        chance = 2 * len(_BEHIND) * self._log.encoder.width / len(changes)
+        return np.asarray(is_sizeable & (whole < (1 - _TELLING - chance) * plain))

@@ -13,11 +13,19 @@ from gym_ope.nuisance.features import narrow_encoder
 from gym_ope.nuisance.log import FittedLog
 
 _FEW = 7
-_SPANS = 3, 8, 24  # steps, of the moving averages
+# The spans of moving averages, in steps. That of 0 is the mean of the whole episode so far.
+_AVERAGES = [("average", span) for span in (3, 8, 24, 0)]
 # How many lags of each series are offered, where there is room.
-_LAGS = {"steps": 3, "actions": 24, "squared actions": 0, "observations": 10, "changes": 3}
+_LAGS = {
+    "steps": 3,
+    "actions": 24,
+    "squared actions": 0,
+    "cubed actions": 0,
+    "observations": 10,
+    "changes": 3,
+}
 _MOST_OFFERED = 160  # traces of each series
-_MOST_DENSE = 100
+_MOST_DENSE = 130
 
 
 class Trace(NamedTuple):
@@ -41,8 +49,8 @@ class Series:
         # The flag of the first Discrete action follows from the others'.
         self._skipped = int(isinstance(data.action_space, Discrete))
         states, actions = self._observations.width, self._actions.width - self._skipped
-        squares = actions * isinstance(data.action_space, Box)
-        self.widths = dict(zip(_LAGS, (1, actions, squares, states, states), strict=True))
+        powers = actions * isinstance(data.action_space, Box)
+        self.widths = dict(zip(_LAGS, (1, actions, powers, powers, states, states), strict=True))
 
     def __call__(self, before: Batch, actions: Array, after: Batch) -> Array:
         encoder, states = self._actions, self._observations.encode(before)
@@ -50,8 +58,9 @@ class Series:
         if not encoder.is_reduced:  # They count from no action, and not from the usual one.
             amounts = amounts + encoder.mean / encoder.scale
         amounts, changes = amounts[:, self._skipped :], self._observations.encode(after) - states
-        squares = amounts[:, : self.widths["squared actions"]] ** 2
-        return np.hstack([np.ones((len(states), 1)), amounts, squares, states, changes])
+        squares = (real := amounts[:, : self.widths["squared actions"]]) ** 2
+        ones = np.ones((len(states), 1))
+        return np.hstack([ones, amounts, squares, squares * real, states, changes])
 
     def before_the_start(self, observations: Batch) -> Array:
         """As if nothing had been done, and nothing had changed."""
@@ -68,8 +77,10 @@ class Series:
         """All that are worth offering, for episodes of at most so many steps. The step is first."""
         traces = []
         for series, width in self.widths.items():
+            if series == "cubed actions":  # Selection forms such products itself.
+                continue
             lags = [("lag", lag) for lag in range(1, 1 + min(_LAGS[series], longest - 1))]
-            filters = [*lags[:1], *product(["average"], _SPANS), *lags[1:]]
+            filters = [*lags[:1], *_AVERAGES[:-1], *lags[1:]]
             if series not in ("observations", "changes"):
                 filters.insert(0, ("total", 0))
             filters += [("first", 0)] * (series == "actions")
@@ -79,16 +90,27 @@ class Series:
 
     def recent(self, n_lags: int) -> list[Trace]:
         """The last so many observations and actions."""
-        return self._of_both([("lag", lag) for lag in range(1, n_lags + 1)])
+        lags = [("lag", lag) for lag in range(1, n_lags + 1)]
+        return self._filtered(lags, ["actions", "observations"])
 
     def dense(self) -> list[Trace]:
-        """What suits any slow hidden state: moving averages, and as many lags as fit."""
-        filters = [("lag", 1), *product(["average"], _SPANS), *product(["lag"], range(2, 7))]
-        width = self.widths["observations"] + self.widths["actions"]
-        return self._of_both(filters[: _MOST_DENSE // width])
+        """What suits any slow hidden state: moving averages, and as many lags as fit.
 
-    def _of_both(self, filters: list[tuple[str, int]]) -> list[Trace]:
-        pairs = product(filters, ("actions", "observations"))
+        Powers of an action pass through the same filters, as in a Hammerstein model, since valves
+        and doses saturate before they act. Averages of ones tell how much of the start remains.
+        """
+        filters = [("lag", 1), *_AVERAGES, *product(["lag"], range(2, 7))]
+        series = ["actions", "observations", "squared actions", "cubed actions"]
+        while len(series) > 2 and (1 + len(_AVERAGES)) * self._width(series) > _MOST_DENSE:
+            series.pop()
+        fitting = self._filtered(filters[: _MOST_DENSE // self._width(series)], series)
+        return fitting + self._filtered([("lag", 1), *_AVERAGES], ["steps"])
+
+    def _width(self, series: list[str]) -> int:
+        return sum(self.widths[name] for name in series)
+
+    def _filtered(self, filters: list[tuple[str, int]], series: list[str]) -> list[Trace]:
+        pairs = product(filters, series)
         return [Trace(x, column, *each) for each, x in pairs for column in range(self.widths[x])]
 
 
@@ -118,6 +140,7 @@ class History(Wrapper):
         self._gains = np.where(is_average, 1 / np.maximum(sizes, 1), ~is_shifted)
         self._keeps = np.where(is_average | (kinds == "lag"), 1 - self._gains, 1.0)
         self._firsts = np.flatnonzero(kinds == "first")
+        self._means = np.flatnonzero(is_average & (sizes == 0))
         self._centre, self._scale = np.zeros(1), np.ones(1)
         self.words = _in_words(traces)
         self.note = f"the state includes {self.words}"
@@ -131,19 +154,22 @@ class History(Wrapper):
         """Whether it tells no more than the step."""
         return all(trace.series == "steps" for trace in self.traces)
 
-    def action_averages(self, n_covariates: int) -> Array:
+    def averages(self, series: str, n_covariates: int) -> Array:
         """Their places among all that the model inside is shown."""
-        flags = [(each.series, each.kind) == ("actions", "average") for each in self.traces]
+        flags = [(each.series, each.kind) == (series, "average") for each in self.traces]
         return np.asarray(n_covariates - len(flags) + np.flatnonzero(flags))
 
     def first_memory(self, observations: Batch) -> Array:
         return self._series.before_the_start(observations)[:, self._inputs]
 
     def next_memory(self, state: State, actions: Array, observations: Batch) -> Array:
-        old, firsts = state.memory, self._firsts
+        old, firsts, means = state.memory, self._firsts, self._means
         latest = self._series(state.observations, actions, observations)[:, self._inputs]
         new: Array = self._keeps * old[:, self._sources] + self._gains * latest
         new[:, firsts] = np.where(state.steps[:, None], old[:, firsts], latest[:, firsts])
+        new[:, means] = old[:, means] + (latest[:, means] - old[:, means]) / (
+            state.steps[:, None] + 2
+        )
         return new
 
     def shown(self, state: State) -> State:

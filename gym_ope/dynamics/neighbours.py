@@ -1,7 +1,8 @@
 """Searches among logged rows."""
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 from scipy.spatial import KDTree
@@ -24,20 +25,22 @@ type Search = Callable[[Array, int], tuple[Array, Array]]
 
 def searcher(points: Array) -> Search:
     if points.shape[1] <= TREE_DIMENSIONS:
-        tree = KDTree(points, leafsize=32, balanced_tree=False)
-        return lambda queries, k: tree.query(queries, np.arange(1, k + 1))
+        return partial(_in_tree, KDTree(points, leafsize=32, balanced_tree=False))
     from sklearn.neighbors import NearestNeighbors
 
-    fitted = NearestNeighbors(algorithm="brute").fit(points)
+    return partial(_among_all, NearestNeighbors(algorithm="brute").fit(points), points)
 
-    def search(queries: Array, k: int) -> tuple[Array, Array]:
-        if len(queries) > 1:  # For one, scikit-learn's checks take longer than the search.
-            return fitted.kneighbors(queries, k)  # type: ignore[no-any-return]
-        distances = cdist(queries, points)
-        places = distances.argpartition(np.arange(k))[:, :k]
-        return np.take_along_axis(distances, places, 1), places
 
-    return search
+def _in_tree(tree: KDTree, queries: Array, k: int) -> tuple[Array, Array]:
+    return tree.query(queries, np.arange(1, k + 1))  # type: ignore[no-any-return]
+
+
+def _among_all(fitted: Any, points: Array, queries: Array, k: int) -> tuple[Array, Array]:
+    if len(queries) > 1:  # For one, scikit-learn's checks take longer than the search.
+        return fitted.kneighbors(queries, k)  # type: ignore[no-any-return]
+    distances = cdist(queries, points)
+    places = distances.argpartition(np.arange(k))[:, :k]
+    return np.take_along_axis(distances, places, 1), places
 
 
 class Neighbours(Fits):

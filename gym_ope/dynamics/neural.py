@@ -279,7 +279,8 @@ def with_networks(changes: Changes, simple: LearnedModel) -> NeuralModel:
     n_inputs = heads.features(changes.examples.inputs.take(slice(1))).shape[1]
     gains = (_typical(left) / _typical(residuals))[heads.numbers]
     if (gains < _FAR_BETTER).any() or leaves_own_error(changes, residuals):
-        deep = Networks(transitions, heads, deep_design(n_rows, n_inputs, training))
+        design = deep_design(n_rows, n_inputs, int(heads.columns.sum()), training)
+        deep = Networks(transitions, heads, design)
         return NeuralModel(changes, simple, [small, deep])
     # Even an overfitted network has found something where it departs the way that the data do.
     products, entries = residuals * (residuals - left), heads.coordinates.entries

@@ -27,6 +27,7 @@ from gym_ope.learners.selection import Candidate, Chosen, best, viewed
 from gym_ope.learners.trees import Tree
 
 _ENDING_ROWS = 2000
+_MOSTLY_CHANCE = 0.9  # the share of the variance of endings that the best rule leaves
 
 
 class PayoffMeans(NamedTuple):
@@ -127,7 +128,25 @@ def _fit_ending(transitions: Transitions, train_mask: Array) -> Chosen:
         """An episode ends once, so one that lingers near an ending cannot outvote the rest."""
         return float(np.bincount(data.episodes[rows], errors).clip(max=most).sum())
 
-    return best(examples, _ending_families(examples, views(transitions)), 0.04, total)[0]
+    def deviance(errors: Array) -> float:
+        return float(-weights @ np.log1p(-np.sqrt(errors / examples.weights).clip(max=1 - 1e-6)))
+
+    by_name = views(transitions)
+    chosen = best(examples, _ending_families(examples, by_name), 0.04, total)[0]
+    share = np.average(ended[rows], weights=weights)
+    if chosen.loss <= _MOSTLY_CHANCE * share * (1 - share):
+        return chosen
+    # Squared errors hardly tell one small chance from another, and the likelihood does.
+    return best(examples, _hazard_families(chosen, by_name), 0.0, deviance)[0]
+
+
+def _hazard_families(rival: Chosen, by_name: dict[str, Array]) -> Iterator[Candidate]:
+    view, columns = next(iter(by_name.items()))
+    yield Candidate("a constant", columns[:0], constant)
+    for penalty in (30.0, 3.0, 0.3):
+        learner = partial(_logistic_ending, bases.linear, penalty)
+        yield Candidate(f"logistic in {view}", columns, learner)
+    yield Candidate(rival.name, rival.columns, lambda _: rival.predictor)
 
 
 def _ending_families(examples: Examples, by_name: dict[str, Array]) -> Iterator[Candidate]:

@@ -6,20 +6,23 @@ from functools import partial
 import numpy as np
 
 from gym_ope.batches import Array, take
+from gym_ope.dynamics.history import History
 from gym_ope.dynamics.model import Generator
 from gym_ope.dynamics.noise import RewardNoise, random_share, reward_limits
 from gym_ope.dynamics.transitions import Transitions
 from gym_ope.learners import bases
 from gym_ope.learners.bases import Basis
 from gym_ope.learners.cross_fitting import Examples, Inputs, Learner
+from gym_ope.learners.designs import index_design
 from gym_ope.learners.ridge import ridge
 from gym_ope.learners.scikit import constant, logistic, scikit
 from gym_ope.learners.selection import Candidate, best, viewed
 from gym_ope.learners.trees import Tree
+from gym_ope.nuisance.log import FittedLog
 
 _CLOSE_ENOUGH = 1e-3  # a share of the variance of the rewards that do not terminate
 _REWARD_ROWS, _RARE_ROWS = 8000, 1000
-_FEWEST_OF_A_KIND = 20
+_FEWEST_OF_A_KIND, _ROWS_FOR_A_NETWORK = 20, 2000
 _EXACT = 1e-9  # a share of the variance that no further family is tried for
 
 
@@ -137,12 +140,14 @@ def _reward_families(
     if is_binary and bases.count_terms(viewed(examples, columns), 2) <= 130:
         yield Candidate(f"logistic, of degree 2 in {view}", columns, _TwoRewards)
     bumps = partial(bases.radial, width=0.4)
-    for view, columns in list(by_name.items())[:2]:
+    # Among the many inputs of a NARX model, distances and single thresholds say little.
+    is_dense = (history := transitions.model.layer(History)) is not None and history.is_dense
+    for view, columns in list(by_name.items())[: 0 if is_dense else 2]:
         if len(columns) <= 64:
             yield Candidate(f"additive in {view}", columns, _ridge(bases.additive))
         yield Candidate(f"radial in {view}", columns, _ridge(bumps))
     view, columns = list(by_name.items())[-1]
-    if is_narrow and len(columns) > 2 * coordinates.width:
+    if is_narrow and not is_dense and len(columns) > 2 * coordinates.width:
         if bases.count_terms(viewed(examples, columns), 2) <= 130:
             costs = _ridge(
                 partial(bases.with_moves, make_basis=partial(bases.polynomial, degree=2))
@@ -152,9 +157,12 @@ def _reward_families(
         for name, basis in curves.items():
             progress = _ridge(partial(bases.potential_change, make_basis=basis))
             yield Candidate(f"the change in {name} potential", columns, progress)
-    yield Candidate(f"thresholds on {view}", columns, partial(Tree, max_leaf_nodes=32))
+    if not is_dense:
+        yield Candidate(f"thresholds on {view}", columns, partial(Tree, max_leaf_nodes=32))
     if examples.inputs.hints is not None:  # They leave no room for whole polynomials.
         yield Candidate(f"selected terms in {view}", columns, _SelectedTerms)
+    if is_dense and len(examples.groups) >= _ROWS_FOR_A_NETWORK:
+        yield Candidate(f"a small network on {view}", columns, partial(_Network, transitions.log))
 
 
 def _ridge(basis: Callable[[Examples], Basis]) -> Learner:
@@ -170,6 +178,24 @@ class _SelectedTerms:
 
     def __call__(self, inputs: Inputs, members: Array) -> Array:
         return np.asarray(self._means(inputs, members).clip(*self._limits))
+
+
+class _Network:
+    """It finds the sums of lags and averages that stand for a hidden state, and curves of those."""
+
+    def __init__(self, log: FittedLog, examples: Examples) -> None:
+        from gym_ope.learners.likelihood import Columns
+
+        inputs, targets = examples.inputs.joined(), examples.targets
+        self._limits, rows = (targets.min(axis=0), targets.max(axis=0)), []
+        for own in examples.split.training_rows()[1:]:  # Each is drawn as often as it weighs.
+            weights = np.ones(len(own)) if examples.weights is None else examples.weights[own]
+            rows.append(own.repeat(np.rint(8 * weights).astype(int).clip(1)))
+        settings = index_design(log.training), log.training.device, log.seed
+        self._fit = Columns(inputs, targets, targets[:, :0], np.zeros(0, int), rows, *settings)
+
+    def __call__(self, inputs: Inputs, members: Array) -> Array:
+        return np.asarray(self._fit(inputs.joined(), members)[0].clip(*self._limits))
 
 
 class _TwoRewards:

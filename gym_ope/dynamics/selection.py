@@ -145,8 +145,10 @@ class Search:
         assert self._history is not None
         covariates = self._changes.transitions.seen.covariates
         assert covariates is not None
-        averages = self._history.action_averages(covariates.shape[1])
-        bilinear = bases.bilinear(self._changes.examples, averages)
+        averages = partial(self._history.averages, n_covariates=covariates.shape[1])
+        inputs, outputs, clocks = map(averages, ("actions", "observations", "steps"))
+        fading = int(clocks[-1]) if len(clocks) else None
+        bilinear = bases.bilinear(self._changes.examples, inputs, outputs, fading)
         if len(bilinear.penalties) <= 2 * bases.MOST_FEATURES:
             self._try(Family("bilinear", partial(Tethered, make_basis=lambda _: bilinear)))
         least = min(map(self._step_error, self._tried))

@@ -144,9 +144,14 @@ def explore(problem: Problem, logged: Transitions) -> Rollouts:
 
 
 def step_budget(logged: Transitions) -> int:
-    """How many simulated steps are spent on reducing rollout noise."""
-    steps = 100_000 if logged.model.is_slow else 150_000 if logged.model.is_ensemble else 500_000
-    return min(steps, storable_steps(logged.log))
+    """How many simulated steps are spent on reducing rollout noise.
+
+    A log's own noise is at least that of as many rollouts, so five times its steps add a tenth to
+    the standard error at most.
+    """
+    most = 100_000 if logged.model.is_slow else 150_000 if logged.model.is_ensemble else 500_000
+    useful = max(5 * logged.log.data.n_steps, 100_000)
+    return min(most, useful, storable_steps(logged.log))
 
 
 def storable_steps(log: FittedLog) -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from gym_ope.dynamics.exogenous import Exogenous
+from gym_ope.dynamics.exogenous import Exogenous, replayed_entries
 from gym_ope.dynamics.gaps import Gaps
 from gym_ope.dynamics.history import History, Series
 from gym_ope.dynamics.inputs import InputEncoder
@@ -64,4 +64,4 @@ def _wrappers(log: FittedLog, traces: Traces) -> Model:
     has_gaps = len(gap_entries(log.data)[0]) and not log.is_one_step and log.states is None
     if has_gaps and not log.shared(InputEncoder).coordinates.is_reduced:
         model = log.shared(Gaps).around(model)
-    return model if log.knowledge.exogenous is None else log.shared(Exogenous).around(model)
+    return log.shared(Exogenous).around(model) if len(log.shared(replayed_entries)) else model

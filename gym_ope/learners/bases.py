@@ -93,13 +93,23 @@ def stepwise(examples: Examples, terms: Terms | None = None) -> Basis:
     return _Extended(examples._replace(n_listed=1), terms, np.full(len(terms.variables), 1e-2))
 
 
-def bilinear(examples: Examples, modulators: Array) -> Basis:
-    """Each state times each other, each action, and the hints at the places `modulators`."""
-    inputs, width = examples.inputs, examples.inputs.states.shape[1]
-    first_action, count = inputs.given().shape[1], inputs.joined().shape[1]
-    others = np.r_[:width, width + modulators, first_action:count]
-    factors = np.array([(one, other) for one in range(width) for other in others if other >= one])
-    return _Extended(examples._replace(n_listed=1), _Products(factors), np.ones(len(factors)))
+def bilinear(examples: Examples, inputs: Array, outputs: Array, fading: int | None) -> Basis:
+    """Each state times each other, each action, and the averages of past actions.
+
+    The hints hold those averages at the places `inputs`, and the states' at `outputs`. The hint at
+    `fading` multiplies all of these, since a filter's gains fall as an episode shows more.
+    Actions also have their squares and cubes.
+    """
+    width, count = examples.inputs.states.shape[1], examples.inputs.joined().shape[1]
+    actions = np.arange(examples.inputs.given().shape[1], count)
+    others = np.r_[:width, width + inputs, actions]
+    factors = [(one, other) for one in range(width) for other in others if other >= one]
+    if fading is not None:
+        factors += [(width + fading, other) for other in np.r_[others, width + outputs]]
+    for action in actions[: len(actions) * (examples.n_listed == 1)]:
+        factors += [(action, action), (count + len(factors), action)]
+    curves = _Products(np.array(factors))
+    return _Extended(examples._replace(n_listed=1), curves, np.ones(len(factors)))
 
 
 def additive(examples: Examples) -> Basis:

@@ -41,9 +41,15 @@ def sparse_design(n_rows: int, training: Training) -> Design:
     return Design("small networks", 48, 2, 256, int(updates) + 1, 1e-2, 0.1, 0.25 / np.sqrt(n_rows))
 
 
-def deep_design(n_rows: int, n_inputs: int, training: Training) -> Design:
+def index_design(training: Training) -> Design:
+    """For one noisy outcome, which is a curve of a few sums of many columns."""
+    return Design("a small network", 16, 2, 256, int(600 * training.effort) + 1, 1e-2, 0.1, 2e-3)
+
+
+def deep_design(n_rows: int, n_inputs: int, n_outputs: int, training: Training) -> Design:
     """For physics, where what a smaller model leaves is its own error."""
-    width = 64 if n_rows < 30_000 and n_inputs <= 16 else 128 if n_inputs <= 160 else 192
+    is_small = n_rows < 30_000 and (n_inputs <= 16 or n_outputs <= 4)
+    width = 64 if is_small else 128 if n_inputs <= 160 else 192
     batch = 256 if n_rows < 30_000 else 512
     # Wide states cost more an update, and get fewer.
     updates = training.effort * 14 * np.sqrt(n_rows * min(_USUAL_INPUTS / n_inputs, 1))

@@ -16,7 +16,7 @@ from gym_ope.dynamics.simulation import Rollouts, roll_out, storable_steps
 from gym_ope.dynamics.transitions import Transitions
 from gym_ope.fits import Fits
 from gym_ope.inference import Evidence, ladder
-from gym_ope.inference.constants import SHARED_ERROR, WEAK_CORRELATION
+from gym_ope.inference.constants import SHARED_ERROR, SURPRISING, WEAK_CORRELATION
 from gym_ope.inference.evidence import Tail, typical_weight
 from gym_ope.inference.uncertainty import Pair
 from gym_ope.nuisance.fitting import table_values
@@ -177,7 +177,9 @@ class Valuation(Fits, ABC):
         margin = self._own_error * 2 * WEAK_CORRELATION * sqrt(n_rows)
         statistic = ladder.strongest([max(z - margin, 0.0) for z in statistics])
         scores = ladder.past_bias(residuals, len(self.log.data))
-        tests = ladder.PastTests(statistic, n_rows, margin)
+        sizes = residuals.discounts * np.abs(residuals.own)
+        largest = SURPRISING * ladder.by_episode(sizes, residuals.episodes, scores.shape[1]).mean()
+        tests = ladder.PastTests(statistic, n_rows, margin, float(largest))
         return ladder.checked_against_past(evidence, scores, tests, self.spread).noting(
             history_evidence=statistic, history_dependence=min(statistic / sqrt(n_rows), 1.0)
         )

@@ -10,6 +10,7 @@ import numpy as np
 
 from gym_ope.batches import Array, chunks, is_finite_space, some_rows
 from gym_ope.data import Dataset
+from gym_ope.dynamics.exogenous import Exogenous
 from gym_ope.dynamics.extrapolation import Extrapolation
 from gym_ope.dynamics.features import MOST_CHECKED
 from gym_ope.dynamics.fitted import describe
@@ -31,8 +32,15 @@ from gym_ope.evaluators.valuations.base import (
 from gym_ope.evaluators.valuations.table import TableValuation, is_exact
 from gym_ope.inference import Bound, Concern, Evidence
 from gym_ope.inference.constants import ENSEMBLE_ERROR, NOTICEABLE_MASS, TOO_MUCH_MASS
-from gym_ope.inference.evidence import EXPLAINED, MODELLED, OUTSIDE, UNTRIED, typical_weight
-from gym_ope.inference.ladder import Residuals
+from gym_ope.inference.evidence import (
+    EXPLAINED,
+    MODELLED,
+    OUTSIDE,
+    UNTRIED,
+    deviations,
+    typical_weight,
+)
+from gym_ope.inference.ladder import LAGS, Residuals, by_episode
 from gym_ope.inference.uncertainty import Pair, shift_across
 from gym_ope.learners.cross_fitting import FOLDS
 from gym_ope.nuisance.log import FittedLog
@@ -194,6 +202,10 @@ class Simulation(Valuation):
             replicates["one rollout"] = np.array([inf])
         if (gaps := self._member_gaps) is not None:
             doubts["ensemble"] = gaps * ENSEMBLE_ERROR / np.sqrt(len(gaps))
+        if (replayed := self.logged.model.layer(Exogenous)) and not replayed.is_declared:
+            doubts["replay"] = deviations(self._effects_on_replayed(), log.clusters)
+            if np.linalg.norm(doubts["replay"]) > evidence.standard_error:
+                evidence = evidence.adding(_may_move(replayed.names))
         evidence = evidence.adding(replicates=replicates, doubts=doubts)
         noise, weight = evidence.standard_error, typical_weight(correction.ratios)
         if (
@@ -220,6 +232,28 @@ class Simulation(Valuation):
             choices={"simulated": returns},
             by_episode={EXPLAINED: correction.explained, MODELLED: modelled},
         ).noting(rollouts=len(returns))
+
+    def _effects_on_replayed(self) -> Array:
+        """Each episode's part in the bias, if actions do move the replayed columns.
+
+        To first order that is `sum_t shift_t u_t`, where u is what the rollouts along the episode's
+        path earn over the next steps, less the part that its logged state predicts.
+        """
+        rollouts, logged, count = self._rollouts, self._correction.residuals, len(self.log.data)
+        episodes = rollouts.trajectories
+        starts, repeats = (
+            rollouts.starts[episodes.episodes],
+            np.bincount(rollouts.starts, None, count),
+        )
+        paid = np.zeros((count, 2 + max(episodes.steps.max(), logged.steps.max())))
+        shares = self.log.discounts[episodes.steps] * episodes.rewards / repeats[starts]
+        np.add.at(paid, (starts, 1 + episodes.steps), shares)
+        totals, steps = paid.cumsum(axis=1), logged.steps
+        totals = (totals - totals[repeats > 0].mean(axis=0)) * (repeats > 0)[:, None]
+        ends = np.minimum(steps + LAGS, paid.shape[1] - 1)
+        ahead = (totals[logged.episodes, ends] - totals[logged.episodes, steps])[:, None]
+        terms = logged.shifts * (ahead - logged.fitted(ahead))[:, 0]
+        return by_episode(terms, logged.episodes, count) * count / np.count_nonzero(repeats)
 
     def _outside_the_data(self, evidence: Evidence) -> Evidence:
         """With bounds for the states and actions that a fitted model knows nothing of."""
@@ -288,6 +322,15 @@ class _Rescored(Simulation):
     @cached_property
     def _extrapolation(self) -> Extrapolation:
         return self._main._extrapolation
+
+
+def _may_move(names: list[str]) -> Concern:
+    return Concern(
+        "caution",
+        f"Actions do not seem to move {', '.join(names[:5])}{' and others' * (len(names) > 5)}, so "
+        "their logged paths were replayed. Much of the interval allows for effects too small to "
+        "see. If there are none, name those columns in `Auto(exogenous=...)`.",
+    )
 
 
 def _explored(valuation: Valuation) -> Rollouts:
