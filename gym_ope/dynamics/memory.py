@@ -10,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 
 from gym_ope.batches import Array, take
-from gym_ope.dynamics.history import Series, Trace, are_many
+from gym_ope.dynamics.history import are_many
 from gym_ope.dynamics.inputs import MOST_ROWS
 from gym_ope.dynamics.model import Model
 from gym_ope.dynamics.stitching import Table
@@ -19,9 +19,9 @@ from gym_ope.dynamics.validation import step_residuals
 from gym_ope.learners.stepwise import needed_variables, select_terms
 from gym_ope.nuisance.log import FittedLog
 from gym_ope.nuisance.states import number_rows
+from gym_ope.nuisance.traces import LONGEST_EPISODE, Series, Trace
 
 _MOST_TELLING, _MOST_TERMS = 12, 48
-_LONGEST_EPISODE = 5000  # steps; a history is built one step at a time
 _MOST_VALUES = 2**22
 _NEGLIGIBLE = 1e-3  # a residual, as a share of its outcome's deviation
 
@@ -35,7 +35,7 @@ def telling_traces(plain: Transitions, wrappers: Callable[[Traces], Model]) -> T
     and averages of a NARX model then carry over better to other policies, so those join them.
     """
     log, data = plain.log, plain.log.data
-    if not 1 < data.lengths.max() <= _LONGEST_EPISODE:
+    if not 1 < data.lengths.max() <= LONGEST_EPISODE:
         return ()
     rows, residuals = plain.shared(_residuals)
     if not (residuals := residuals[:, residuals.std(axis=0) > _NEGLIGIBLE]).size:

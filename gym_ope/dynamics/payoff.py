@@ -17,7 +17,14 @@ from gym_ope.dynamics.model import (
     each_member,
     take_after,
 )
-from gym_ope.dynamics.rewards import RewardModel, examples_at, sample_rows, views, widened
+from gym_ope.dynamics.rewards import (
+    LastRewards,
+    RewardModel,
+    examples_at,
+    sample_rows,
+    views,
+    widened,
+)
 from gym_ope.dynamics.transitions import Transitions
 from gym_ope.learners import bases
 from gym_ope.learners.bases import Basis
@@ -48,7 +55,10 @@ class Payoff:
         log = transitions.log
         self._ends, self._last_step = bool(log.data.terminated.any()), log.data.horizon - 1
         masks = [mask | ~mask.any() for mask in log.step_masks[: 2 - log.step_masks[1].all()]]
-        self._rules = [(_fit_ending(transitions, x), RewardModel(transitions, x)) for x in masks]
+        self._rules = [
+            (_fit_ending(transitions, mask), kind(transitions, mask))
+            for mask, kind in zip(masks, (RewardModel, LastRewards), strict=False)
+        ]
 
     def __call__(
         self,

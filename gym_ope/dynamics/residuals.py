@@ -201,6 +201,8 @@ def _state_misses(logged: Transitions) -> tuple[Array, Array]:
             real = real._replace(observations=with_entries(sides[1], gaps.estimated, known))
         expected = sum(measured(view(after), outcome) for after, outcome in draws) / len(draws)
         misses = measured(real, logged.outcomes(rows)) - expected
+        # An ending by the clock says nothing of where other steps lead.
+        misses[~logged.log.step_masks[0][rows], 1:] = 0
         parts.append((misses[:, 0].copy(), misses[:, 1:].astype(np.float32)))
     paid, onward = concatenate(parts)
     return paid, onward

@@ -1,6 +1,6 @@
 """Rewards and other outcomes of a step, learned from the state, the action and the next state."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import numpy as np
@@ -18,11 +18,13 @@ from gym_ope.learners.ridge import ridge
 from gym_ope.learners.scikit import constant, logistic, scikit
 from gym_ope.learners.selection import Candidate, best, viewed
 from gym_ope.learners.trees import Tree
+from gym_ope.nuisance.columns import AS_IF_LAST
 from gym_ope.nuisance.log import FittedLog
 
 _CLOSE_ENOUGH = 1e-3  # a share of the variance of the rewards that do not terminate
 _REWARD_ROWS, _RARE_ROWS = 8000, 1000
 _FEWEST_OF_A_KIND, _ROWS_FOR_A_NETWORK = 20, 2000
+_SETTLED = 0.2  # a share of the variance that the state may leave
 _EXACT = 1e-9  # a share of the variance that no further family is tried for
 
 
@@ -67,6 +69,42 @@ class RewardModel:
             (own := wide.take(rows)).states[:, -1] = 1
             final = self.final(own, members[rows], rng, take(means[1], rows))
             rewards[rows] += ended[rows, None] * (final - rewards[rows])
+        return rewards
+
+
+class LastRewards(RewardModel):
+    """For the horizon's last step, which each of the `logs` shows once an episode.
+
+    A function such as `success * (step == last)` also says what it would give at the other rows.
+    If the state all but settles that, they teach its rule, and show the outcomes that no logged
+    episode ended with.
+    """
+
+    def __init__(
+        self, transitions: Transitions, train_mask: Array, logs: Sequence[FittedLog] = ()
+    ) -> None:
+        values = np.column_stack([log.data.rewards for log in logs]) if logs else None
+        super().__init__(transitions, train_mask, values)
+        known = [log.data.infos.get(AS_IF_LAST) for log in logs or [transitions.log]]
+        self._places = np.flatnonzero([each is not None for each in known])
+        if len(self._places):
+            values = np.column_stack([each for each in known if each is not None])
+            self._rule = RewardRule(transitions, values, np.ones(len(values), bool))
+            self._is_settled = self._rule.errors < _SETTLED * values.var(axis=0)
+
+    def __call__(
+        self,
+        wide: Inputs,
+        ended: Array,
+        members: Array,
+        rng: Generator = None,
+        means: tuple[Array | None, ...] = (None, None),
+    ) -> Array:
+        rewards = super().__call__(wide, ended, members, rng, means)
+        if len(self._places) and self._is_settled.any():
+            rows = np.flatnonzero(ended == 0)
+            settled = self._rule(wide.take(rows), members[rows])[:, self._is_settled]
+            rewards[np.ix_(rows, self._places[self._is_settled])] = settled
         return rewards
 
 

@@ -62,7 +62,7 @@ class Search:
             if self._is_dense:
                 self._try_sparse()
             else:
-                self._smooth = self._try(_RADIAL)
+                _ = self._smooth
         return self.best()
 
     @cached_property
@@ -72,31 +72,41 @@ class Search:
             return False
         return self._leaves_own_error or not self._terms.is_complete
 
+    @property
+    def n_variables(self) -> int:
+        examples = self._changes.examples
+        return int(examples.variables(examples.inputs.take(slice(1))).shape[1])
+
+    @property
+    def is_wide(self) -> bool:
+        """Among few variables, ridge leaves only noise unless neighbours share its errors."""
+        return self.n_variables > _FEW_VARIABLES
+
     @cached_property
     def final(self) -> Model:
         """The best of all that are worth trying."""
-        changes, examples, simple = self._changes, self._changes.examples, self.simple
-        log, n_variables = changes.transitions.log, examples.variables(examples.inputs).shape[1]
+        changes, simple, transitions = self._changes, self.simple, self._changes.transitions
         assert isinstance(simple, LearnedModel)
-        # Among few variables, ridge leaves only noise unless neighbours share its errors.
-        needs_more = n_variables > _FEW_VARIABLES and (not self._is_dense or self.is_too_simple)
-        if self._error < _CLOSE_ENOUGH:
-            needs_more = (
-                n_variables > _FEW_VARIABLES and self.errors_of(simple).reward_error > _NOISY
-            )
-        elif changes.transitions.coordinates.is_reduced:
-            if any(leaf.ndim > 2 for leaf in leaves(log.data.observations)):
-                self._enter(Nearest(log))  # Real images may beat drawn ones.
-        else:
-            needs_more |= self._leaves_own_error
-            is_narrow = n_variables <= TREE_DIMENSIONS and not self._is_dense
-            if is_narrow and self._kriging_suffices(self._smooth):
-                needs_more = False
-        if needs_more and log.data.n_steps >= _ROWS_FOR_NETWORKS:
+        has_images = any(leaf.ndim > 2 for leaf in leaves(transitions.log.data.observations))
+        if has_images and transitions.coordinates.is_reduced and self._error >= _CLOSE_ENOUGH:
+            self._enter(Nearest(transitions.log))  # Real images may beat drawn ones.
+        if self._needs_networks(simple) and transitions.log.data.n_steps >= _ROWS_FOR_NETWORKS:
             self._enter(networks := with_networks(changes, simple))
             # It holds the simple model, and so need not beat that by a margin.
             self._tried = {networks: self._tried[networks]} | self._tried
         return self.best()
+
+    def _needs_networks(self, simple: LearnedModel) -> bool:
+        """Kriging is tried first, where it can be."""
+        if self._error < _CLOSE_ENOUGH:
+            return self.is_wide and self.errors_of(simple).reward_error > _NOISY
+        if self._is_dense:
+            return self.is_too_simple
+        if self._changes.transitions.coordinates.is_reduced:
+            return self.is_wide
+        if self.n_variables <= TREE_DIMENSIONS and self._kriging_suffices():
+            return False
+        return self.is_wide or self._leaves_own_error
 
     def best(self) -> Model:
         """By the multi-step error, unless the model that is best at single steps finds noise."""
@@ -133,6 +143,10 @@ class Search:
         return leaves_own_error(self._changes, self.simple.residuals(self._changes))
 
     @cached_property
+    def _smooth(self) -> LearnedModel:
+        return self._try(_RADIAL)
+
+    @cached_property
     def _terms(self) -> Terms:
         return bases.telling_terms(self._changes.examples)
 
@@ -160,10 +174,12 @@ class Search:
     def _step_error(self, model: Model) -> float:
         return self._tried[model].shared(_step_error, model)
 
-    def _kriging_suffices(self, smooth: LearnedModel) -> bool:
+    def _kriging_suffices(self) -> bool:
         """If it wins, networks follow only with more effort, or more rows than it can use."""
-        local = partial(Kriging, metric=bending_metric(self._changes.examples, smooth.predictor))
-        family = Family("local kriging", local, is_slow=True, interpolates=True)
+        metric = bending_metric(self._changes.examples, self._smooth.predictor)
+        family = Family(
+            "local kriging", partial(Kriging, metric=metric), is_slow=True, interpolates=True
+        )
         model, log = self._try(family), self._changes.transitions.log
         is_modest = log.training.effort <= 1 and log.data.n_steps <= 2 * MOST_ROWS
         return is_modest and model is self.best()

@@ -150,7 +150,7 @@ def step_budget(logged: Transitions) -> int:
     the standard error at most.
     """
     most = 100_000 if logged.model.is_slow else 150_000 if logged.model.is_ensemble else 500_000
-    useful = max(5 * logged.log.data.n_steps, 100_000)
+    useful = max(5 * logged.log.data.n_steps, 60_000)
     return min(most, useful, storable_steps(logged.log))
 
 

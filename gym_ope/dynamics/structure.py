@@ -5,7 +5,7 @@ from functools import partial
 
 from gym_ope.dynamics.exogenous import Exogenous, replayed_entries
 from gym_ope.dynamics.gaps import Gaps
-from gym_ope.dynamics.history import History, Series
+from gym_ope.dynamics.history import History
 from gym_ope.dynamics.inputs import InputEncoder
 from gym_ope.dynamics.memory import Traces, gains, telling_traces
 from gym_ope.dynamics.model import Model, Unfitted
@@ -13,6 +13,7 @@ from gym_ope.dynamics.selection import Search
 from gym_ope.dynamics.transitions import Transitions
 from gym_ope.nuisance.columns import gap_entries
 from gym_ope.nuisance.log import FittedLog
+from gym_ope.nuisance.traces import Series
 
 _CLEAR, _DECISIVE = 0.1, 0.7  # logarithms of the factor by which an error falls
 
@@ -43,11 +44,14 @@ def chosen_traces(
         return plain
     # The past also makes up for a model that is too simple. So it must beat the best model without
     # it, unless the simple one has taken all that the present offers, and the past adds much.
-    is_too_simple = is_searched and wrapped(log, plain).shared(Search).is_too_simple
+    search = wrapped(log, plain).shared(Search) if is_searched else None
+    is_too_simple = search is not None and search.is_too_simple
     if is_too_simple and gains(rough(plain), fit(plain)).mean() > _DECISIVE:
         return plain
     gain = gains(rough(plain), rough(wider))
-    if gain.sum() > 0 and (is_too_simple or gain.max() < _CLEAR):
+    # A gain in the payoff alone is no reason to do without the networks that wide states get.
+    telling = gain[:-2] if search is not None and search.is_wide else gain
+    if gain.sum() > 0 and (is_too_simple or telling.max() < _CLEAR):
         gain = gains(fit(plain), rough(wider))
     return wider if gain.sum() > 0 else plain
 

@@ -14,6 +14,7 @@ from gym_ope.inference.segments import drift
 from gym_ope.inference.uncertainty import Pair, shift_across
 from gym_ope.nuisance.log import FittedLog
 from gym_ope.nuisance.problem import Problem
+from gym_ope.nuisance.strays import stray_concern
 from gym_ope.nuisance.support import may_hide_a_goal
 
 _IMPOSSIBLE = Concern(
@@ -49,6 +50,7 @@ def checked(problem: Problem, evidence: Evidence) -> Evidence:
     evidence = _bounded(problem, evidence)
     (low, high), value = evidence.limits, evidence.value
     concerns = [problem.log.disagreement, drift(evidence, problem.log.is_late)]
+    concerns.append(stray_concern(problem.data, problem.log.strays))
     if not problem.log.has_propensities:
         concerns.append(NO_CONFOUNDING)
     if max(low - value, value - high) > 1e-6 * (high - low + abs(high)):

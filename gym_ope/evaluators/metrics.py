@@ -10,7 +10,7 @@ from gym_ope.batches import Array, by_value
 from gym_ope.data import Dataset
 from gym_ope.dynamics.model import State
 from gym_ope.dynamics.residuals import held_out_draws
-from gym_ope.dynamics.rewards import RewardModel, widened
+from gym_ope.dynamics.rewards import LastRewards, RewardModel, widened
 from gym_ope.dynamics.simulation import Rollouts
 from gym_ope.dynamics.transitions import Transitions
 from gym_ope.evaluators.checker import checker_of
@@ -68,7 +68,9 @@ class _MetricsModel:
         self._logged, log = logged, logged.log
         values = np.column_stack([own.data.rewards for own in logs])
         usual, last = np.all([own.step_masks for own in logs], axis=0)
-        self._rules = [RewardModel(logged, x, values) for x in (usual, last)[: 2 - last.all()]]
+        self._rules = [RewardModel(logged, usual, values)]
+        if not last.all():
+            self._rules.append(LastRewards(logged, last, logs))
         misses = []
         for rows, draws in held_out_draws(logged):
             asked = logged.states.take(rows), log.data.actions[rows]

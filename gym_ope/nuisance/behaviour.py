@@ -9,15 +9,17 @@ from gymnasium import spaces
 from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax, logsumexp
 
-from gym_ope.batches import Array, concatenate, some_rows, take
+from gym_ope.batches import Array, concatenate, leaves, some_rows, take
+from gym_ope.inference.constants import ENOUGH_EPISODES, SURPRISING, SUSPICIOUS
 from gym_ope.learners.cross_fitting import count_folds
 from gym_ope.learners.designs import sparse_design
 from gym_ope.learners.encoder import MOST_LEVELS
-from gym_ope.learners.ridge import GCVRidge
+from gym_ope.learners.ridge import Balance, GCVRidge
 from gym_ope.learners.scikit import seeded_clone
 from gym_ope.learners.selection import rank
 from gym_ope.nuisance.features import RadialBasis
 from gym_ope.nuisance.states import count_actions, number_actions, number_rows
+from gym_ope.nuisance.traces import Filters, Past
 from gym_ope.policies import ClippedGaussian, Context
 
 if TYPE_CHECKING:
@@ -60,15 +62,49 @@ class BehaviourFit(NamedTuple):
     rival: Array
     logits: Fit | None = None
     classes: Array | None = None
+    # For Box actions, the `means`. Either model reads the memory of these `filters`, if any.
+    means: Fit | None = None
+    filters: Filters | None = None
 
 
 def fit_behaviour(log: FittedLog) -> BehaviourFit:
+    """It reads the episode's past too, if that predicts held-out episodes' actions better."""
+    plain = _best_family(log, None)
+    if log.past is None or len(log.data) < ENOUGH_EPISODES or not _may_remember(log, log.past):
+        return plain
+    wider = _best_family(log, log.past)
+    wider = wider._replace(name=f"{wider.name}, given the past", filters=log.past.filters)
+    losses = [-np.bincount(log.data.episodes, x.log_propensities) for x in (plain, wider)]
+    return (plain, wider)[rank(np.array(losses), standard_errors=SUSPICIOUS)[0]]
+
+
+def _may_remember(log: FittedLog, past: Past) -> bool:
+    """Whether a ridge on the past explains more of the actions than chance would.
+
+    K columns of noise explain a chi-squared number of rows' worth, with K degrees of freedom.
+    """
+    data, rng = log.data, log.rng("behaviour")
+    rows = some_rows(data.n_steps, _MOST_ROWS // 5, rng)
+    inputs = _reader(log)(_logged(log, None).take(rows))
+    present = RadialBasis(inputs[:: len(rows) // 2000 + 1], min(len(rows) // 40, 48), rng)(inputs)
+    actions = log.action_basis(data.actions[rows])[:, 1:33]
+    plain, wider = (
+        (actions - Balance(each, np.ones(len(rows))).fitted(actions)).var(axis=0) + 1e-12
+        for each in (present, np.hstack([present, past.logged[rows]]))
+    )
+    count = past.logged.shape[1]
+    explained = len(rows) * np.log(plain / wider).max(initial=0)
+    return bool(explained > count + SURPRISING * np.sqrt(2 * count))
+
+
+def _best_family(log: FittedLog, past: Past | None) -> BehaviourFit:
     """Fit several families, and rank them by held-out likelihood."""
-    models, classes = dict[str, Fit](), None
+    models, classes, means = dict[str, Fit](), None, None
     if isinstance(log.data.action_space, spaces.Box):
-        fits = dict(_densities(log))
+        means = log.mean_actions if past is None else mean_actions(log, past)
+        fits = dict(_densities(log, means.held_out))
     else:
-        fits, models, classes = _probabilities(log)
+        fits, models, classes = _probabilities(log, past)
     names, likelihoods = list(fits), list(fits.values())
     best, second = rank([-each.sum() for each in likelihoods])[:2]
     if log.knowledge.classifier is not None and best != (given := len(fits) - 1):
@@ -77,18 +113,21 @@ def fit_behaviour(log: FittedLog) -> BehaviourFit:
     gap = max(float(np.mean(likelihoods[best] - likelihoods[second])), 1e-12)
     share = float(np.clip(_PLAUSIBLE_GAP / gap, 0.02, 0.99))
     mixed = np.logaddexp(np.log1p(-share) + likelihoods[best], np.log(share) + likelihoods[second])
-    return BehaviourFit(names[best], likelihoods[best], mixed, models.get(names[best]), classes)
+    logits = models.get(names[best])
+    return BehaviourFit(names[best], likelihoods[best], mixed, logits, classes, means)
 
 
 def _reader(log: FittedLog) -> Predict:
-    """The encoded observation, and the clock."""
+    """The encoded observation, the clock, and the context's `memory` if it has one."""
     encode, longest = log.encoder.encode, log.data.lengths.max()
     pace = 0.0 if log.is_endless else 1 / longest
-    return lambda context: np.column_stack([encode(context.observations), pace * context.steps])
+    return lambda context: np.column_stack(
+        [encode(context.observations), pace * context.steps, *leaves(context.memory)]
+    )
 
 
-def _logged(log: FittedLog) -> Context:
-    return Context(log.data.observations, log.data.steps)
+def _logged(log: FittedLog, past: Past | None) -> Context:
+    return Context(log.data.observations, log.data.steps, memory=past and past.logged)
 
 
 def _cross_fit(
@@ -118,13 +157,15 @@ def _cross_fit(
     return Fit(np.mean([each.held_out for each in fits], axis=0), fits[-1].predict)
 
 
-def _probabilities(log: FittedLog) -> tuple[dict[str, Array], dict[str, Fit], Array | None]:
+def _probabilities(
+    log: FittedLog, past: Past | None
+) -> tuple[dict[str, Array], dict[str, Fit], Array | None]:
     """Each family's (N,) log-propensities and its model of the logits, and each row's class.
 
     Where joint actions are too many to list, each component is given the ones before it. There
     are then no logits or classes.
     """
-    data, inputs = log.data, _reader(log)(_logged(log))
+    data, inputs = log.data, _reader(log)(_logged(log, past))
     listed = count_actions(data.action_space)
     is_listed = listed is not None and (listed <= 64 or data.actions.ndim == 1)
     parts = (
@@ -139,7 +180,7 @@ def _probabilities(log: FittedLog) -> tuple[dict[str, Array], dict[str, Fit], Ar
         given, allowed = np.column_stack([inputs, *parts[:index]]), np.ones(labels.max() + 1, bool)
         if masks is not None and not within.any():
             allowed = masks[:, np.unique(part)]
-        for name, fit in _classifiers(log, given, labels, parts[:index]):
+        for name, fit in _classifiers(log, given, labels, parts[:index], past is not None):
             models[name] = fit = fit.then(_calibration(fit.held_out, labels, allowed))
             fits[name] = fits.get(name, 0) + within + _chosen(fit.held_out, labels, allowed)
     return (fits, models, labels) if is_listed else (fits, {}, None)
@@ -155,7 +196,7 @@ def _classes(actions: Array) -> tuple[Array, Array]:
 
 
 def _classifiers(
-    log: FittedLog, inputs: Array, labels: Array, earlier: list[Array]
+    log: FittedLog, inputs: Array, labels: Array, earlier: list[Array], remembers: bool
 ) -> Iterator[tuple[str, Fit]]:
     from sklearn.ensemble import HistGradientBoostingClassifier
     from sklearn.linear_model import LogisticRegression
@@ -168,7 +209,7 @@ def _classifiers(
     yield "logistic regression", classified(LogisticRegression(max_iter=500, tol=1e-3))
     if (own := log.knowledge.classifier) is not None:
         yield type(own).__name__, classified(own)
-    elif log.states is not None:
+    elif log.states is not None and not remembers:
         yield "counts by state", _counts(log, labels, earlier, by_step=False)
         if not log.is_endless:
             yield "counts by state and step", _counts(log, labels, earlier, by_step=True)
@@ -285,9 +326,9 @@ def _chosen(logits: Array, labels: Array, allowed: Array) -> Array:
     return np.asarray(np.take_along_axis(chances, labels[:, None], axis=1)[:, 0])
 
 
-def mean_actions(log: FittedLog) -> Fit:
+def mean_actions(log: FittedLog, past: Past | None = None) -> Fit:
     """(N, A): the behaviour's mean Box action, by cross-fitted ridge regression."""
-    data, rng, inputs = log.data, log.rng("densities"), _reader(log)(_logged(log))
+    data, rng, inputs = log.data, log.rng("densities"), _reader(log)(_logged(log, past))
     sample = inputs[some_rows(data.n_steps, 5000, rng)]
     basis = RadialBasis(sample, min(data.n_steps // 30, 100), rng)
 
@@ -298,11 +339,11 @@ def mean_actions(log: FittedLog) -> Fit:
     return _cross_fit(log, fit, inputs, data.actions.reshape(data.n_steps, -1).astype(float))
 
 
-def _densities(log: FittedLog) -> Iterator[tuple[str, Array]]:
-    """Mixtures of clipped Gaussians for the held-out errors of `mean_actions`."""
+def _densities(log: FittedLog, means: Array) -> Iterator[tuple[str, Array]]:
+    """Mixtures of clipped Gaussians for the held-out errors of the `means`."""
     from sklearn.mixture import GaussianMixture
 
-    data, means = log.data, log.mean_actions.held_out
+    data = log.data
     assert isinstance(data.action_space, spaces.Box)
     actions = data.actions.reshape(means.shape).astype(float)
     sample = some_rows(data.n_steps, 5000, log.rng("densities"))

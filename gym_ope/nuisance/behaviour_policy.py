@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 from zlib import crc32
 
@@ -19,6 +19,7 @@ from gym_ope.nuisance.columns import named_layout, named_observations
 from gym_ope.nuisance.log import FittedLog, kept_log
 from gym_ope.nuisance.states import count_actions, fingerprints, number_actions, numbered_actions
 from gym_ope.policies import Categorical, ClippedGaussian, Context, Decision, Distribution, Policy
+from gym_ope.policies.batching import require_memory
 from gym_ope.policies.distributions import Sampled
 from gym_ope.policies.distributions.base import Rowwise
 
@@ -52,11 +53,11 @@ def probing(probe: Probe) -> Iterator[Probe]:
 
 
 def behaviour_policy(data: Dataset, *, seed: int | None = 0) -> BehaviourPolicy:
-    """The policy that made the log, `P(action | observation, step)`, fitted to it.
+    """The policy that made the log, `P(action | observation, step, the past)`, fitted to it.
 
-    The model is the one with the best held-out likelihood. The interval of any policy that
-    consults it, on this log, includes the error of that fit. It assumes that the log holds all
-    that the behaviour saw.
+    The model is the one with the best held-out likelihood, and reads the past only if that helps.
+    The interval of any policy that consults it, on this log, includes the error of that fit. It
+    assumes that the log holds all that the behaviour saw.
 
     >>> import gym_ope
     >>> clinician = gym_ope.reference_policy("Sepsis-v0", "clinician", epsilon=0.2)
@@ -75,12 +76,16 @@ class BehaviourPolicy(Policy):
     def __init__(self, log: FittedLog) -> None:
         data, self._data = log.data, log.given
         self.action_space, self.observation_space = data.action_space, data.observation_space
+        self._filters = (fitted := log.behaviour).filters
+        self.uses_memory = self._filters is not None
         if isinstance(self.action_space, spaces.Box):
-            name, self._fit = "ridge regression", log.mean_actions
+            assert fitted.means is not None
+            name = "ridge regression" + ", given the past" * (fitted.filters is not None)
+            self._fit = fitted.means
             self.residuals = data.actions.reshape(data.n_steps, -1) - self._fit.held_out
             self.deviation = np.maximum(self.residuals.std(axis=0), 1e-6)
         else:
-            name, _, _, logits, classes = log.behaviour
+            name, logits, classes = fitted.name, fitted.logits, fitted.classes
             if logits is None or classes is None:
                 raise LogError(
                     f"The actions of {self.action_space} are too many to fit a policy over. Use "
@@ -105,17 +110,20 @@ class BehaviourPolicy(Policy):
     def decide(self, context: Context) -> Decision:
         probe = _PROBE.get() or Probe()
         probe.asked[:] = dict.fromkeys([*probe.asked, self])
-        outputs, space = self._outputs(context), self.action_space
+        traces, space = self._traces(context), self.action_space
+        outputs = self._outputs(replace(context, memory=traces))
+        memory = None if traces is None else (context.observations, traces)
         if isinstance(space, spaces.Box):
             shift = 5 * NUDGE * self.deviation * (np.arange(outputs.shape[1]) == probe.towards)
             shape = (len(outputs), *space.shape)
             deviations = np.broadcast_to(self.deviation, outputs.shape).reshape(shape)
-            return Decision(ClippedGaussian((outputs + shift).reshape(shape), deviations, space))
+            means = (outputs + shift).reshape(shape)
+            return Decision(ClippedGaussian(means, deviations, space), memory)
         chances = self._chances(outputs, context.masks)
         if probe.towards is not None:
             chances *= 1 - NUDGE
             chances[:, probe.towards] += NUDGE
-        return Decision(over_actions(chances, space))
+        return Decision(over_actions(chances, space), memory)
 
     def modified(self, rule: Callable[..., Any]) -> Policy:
         """Usual care, except as `rule` changes it.
@@ -199,6 +207,17 @@ class BehaviourPolicy(Policy):
             chances = (chances + 1e-300) * masks
         return np.asarray(chances / chances.sum(axis=1, keepdims=True))
 
+    def _traces(self, context: Context) -> Array | None:
+        if self._filters is None:
+            return None
+        require_memory(context)
+        first = self._filters.first(context.observations)
+        if context.memory is None or context.previous_actions is None:
+            return first
+        before, traces = context.memory
+        step = context.steps - 1, before, context.previous_actions, context.observations
+        return np.where(context.steps[:, None], self._filters.next(traces, *step), first)
+
     def _outputs(self, context: Context) -> Array:
         """The model's logits or mean actions: held out where an observation is a logged one."""
         fit = self._fit
@@ -232,20 +251,21 @@ class _Modified(Policy):
             usual.uses_mask,
             isinstance(self.action_space, spaces.Box),
         )
+        self.uses_memory = usual.uses_memory
         self.description = f"fitted behaviour, modified by {self._translator.__name__}"
 
     def decide(self, context: Context) -> Decision:
-        usual, space = self._usual.decide(context).distribution, self.action_space
+        (usual, memory), space = self._usual.decide(context), self.action_space
         if isinstance(space, spaces.Box):
             inputs = context.observations, context.steps
-            return Decision(_Shifted(self._draw, inputs, usual))
+            return Decision(_Shifted(self._draw, inputs, usual), memory)
         before = (usual.base if isinstance(usual, _Listed) else usual).probabilities  # type: ignore[attr-defined]
         after, rows = np.zeros_like(before), self._translator.rows(context.observations)
         for number in np.flatnonzero(before.any(axis=0)):
             natural = numbered_actions(np.full(len(before), number), space)
             chosen = number_actions(self._changed(rows, context.steps, natural), space)
             after[np.arange(len(after)), chosen] += before[:, number]
-        return Decision(over_actions(after, space))
+        return Decision(over_actions(after, space), memory)
 
     def _draw(self, inputs: Batch) -> Array:
         (observations, steps), natural = inputs

@@ -117,6 +117,7 @@ def _held_out_scores(
         seen = [data.observations] + [data.next_observations] * log.given.final_observations_known
         columns = [log.encoder.encode(take(each, own)) for each in seen]
         columns += [each @ log.encoder.ranks for each in columns]
+        columns += [] if log.past is None else [log.past.logged[own]]
         paid = 0.0 if is_last else (data.rewards[own] - data.rewards.mean()) / scale
         clock = data.steps[own] / data.lengths.max()
         return np.column_stack(

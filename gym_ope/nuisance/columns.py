@@ -15,6 +15,7 @@ from gym_ope.display.privacy import FEWEST_EPISODES, count_episodes
 from gym_ope.errors import LogError
 
 MOST_SEGMENTS = 200
+AS_IF_LAST = "reward as if last"  # a key of `infos`
 _FEW_NUMBERS = 20  # more than this are cut at their quartiles
 _WIDEST = 2000  # columns; an image's pixels have no names worth listing
 _KNOWN_AT_START = {
@@ -103,9 +104,27 @@ def with_reward(data: Dataset, reward: str | Callable[..., Any]) -> Dataset:
     known = ~np.isnan(values)
     if not is_info and data.rewards_known is not None:  # It may be made of the unknown outcome.
         known &= data.rewards_known
-    return replace(
-        data, rewards=np.where(known, values, 0.0), reward_range=None, rewards_known=known
-    )
+    infos = data.infos
+    if (
+        callable(reward)
+        and known.all()
+        and values[data.steps > 0].any()
+        and not values[~ends].any()
+    ):
+        infos = {**infos, AS_IF_LAST: _as_if_last(data, reward, values)}
+    rewards = np.where(known, values, 0.0)
+    return replace(data, rewards=rewards, reward_range=None, rewards_known=known, infos=infos)
+
+
+def _as_if_last(data: Dataset, reward: Callable[..., Any], values: Array) -> Array:
+    """What a reward that only comes at the end would be, if the time were up after each row."""
+    clock = {"step": data.horizon - 1, "truncated": ~data.terminated}
+    try:
+        found = _picked(data, lambda rows: reward(rows.assign(**clock)), "reward", at_start=False)
+    except Exception:  # A user's function need not make sense of such rows.
+        return values
+    is_sound = np.shape(found) == values.shape and np.isfinite(np.asarray(found, float)).all()
+    return np.asarray(found, float) if is_sound else values
 
 
 def segment_members(data: Dataset, segment: Any) -> dict[Any, Array]:

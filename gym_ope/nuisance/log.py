@@ -27,7 +27,9 @@ from gym_ope.nuisance.knowledge import Knowledge
 from gym_ope.nuisance.outcomes import OutcomeModel
 from gym_ope.nuisance.shaping import default_features
 from gym_ope.nuisance.states import number_states
+from gym_ope.nuisance.strays import Stray, find_strays, without_strays
 from gym_ope.nuisance.tabular import tabulate
+from gym_ope.nuisance.traces import brief_past
 
 _FEWEST_LAST_ROWS = 4
 _LONGEST_HORIZON = 10_000_000  # unless an episode really is longer
@@ -45,6 +47,7 @@ class FittedLog(Fits):
     encoder = cached_property(encode_observations)
     action_basis = cached_property(ActionBasis)
     state_features = cached_property(default_features)
+    past = cached_property(brief_past)
     outcomes = cached_property(OutcomeModel)
     mean_actions = cached_property(mean_actions)
     behaviour = cached_property(fit_behaviour)
@@ -67,7 +70,8 @@ class FittedLog(Fits):
                 f"{_LONGEST_HORIZON:,}. Declare the env's real time limit, or no horizon."
             )
         self.given: Dataset = data
-        self.data: Dataset = completed(data)
+        self.strays: tuple[Stray, ...] = find_strays(data)
+        self.data: Dataset = completed(without_strays(data, self.strays))
         self.gamma: float = float(gamma)
         self.seed: int = int(np.random.SeedSequence(seed).generate_state(1)[0])
         self.training: Training = Training()
@@ -101,9 +105,10 @@ class FittedLog(Fits):
         """For the same episodes with other rewards. What does not depend on those is kept."""
         log = copy(self)
         log.close()
-        log.given, log.data = given, completed(given)
+        log.given, log.data = given, completed(without_strays(given, self.strays))
         log.knowledge = self.knowledge._replace(model=None, cache=None, reward_function=None)
         self.lend(log, "states", "encoder", "action_basis", "mean_actions", "behaviour", "points")
+        self.lend(log, "past")
         if given.rewards_known is None and self.given.rewards_known is None:
             self.lend(log, "censoring", "presence")
         return log

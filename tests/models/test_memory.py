@@ -8,10 +8,11 @@ import pytest
 import gym_ope
 from benchmarks.corpus.figures import study
 from benchmarks.corpus.generated import plant
-from gym_ope.dynamics.history import History, Series, Trace
+from gym_ope.dynamics.history import History
 from gym_ope.evaluators import Auto
 from gym_ope.learners.stepwise import select_terms
 from gym_ope.nuisance.log import FittedLog
+from gym_ope.nuisance.traces import Series, Trace
 from tests.coverage import covers
 from tests.dynamics.dynamics_logs import play
 from tests.evaluators.test_checking import chance
