@@ -64,10 +64,16 @@ class Features:
     def checked(self) -> Array:
         return self.logged(self.rows)
 
+    def remembered(self, seen: State) -> Array:
+        """(N, H): the covariates, or their principal components if they are many."""
+        if seen.covariates is None:
+            return np.zeros((len(seen.steps), 0))
+        return np.asarray((seen.covariates - self._centre) @ self._axes)
+
     def _parts(self, seen: State) -> tuple[Array, Array]:
         """All the features, and the linear ones."""
         encoded = self._transitions.log.encoder.encode(seen.observations).astype(np.float32)
         if seen.covariates is None:
             return self._basis(encoded), encoded / 2
-        memory = (seen.covariates - self._centre) @ self._axes
+        memory = self.remembered(seen)
         return np.hstack([self._basis(encoded), memory]), np.hstack([encoded / 2, memory])

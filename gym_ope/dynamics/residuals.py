@@ -148,11 +148,16 @@ class Corrector:
         )
 
 
+def state_values(logged: Transitions, values: Array, state: State) -> Array:
+    """V(s), for a V with these coefficients."""
+    features = logged.shared(Features).states(logged.model.view(state))
+    return np.asarray((features @ values * time_basis(logged.log, state.steps)).sum(axis=1))
+
+
 def backed_up(logged: Transitions, values: Array, after: State, outcome: Outcome) -> Array:
-    """`r + gamma V(s')`, for a V with these coefficients."""
-    features = logged.shared(Features).states(logged.model.view(after))
-    onward = features @ values * _loadings(logged.log, after.steps - 1)[:, 1:]
-    return np.asarray(outcome.rewards + ~outcome.terminated * onward.sum(axis=1))
+    """`r + gamma V(s')`."""
+    onward = logged.log.gamma * state_values(logged, values, after)
+    return np.asarray(outcome.rewards + ~outcome.terminated * onward)
 
 
 def _item_ratios(data: Dataset, rows: Array, simulated: Dataset, count: int) -> Array:

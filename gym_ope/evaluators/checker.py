@@ -10,7 +10,7 @@ from gym_ope.dynamics.fitting import models_of
 from gym_ope.dynamics.one_step import OneStep
 from gym_ope.dynamics.stitching import Table
 from gym_ope.evaluators.valuations.base import Valuation
-from gym_ope.evaluators.valuations.fitted_q import FittedQValuation, OneStepValuation
+from gym_ope.evaluators.valuations.fitted_q import FittedQValuation, OneStepValuation, with_memory
 from gym_ope.evaluators.valuations.simulation import Simulation, redrawn_actions
 from gym_ope.evaluators.valuations.table import TableValuation
 from gym_ope.evaluators.weighted import weighted_evidence
@@ -67,8 +67,11 @@ class Checker(Fits):
             values = self.valuation.control or OutcomeValues(problem, problem.log.outcomes)
         elif bare.size < TOO_FEW_EPISODES:
             return None
-        elif is_tabular(problem) or (self.fits_q and suits_ridge(problem.log)):
+        elif is_tabular(problem):
             values = problem.held_out_values()
+        elif self.fits_q and suits_ridge(problem.log):
+            remembering = problem.shared(with_memory) if self.valuation.has_dynamics else problem
+            values = remembering.held_out_values()
         else:
             return bare.noting(method="weighted PDIS")
         robust = weighted_evidence(problem, values.control, normalised=True, ratios=ratios)

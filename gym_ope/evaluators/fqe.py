@@ -3,16 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from gym_ope.batches import concatenate, leaves
-from gym_ope.dynamics.fitting import models_of
-from gym_ope.dynamics.model import State
 from gym_ope.evaluators.allowances import concluded
 from gym_ope.evaluators.base import Evaluator
 from gym_ope.evaluators.checker import checker_of
 from gym_ope.evaluators.streaming import give_whole_table
-from gym_ope.evaluators.valuations.fitted_q import FittedQValuation
+from gym_ope.evaluators.valuations.fitted_q import FittedQValuation, with_memory
 from gym_ope.evaluators.valuations.table import TableValuation
 from gym_ope.inference import Estimate
 from gym_ope.nuisance.fitting import check_regressor, fit_chosen_values
@@ -29,7 +24,8 @@ class FQE(Evaluator[Estimate]):
     Where states recur this is solved exactly in a table. Otherwise each step is a regression:
     ridge by default, any scikit-learn `regressor`, or "neural". It needs no propensities and
     takes targets that can only be sampled. The value is `v_0` plus its bias as the log's Bellman
-    residuals show it; `diagnostics["model_value"]` is `v_0` alone.
+    residuals show it; `diagnostics["model_value"]` is `v_0` alone. It reads the memory that
+    `Auto`'s model has. Its value owes nothing else to that model, though its interval spans both.
 
     >>> import gym_ope
     >>> uniform = gym_ope.reference_policy("SparseGrid-v0", "uniform")
@@ -53,22 +49,10 @@ class FQE(Evaluator[Estimate]):
                 return concluded(problem, checker.evidence)
             return concluded(problem, checker.spanned_by(checker.against_weights(table.evidence)))
         check_regressor(self.regressor)
-        remembering = _with_memory(problem) if checker.valuation.has_dynamics else problem
+        remembering = problem.shared(with_memory) if checker.valuation.has_dynamics else problem
         if self.regressor is None:
             values: Fitted = remembering.held_out_values()
         else:
             values = fit_chosen_values(remembering, problem.log.everything, self.regressor)
-        return concluded(problem, checker.spanned_by(FittedQValuation(problem, values).evidence))
-
-
-def _with_memory(problem: Problem) -> Problem:
-    """The same question, where Q-functions read the state as the default model does."""
-    log, logged = problem.log, models_of(problem.log).default
-    if not leaves(logged.states.memory):
-        return problem
-    seen = State(*concatenate([logged.seen, logged.seen_next.take(log.open_ends)]))
-    own = problem.state_inputs(np.arange(len(seen.steps)))[:, log.encoder.width :]
-    memory = [] if seen.covariates is None else [seen.covariates]
-    remembering = problem.rescored(log)
-    remembering.remembered = np.hstack([log.encoder.encode(seen.observations), own, *memory])
-    return remembering
+        own = FittedQValuation(problem, values).evidence
+        return concluded(problem, checker.spanned_by(own, is_corrected=False))

@@ -11,6 +11,7 @@ import numpy as np
 from gym_ope.batches import Array, Batch, leaves, stack, take
 from gym_ope.errors import LogError
 from gym_ope.evaluators.allowances import concluded
+from gym_ope.evaluators.checker import checker_of
 from gym_ope.evaluators.importance import WeightedEvaluator
 from gym_ope.evaluators.weighted import scorer, weighted_evidence
 from gym_ope.inference import Estimate, Evidence
@@ -153,7 +154,9 @@ class SCOPE(WeightedEvaluator[SCOPEEstimate]):
         features: psi, from a batch of observations to a matrix. The default is one-hot or radial.
         potential: "linear", "neural", or your own phi: a function of a batch of observations, or
             an array over Discrete states. Your own is used as it is.
-        baseline: Shrink phi towards the fitted state value, rather than towards 0.
+        baseline: Shrink phi towards the fitted state value, rather than towards 0. With "model" it
+            is the value in `Auto`'s model, which may remember the past. That one is not
+            cross-fitted, and gives no `potential` of the observation alone.
         doubly_robust: Shape the residuals of `DR`, rather than the rewards.
         train_share: The paper's Algorithm 1, in place of cross-fitting: fit on this share of the
             episodes and score the rest, `n_repeats` times. "search" picks the least variance.
@@ -169,7 +172,7 @@ class SCOPE(WeightedEvaluator[SCOPEEstimate]):
 
     features: Callable[[Batch], Array] | None = None
     potential: Any = "linear"
-    baseline: bool = True
+    baseline: bool | Literal["model"] = True
     doubly_robust: bool = False
     n_folds: int = FOLDS
     train_share: float | Literal["search"] | None = None
@@ -183,6 +186,13 @@ class SCOPE(WeightedEvaluator[SCOPEEstimate]):
         share = self.train_share
         if share not in (None, "search") and not (isinstance(share, float) and 0 < share < 1):
             raise ValueError(f'train_share={share!r} is not in (0, 1). Give a share, or "search".')
+        if self.baseline not in (True, False, "model"):
+            raise ValueError(f'baseline={self.baseline!r} is unknown. Give True, False or "model".')
+        if self.baseline == "model" and (share is not None or not self._on_state_values):
+            raise ValueError(
+                'baseline="model" goes with a fitted potential on all the rewards. Leave out '
+                "train_share, doubly_robust and your own potential."
+            )
         if self.n_repeats < 1:
             raise ValueError(f"n_repeats={self.n_repeats} gives no split. Give at least 1.")
 
@@ -193,7 +203,9 @@ class SCOPE(WeightedEvaluator[SCOPEEstimate]):
             scores = scorer(problem).scores(self._base(problem))
             return shaper.fit(scores, problem.log.everything.training[:, 0])
 
-        potential = Potential(problem, fit_on_everything, self._on_state_values)
+        potential = None
+        if self.baseline != "model":
+            potential = Potential(problem, fit_on_everything, self._on_state_values)
         if self.train_share is None:
             evidence = self._evidence_with(problem, self._cross_fitted(problem, shaper))
             return concluded(problem, evidence, SCOPEEstimate, potential=potential)
@@ -218,11 +230,11 @@ class SCOPE(WeightedEvaluator[SCOPEEstimate]):
 
     @property
     def _is_a_sum(self) -> bool:
-        return super()._is_a_sum and self.train_share is None
+        return super()._is_a_sum and self.train_share is None and self.baseline != "model"
 
     @property
     def _on_state_values(self) -> bool:
-        return self.baseline and isinstance(self.potential, str) and not self.doubly_robust
+        return bool(self.baseline) and isinstance(self.potential, str) and not self.doubly_robust
 
     def _shaper(self, problem: Problem) -> Shaper:
         log, given = problem.log, self.potential
@@ -233,13 +245,15 @@ class SCOPE(WeightedEvaluator[SCOPEEstimate]):
         if given == "neural":
             inputs = self.features or log.encoder.encode
             return NeuralShaper(design, StateFeatures(log, inputs))
-        one_se_rule = self.baseline or self.doubly_robust
+        one_se_rule = bool(self.baseline) or self.doubly_robust
         return LinearShaper(design, state_features(log, self.features), one_se_rule=one_se_rule)
 
     def _base(self, problem: Problem, split: Split | None = None) -> Control | None:
         """The control variate that the shaping is added to."""
         if not self._on_state_values and not self.doubly_robust:
             return None
+        if self.baseline == "model":
+            return checker_of(problem).valuation.potential()
         values = fit_values(problem, split) if split else problem.held_out_values(self.n_folds)
         control = values.control
         return control if self.doubly_robust else control._replace(q=control.v)

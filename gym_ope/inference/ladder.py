@@ -202,8 +202,6 @@ class PastTests(NamedTuple):
     statistic: float
     rows: int
     margin: float = 0.0
-    # No bias exceeds the sum of the residuals' sizes under the target. This is a guess at that.
-    largest: float = inf
 
     @property
     def blindness(self) -> float:
@@ -233,8 +231,7 @@ def checked_against_past(
     undetected = REMAINING_DOUBT * max(_capped_share(typical_bias, gap, noise), tests_miss)
     undetected += (tests_miss * (1 - power)) ** 2 * _capped_share(scale, gap, noise)
     reach = 1.0 if z > _SIGNIFICANT else max(_usefulness(noise, typical_bias), tests_miss)
-    share = doubt_of(z) ** 2 * _usefulness(noise, min(scale, tests.largest))
-    reach *= min(tests.largest / (hypot(gap, noise) or 1.0), 1.0)
+    share = doubt_of(z) ** 2 * _usefulness(noise, scale)
     result = _towards(model, _moved(model, scores[0]), "the past", z, share, undetected, reach)
     if share:  # Where single actions matter, pairs may too.
         gap, noise = float(scores[1].mean()), model.error_of(scores[1])

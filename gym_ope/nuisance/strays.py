@@ -12,6 +12,7 @@ from gymnasium.spaces import Box
 from gym_ope.batches import Array, leaf_spaces, leaves, read_entries, with_entries
 from gym_ope.data import Dataset
 from gym_ope.inference import Concern
+from gym_ope.inference.constants import SURPRISING
 from gym_ope.nuisance.columns import observation_columns
 
 _RARE = 0.02  # a share of the rows
@@ -44,7 +45,20 @@ def find_strays(data: Dataset) -> tuple[Stray, ...]:
             suspects = np.flatnonzero(is_suspect & (high > low))
             found += [_stray(first + int(place), columns[:, place]) for place in suspects]
         first += columns.shape[1]
-    return tuple(each for each in found if each.count)
+    return tuple(each for each in found if each.count and not _is_real(data, each))
+
+
+def _is_real(data: Dataset, stray: Stray) -> bool:
+    """Whether the steps to or from such readings pay or end otherwise than the rest."""
+    column = read_entries(data.observations, [stray.entry])[:, 0]
+    is_stray = (column < stray.low) | (column > stray.high)
+    payoffs = np.column_stack([data.rewards, data.terminated])
+    for rows in (is_stray, np.roll(is_stray & (data.steps > 0), -1)):
+        if rows.any():
+            gaps = np.abs(payoffs[rows].mean(axis=0) - payoffs[~rows].mean(axis=0))
+            if (gaps > SURPRISING * payoffs[~rows].std(axis=0) / np.sqrt(rows.sum())).any():
+                return True
+    return False
 
 
 def _stray(entry: int, column: Array) -> Stray:

@@ -16,8 +16,9 @@ from gym_ope.dynamics.simulation import Rollouts, roll_out, storable_steps
 from gym_ope.dynamics.transitions import Transitions
 from gym_ope.fits import Fits
 from gym_ope.inference import Evidence, ladder
-from gym_ope.inference.constants import SHARED_ERROR, SURPRISING, WEAK_CORRELATION
+from gym_ope.inference.constants import SHARED_ERROR, WEAK_CORRELATION
 from gym_ope.inference.evidence import Tail, typical_weight
+from gym_ope.inference.kernel import Control
 from gym_ope.inference.uncertainty import Pair
 from gym_ope.nuisance.fitting import table_values
 from gym_ope.nuisance.log import FittedLog
@@ -99,6 +100,11 @@ class Valuation(Fits, ABC):
     def allowing(self, evidence: Evidence, modelled: Array) -> Evidence:
         """With what this kind of model cannot know. `modelled` is the starts' own influence."""
 
+    def potential(self) -> Control:
+        """V at the logged points, as the control variate that shapes rewards by it."""
+        control = self.problem.held_out_values().control
+        return control._replace(q=control.v)
+
     def residuals(self) -> ladder.Residuals | None:
         """For the tests of the past. None where they cannot be made."""
         return None
@@ -177,9 +183,7 @@ class Valuation(Fits, ABC):
         margin = self._own_error * 2 * WEAK_CORRELATION * sqrt(n_rows)
         statistic = ladder.strongest([max(z - margin, 0.0) for z in statistics])
         scores = ladder.past_bias(residuals, len(self.log.data))
-        sizes = residuals.discounts * np.abs(residuals.own)
-        largest = SURPRISING * ladder.by_episode(sizes, residuals.episodes, scores.shape[1]).mean()
-        tests = ladder.PastTests(statistic, n_rows, margin, float(largest))
+        tests = ladder.PastTests(statistic, n_rows, margin)
         return ladder.checked_against_past(evidence, scores, tests, self.spread).noting(
             history_evidence=statistic, history_dependence=min(statistic / sqrt(n_rows), 1.0)
         )

@@ -6,9 +6,11 @@ from functools import cached_property
 
 import numpy as np
 
-from gym_ope.batches import Array
+from gym_ope.batches import Array, concatenate, leaves
 from gym_ope.data import Dataset
+from gym_ope.dynamics.features import Features
 from gym_ope.dynamics.fitting import models_of
+from gym_ope.dynamics.model import State
 from gym_ope.dynamics.one_step import OneStep
 from gym_ope.dynamics.simulation import roll_out
 from gym_ope.evaluators.valuations.base import (
@@ -102,3 +104,15 @@ class OneStepValuation(FittedQValuation):
     def trajectories(self) -> Callable[[], Dataset | None]:
         count = count_shown(self.log.data, self.log)
         return Ready(roll_out(self.problem, self.logged, count).trajectories)
+
+
+def with_memory(problem: Problem) -> Problem:
+    """The same question, where Q-functions read the state as the default model does."""
+    log, logged = problem.log, models_of(problem.log).default
+    if not leaves(logged.states.memory):
+        return problem
+    seen = State(*concatenate([logged.seen, logged.seen_next.take(log.open_ends)]))
+    own = problem.state_inputs(np.arange(len(seen.steps)))[:, log.encoder.width :]
+    memory, remembering = logged.shared(Features).remembered(seen), problem.rescored(log)
+    remembering.remembered = np.hstack([log.encoder.encode(seen.observations), own, memory])
+    return remembering

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from math import inf
 from typing import Any, Protocol
 
@@ -16,7 +16,7 @@ from gym_ope.dynamics.features import MOST_CHECKED
 from gym_ope.dynamics.fitted import describe
 from gym_ope.dynamics.fitting import models_of
 from gym_ope.dynamics.history import History
-from gym_ope.dynamics.residuals import Correction, Corrector, backed_up
+from gym_ope.dynamics.residuals import Correction, Corrector, backed_up, state_values
 from gym_ope.dynamics.simulation import Rollouts, act, explore, member_rollouts
 from gym_ope.dynamics.transitions import Transitions
 from gym_ope.dynamics.validation import multi_step_error
@@ -40,6 +40,7 @@ from gym_ope.inference.evidence import (
     deviations,
     typical_weight,
 )
+from gym_ope.inference.kernel import Control
 from gym_ope.inference.ladder import LAGS, Residuals, by_episode
 from gym_ope.inference.uncertainty import Pair, shift_across
 from gym_ope.learners.cross_fitting import FOLDS
@@ -104,6 +105,15 @@ class Simulation(Valuation):
         q, v = (self.q(rows, actions) for actions in (self.log.data.actions[rows], wanted))
         real = backed_up(logged, values, logged.successors.take(rows), logged.outcomes(rows))
         return Advantages(rows, v - q, real - q)
+
+    def potential(self) -> Control:
+        log, logged, cut = self.log, self.logged, np.zeros(len(self.log.data))
+        at = partial(state_values, logged, self._correction.values)
+        parts = logged.in_chunks(np.arange(log.data.n_steps))
+        v = np.concatenate([at(logged.states.take(rows)) for rows in parts])
+        if len(log.unfinished):
+            cut[log.unfinished] = at(logged.successors.take(log.last_rows[log.unfinished]))
+        return Control(v, v, cut)
 
     def bias(self) -> Bias:
         gaps = self._member_gaps
