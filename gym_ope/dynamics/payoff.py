@@ -153,7 +153,7 @@ def _fit_ending(transitions: Transitions, train_mask: Array) -> Chosen:
 def _hazard_families(rival: Chosen, by_name: dict[str, Array]) -> Iterator[Candidate]:
     view, columns = next(iter(by_name.items()))
     yield Candidate("a constant", columns[:0], constant)
-    for penalty in (30.0, 3.0, 0.3):
+    for penalty in (0.3, 3.0, 30.0):
         learner = partial(_logistic_ending, bases.linear, penalty)
         yield Candidate(f"logistic in {view}", columns, learner)
     yield Candidate(rival.name, rival.columns, lambda _: rival.predictor)

@@ -17,6 +17,7 @@ from gym_ope.nuisance.columns import observation_columns
 
 _RARE = 0.02  # a share of the rows
 _FAR, _FAR_FOR_A_CODE = 10.0, 0.5  # gaps, as multiples of the range of the other readings
+_LONG_TAIL = 2.0  # a range, as a multiple of that without the rare rows
 _CODES = 10.0 ** np.arange(2, 10) - 1
 _FEWEST_ROWS, _MOST_ENTRIES = 100, 2000
 
@@ -75,8 +76,9 @@ def _last_reading(ascending: Array, most: int, usual: float) -> float:
     """Of the `most` greatest, the one before a gap. A tail that is long anyway has none."""
     before, after = ascending[-1 - most : -1], ascending[-most:]
     ranges = before - ascending[most]
-    needed = np.where(np.isin(abs(after), _CODES), _FAR_FOR_A_CODE, _FAR) * ranges
-    gaps = np.flatnonzero((after - before > needed) & (ranges > 0) & (ranges < _FAR * usual))
+    is_code = np.isin(abs(after), _CODES)
+    is_far = after - before > np.where(is_code, _FAR_FOR_A_CODE, _FAR) * ranges
+    gaps = np.flatnonzero(is_far & (ranges > 0) & (is_code | (ranges < _LONG_TAIL * usual)))
     return float(before[gaps[0]] if len(gaps) else ascending[-1])
 
 

@@ -99,7 +99,8 @@ class Series:
         """What a decision may rest on: the last step, recent ones, and all so far."""
         filters = [("lag", 1), ("average", 0), ("average", 3)]
         wanted = [*self._filtered(filters, ["actions"]), *self._filtered(filters, ["observations"])]
-        return [*self._filtered([("first", 0)], ["actions"]), *wanted][:_MOST_BRIEF]
+        firsts = self._filtered([("first", 0)], ["actions"])
+        return [Trace("steps", 0, "lag", 1), *firsts, *wanted][:_MOST_BRIEF]
 
     def dense(self) -> list[Trace]:
         """What suits any slow hidden state: moving averages, and as many lags as fit.
