@@ -49,7 +49,7 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, help="Keeps the log and the cache.")
     arguments = parser.parse_args()
     env = gym.make("Hopper-v5", max_episode_steps=zoo.HORIZON)
-    loggers, targets = zoo.cast(arguments.checkout, env, "pooled")
+    loggers, targets = zoo.cast(arguments.checkout, env.spec.id, "pooled")
     with tempfile.TemporaryDirectory() as scratch:
         folder = arguments.folder or Path(scratch)
         if not (folder / "log").exists():

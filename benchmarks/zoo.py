@@ -20,22 +20,14 @@ import gymnasium as gym
 import numpy as np
 from scipy.stats import spearmanr
 from speed_tools import peer, print_head, print_row, process_megabytes, timed
-from zoo_agents import Actor, read_actor
+from zoo_agents import Actor, cast
 
 import gym_ope
 from gym_ope.benchmark.baselines import NeuralFQE
 from gym_ope.evaluators import Auto, MCTSMoE, ModelRollout
 
 GAMMA, HORIZON, NOISE = 0.99, 500, 0.2
-MUJOCO = "a2c ars ppo sac tqc trpo"
-# The env that the agents were trained on, their algorithms, and the deployed one.
-ENVS = {
-    "Hopper-v5": ("Hopper-v3", MUJOCO, "trpo"),
-    "HalfCheetah-v5": ("HalfCheetah-v3", MUJOCO, "ppo"),
-    "LunarLander-v3": ("LunarLander-v2", "a2c dqn ppo trpo", "trpo"),
-    "BipedalWalker-v3": ("BipedalWalker-v3", "a2c ppo trpo", "trpo"),
-}
-SUCCESSORS = (0, 0.05, 0.1, 0.1, 0.15, 0.2, 0.2, 0.3, 0.4, 0.5)
+ENVS = ["Hopper-v5", "HalfCheetah-v5", "LunarLander-v3", "BipedalWalker-v3"]
 METHODS = {
     "Auto": lambda _: Auto(),
     "Auto, effort 4": lambda _: Auto(effort=4),
@@ -61,18 +53,6 @@ def heavier(env: gym.Env):
         return wrong.step(action)[:3]
 
     return simulator
-
-
-def cast(checkout: Path, env: gym.Env, kind: str) -> tuple[list[Actor], list[Actor]]:
-    """The loggers and the targets."""
-    trained_on, algorithms, deployed = ENVS[env.spec.id]
-    names = algorithms.split() if kind != "deployed" else [deployed]
-    loggers = [read_actor(checkout, name, trained_on, not env.action_space.shape) for name in names]
-    if kind == "gaps":
-        return loggers[::2], loggers[1::2]
-    if kind == "pooled":
-        return loggers, [each.perturbed(size, 1) for each in loggers for size in (0, 0.15)]
-    return loggers, [loggers[0].perturbed(size, seed) for seed, size in enumerate(SUCCESSORS)]
 
 
 def play(env: gym.Env, choose, seed: int):
@@ -162,7 +142,7 @@ def main() -> None:
     print_head("Env", "Log", "Seed", "Method", *figures)
     for env_id, kind in product(arguments.envs, arguments.kinds):
         env = gym.make(env_id, max_episode_steps=HORIZON)
-        loggers, targets = cast(arguments.checkout, env, kind)
+        loggers, targets = cast(arguments.checkout, env.spec.id, kind)
         truths = np.transpose([true_value(env, target) for target in targets])
         for seed in arguments.seeds:
             data = noisy_log(env, loggers, arguments.steps, seed)

@@ -14,6 +14,17 @@ import numpy as np
 
 ACTORS = ("mlp_extractor.shared_net", "mlp_extractor.policy_net", "action_net", "q_net.")
 OFF_POLICY_ACTORS = ("actor.latent_pi", "actor.mu")
+MUJOCO = "a2c ars ppo sac tqc trpo"
+# The env that the agents were trained on, their algorithms, and the deployed one.
+AGENTS = {
+    "Hopper-v5": ("Hopper-v3", MUJOCO, "trpo"),
+    "HalfCheetah-v5": ("HalfCheetah-v3", MUJOCO, "ppo"),
+    "Walker2d-v5": ("Walker2d-v3", "a2c ars ppo sac trpo", "trpo"),
+    "Ant-v5": ("Ant-v3", "a2c ars ppo trpo", "trpo"),
+    "LunarLander-v3": ("LunarLander-v2", "a2c dqn ppo trpo", "trpo"),
+    "BipedalWalker-v3": ("BipedalWalker-v3", "a2c ppo trpo", "trpo"),
+}
+SUCCESSORS = (0, 0.05, 0.1, 0.1, 0.15, 0.2, 0.2, 0.3, 0.4, 0.5)
 
 
 class Actor(NamedTuple):
@@ -87,3 +98,15 @@ def read_actor(checkout: Path, algorithm: str, env_id: str, is_discrete: bool) -
     return Actor(
         layers, *scaling, relu, "argmax" if is_discrete else "tanh" if squashes else "clip"
     )
+
+
+def cast(checkout: Path, env_id: str, kind: str) -> tuple[list[Actor], list[Actor]]:
+    """The loggers and the targets, for a log that is "pooled", "deployed" or has "gaps"."""
+    trained_on, algorithms, deployed = AGENTS[env_id]
+    names = algorithms.split() if kind != "deployed" else [deployed]
+    loggers = [read_actor(checkout, name, trained_on, "Lunar" in env_id) for name in names]
+    if kind == "gaps":
+        return loggers[::2], loggers[1::2]
+    if kind == "pooled":
+        return loggers, [each.perturbed(size, 1) for each in loggers for size in (0, 0.15)]
+    return loggers, [loggers[0].perturbed(size, seed) for seed, size in enumerate(SUCCESSORS)]

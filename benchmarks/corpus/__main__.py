@@ -15,7 +15,7 @@ from benchmarks.corpus.generated import dosing, plant
 from benchmarks.corpus.plants import PLANTS
 from benchmarks.corpus.robots import ROBOTS, robot
 from benchmarks.speed_tools import print_head, print_row
-from gym_ope.evaluators import Auto
+from gym_ope.evaluators import Auto, MCTSMoE
 
 GENERATED = [
     *(
@@ -39,7 +39,9 @@ PARTS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", default=["development", "aside"])
-    parser.add_argument("--methods", nargs="+", choices=["Auto", "ridge"], default=["Auto"])
+    parser.add_argument(
+        "--methods", nargs="+", choices=["Auto", "ridge", "MCTSMoE"], default=["Auto"]
+    )
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
     parser.add_argument("--steps", type=int, help="In each log, in place of the system's own.")
     parser.add_argument("--zoo", type=Path, help="A clone of DLR-RM/rl-trained-agents, for robots.")
@@ -48,7 +50,10 @@ def main() -> None:
     parser.add_argument("--effort", type=float, default=1.0)
     parser.add_argument("--device", default="cpu")
     arguments = parser.parse_args()
-    evaluator = Auto(effort=arguments.effort, device=arguments.device)
+    evaluators = {
+        "Auto": Auto(effort=arguments.effort, device=arguments.device),
+        "MCTSMoE": MCTSMoE(),
+    }
     figures = "error", "gain error", "Spearman", "covered", "width", "settled", "wrong", "seconds"
     print_head("system", "method", "seed", *figures)
     for name in (name for each in arguments.names for name in PARTS.get(each, [each])):
@@ -58,7 +63,7 @@ def main() -> None:
             if method == "ridge":
                 found = study_ridge(system, seed, arguments.steps)
             else:
-                found = study(system, seed, evaluator, arguments.steps)
+                found = study(system, seed, evaluators[method], arguments.steps)
             cells = (f"{found[x]:.2f}" if x in found else "" for x in figures)
             print_row(name, method, str(seed), *cells)
             if (path := arguments.csv) is not None:

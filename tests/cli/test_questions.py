@@ -30,6 +30,9 @@ def push(state):
 
 def same(states, actions):
     return states
+
+def never(states, actions, after):
+    return np.zeros(len(actions))
 """
 
 
@@ -102,6 +105,10 @@ def test_what_the_user_knows_reaches_auto():
     assert any(
         "Actions move level" in text for text in facts(f"{command} --exogenous level")["warnings"]
     )
+    assert "the last 2 actions" in facts(f"{command} --history 2")["diagnostics"]["method"]
+    for name in ("reward", "termination"):
+        warnings = facts(f"{command} --{name}-function own_rules:never")["warnings"]
+        assert any(f"refutes {name}_function" in text for text in warnings)
     plain = facts(command)["value"]
     assert facts(f"{command} --simulator own_rules:same")["value"] == pytest.approx(plain, abs=0.2)
     Path("doses.csv").write_text("Doses\naction;strength;form\n1;0,5;pill\n\n0;0;none\n")
