@@ -7,7 +7,6 @@ import numpy as np
 
 from gym_ope.batches import Array, read_entries, take, with_entries
 from gym_ope.dynamics.gaps import Gaps
-from gym_ope.dynamics.inputs import MOST_ROWS
 from gym_ope.dynamics.model import Generator, Member, Model, Outcome, State, advanced, each_member
 from gym_ope.dynamics.noise import Noise, random_share
 from gym_ope.dynamics.payoff import LEARNED, Payoff, PayoffMeans
@@ -104,7 +103,7 @@ class Changes:
 
     def __init__(self, transitions: Transitions) -> None:
         self.transitions, log, coordinates = transitions, transitions.log, transitions.coordinates
-        self.rows = rows = transitions.some(log.has_successor, MOST_ROWS)
+        self.rows = rows = transitions.some(log.has_successor, transitions.most_rows)
         if not len(rows):  # Every episode ends at once, so no next state matters.
             if log.data.lengths.max() > 1:
                 raise LogError("These episodes show no next observation. Fit on longer ones.")

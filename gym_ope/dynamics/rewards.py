@@ -7,6 +7,7 @@ import numpy as np
 
 from gym_ope.batches import Array, take
 from gym_ope.dynamics.history import History
+from gym_ope.dynamics.inputs import MOST_ROWS
 from gym_ope.dynamics.model import Generator
 from gym_ope.dynamics.noise import RewardNoise, random_share, reward_limits
 from gym_ope.dynamics.transitions import Transitions
@@ -123,7 +124,8 @@ class RewardRule:
         self._limits = reward_limits(own, data.reward_range if is_reward else None)
         scaled = (values - self._centres) / self._scales
         rare = [data.terminated, (abs(scaled) > 3).any(axis=1)]
-        sample = sample_rows(transitions, train_mask, rare, _REWARD_ROWS)
+        factor = max(min(transitions.most_rows, data.n_steps) // MOST_ROWS, 1)
+        sample = sample_rows(transitions, train_mask, rare, factor * _REWARD_ROWS)
         examples = examples_at(transitions, *sample, scaled)
         self._fits = best(examples, _reward_families(transitions, examples, by_name), _EXACT)
         self.errors = np.array([fit.loss for fit in self._fits]) * self._scales**2

@@ -7,12 +7,15 @@ import numpy as np
 
 from gym_ope.batches import Array, Batch, chunks, leaves, read_entries, some_rows, take
 from gym_ope.dynamics.gaps import Gaps
+from gym_ope.dynamics.history import History
 from gym_ope.dynamics.inputs import MOST_ROWS, InputEncoder
 from gym_ope.dynamics.model import Generator, Model, Outcome, State, Unfitted
 from gym_ope.fits import Fits
 from gym_ope.learners.cross_fitting import FOLDS, Examples, Inputs
 from gym_ope.learners.encoder import Encoder
 from gym_ope.nuisance.log import FittedLog
+
+_NARROW = 6  # columns
 
 
 class Transitions(Fits):
@@ -86,6 +89,13 @@ class Transitions(Fits):
     def rows(self) -> Array:
         """A sample of the rows, of the size that regressions are fitted on."""
         return self.some(np.ones(self.log.data.n_steps, bool), MOST_ROWS)
+
+    @property
+    def most_rows(self) -> int:
+        """For a regression of the dynamics. A NARX model of a few noisy columns gains from more."""
+        history = self.model.layer(History)
+        is_cheap = history is not None and history.is_dense and self.coordinates.width <= _NARROW
+        return MOST_ROWS * (5 if is_cheap else 1)
 
     def some(self, among: Array, most: int) -> Array:
         """At most this many of the rows that are flagged."""
