@@ -25,6 +25,7 @@ from gym_ope.nuisance.log import FittedLog
 _CLOSE_ENOUGH = 1e-3  # a share of the variance of the rewards that do not terminate
 _REWARD_ROWS, _RARE_ROWS = 8000, 1000
 _FEWEST_OF_A_KIND, _ROWS_FOR_A_NETWORK = 20, 2000
+_FAR_BETTER = 0.5  # a share of a mean squared error
 _SETTLED = 0.2  # a share of the variance that the state may leave
 _EXACT = 1e-9  # a share of the variance that no further family is tried for
 
@@ -199,10 +200,12 @@ def _reward_families(
             yield Candidate(f"the change in {name} potential", columns, progress)
     if not is_dense:
         yield Candidate(f"thresholds on {view}", columns, partial(Tree, max_leaf_nodes=32))
-    if examples.inputs.hints is not None:  # They leave no room for whole polynomials.
-        yield Candidate(f"selected terms in {view}", columns, _SelectedTerms)
-    if is_dense and len(examples.groups) >= _ROWS_FOR_A_NETWORK:
+    if has_network := is_dense and len(examples.groups) >= _ROWS_FOR_A_NETWORK:
         yield Candidate(f"a small network on {view}", columns, partial(_Network, transitions.log))
+    if examples.inputs.hints is not None:  # They leave no room for whole polynomials.
+        # Their products err one way as soon as a rollout strays, and that adds up over its steps.
+        share = _FAR_BETTER if has_network else 1.0
+        yield Candidate(f"selected terms in {view}", columns, _SelectedTerms, share)
 
 
 def _ridge(basis: Callable[[Examples], Basis]) -> Learner:

@@ -38,11 +38,15 @@ def rank(
 
 
 class Candidate(NamedTuple):
-    """A family, and which columns of the states it reads."""
+    """A family, and which columns of the states it reads.
+
+    It displaces an earlier one only with less than this `share` of that one's loss.
+    """
 
     name: str
     columns: Array
     learner: Learner
+    share: float = 1.0
 
 
 class Chosen(NamedTuple):
@@ -80,14 +84,14 @@ def best(
     count, leaders, goals = len(examples.groups), dict[int, Chosen](), dict[int, float]()
     margin = 0.5 / np.sqrt(count)  # Smaller relative gains are mostly chance.
     unsettled = list(range(examples.targets.shape[1]))
-    for name, columns, learner in candidates:
+    for name, columns, learner, share in candidates:
         own = viewed(examples, columns)
         predictor = learner(own)
         residuals = own.targets - held_out(predictor, own)
         for target in unsettled:
             loss = total(examples.weights * residuals[:, target] ** 2) / count
             goals.setdefault(target, good_enough * loss)
-            if target not in leaders or rank([leaders[target].loss, loss], margin)[0] == 1:
+            if target not in leaders or rank([share * leaders[target].loss, loss], margin)[0] == 1:
                 leaders[target] = Chosen(name, columns, predictor, loss, target)
         unsettled = [target for target in unsettled if leaders[target].loss > goals[target]]
         if not unsettled:
