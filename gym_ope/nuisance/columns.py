@@ -104,14 +104,14 @@ def with_reward(data: Dataset, reward: str | Callable[..., Any]) -> Dataset:
     known = ~np.isnan(values)
     if not is_info and data.rewards_known is not None:  # It may be made of the unknown outcome.
         known &= data.rewards_known
-    infos = data.infos
+    infos = {key: column for key, column in data.infos.items() if key != AS_IF_LAST}
     if (
         callable(reward)
         and known.all()
         and values[data.steps > 0].any()
         and not values[~ends].any()
     ):
-        infos = {**infos, AS_IF_LAST: _as_if_last(data, reward, values)}
+        infos[AS_IF_LAST] = _as_if_last(data, reward, values)
     rewards = np.where(known, values, 0.0)
     return replace(data, rewards=rewards, reward_range=None, rewards_known=known, infos=infos)
 

@@ -23,12 +23,12 @@ _FEWEST_ROWS, _MOST_ENTRIES = 100, 2000
 
 
 class Stray(NamedTuple):
-    """In `count` rows an `entry` of the observation is not from `low` to `high`."""
+    """In `n_rows` rows an `entry` of the observation is not from `low` to `high`."""
 
     entry: int
     low: float
     high: float
-    count: int
+    n_rows: int
     example: float
 
 
@@ -46,7 +46,7 @@ def find_strays(data: Dataset) -> tuple[Stray, ...]:
             suspects = np.flatnonzero(is_suspect & (high > low))
             found += [_stray(first + int(place), columns[:, place]) for place in suspects]
         first += columns.shape[1]
-    return tuple(each for each in found if each.count and not _is_real(data, each))
+    return tuple(each for each in found if each.n_rows and not _is_real(data, each))
 
 
 def _is_real(data: Dataset, stray: Stray) -> bool:
@@ -111,7 +111,7 @@ def stray_concern(data: Dataset, strays: tuple[Stray, ...]) -> Concern | None:
         return None
     columns = observation_columns(data)
     named = (
-        f"{columns[each.entry].name!r} ({each.count:,} row{'s' * (each.count > 1)}, such as "
+        f"{columns[each.entry].name!r} ({each.n_rows:,} row{'s' * (each.n_rows > 1)}, such as "
         f"{each.example:.{9 if abs(each.example) in _CODES else 1}g})"
         for each in strays[:5]
     )

@@ -165,14 +165,15 @@ class Filters:
         return new
 
     def logged(self, data: Dataset) -> Array:
-        """The memory at each row."""
+        """The memory at each row, in single precision."""
         rows = data.offsets[np.argsort(-data.lengths, kind="stable")]
-        memory = np.empty((data.n_steps, len(self._inputs)))
+        memory = np.empty((data.n_steps, len(self._inputs)), np.float32)
+        columns = memory, data.steps, data.observations, data.actions
         memory[rows] = self.first(take(data.observations, rows))
         for count in np.bincount(data.steps)[1:]:
             rows = rows[:count] + 1
-            step = take((memory, data.steps, data.observations, data.actions), rows - 1)
-            memory[rows] = self.next(*step, take(data.observations, rows))
+            old, steps, before, actions = take(columns, rows - 1)
+            memory[rows] = self.next(old, steps, before, actions, take(data.observations, rows))
         return memory
 
 

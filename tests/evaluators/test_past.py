@@ -90,5 +90,5 @@ def test_long_tails_and_spikes_that_matter_are_kept():
         tails = RNG(seed).lognormal(0, 3, data.observations.shape)
         assert not find_strays(replace(data, observations=tails))
     spiked = with_reading(data, [25, 70], 1e4)
-    assert [each.count for each in find_strays(spiked)] == [2]
+    assert [each.n_rows for each in find_strays(spiked)] == [2]
     assert not find_strays(replace(spiked, rewards=data.rewards - spiked.observations[:, 1]))

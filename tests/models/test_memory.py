@@ -138,7 +138,7 @@ def test_the_mean_so_far_and_the_logged_memory_are_those_of_a_plain_loop():
     found, seen = filters.logged(data)[:, 0], log.encoder.encode(data.observations)[:, 0]
     for first, end in pairwise(data.offsets):
         plain = [np.mean([seen[first], *seen[first:row]]) for row in range(first, end)]
-        np.testing.assert_allclose(found[first:end], plain, atol=1e-9)
+        np.testing.assert_allclose(found[first:end], plain, atol=1e-5)
 
 
 def weather_and_tank(effect, count=80, seed=0):

@@ -263,7 +263,7 @@ class Simulation(Valuation):
         ends = np.minimum(steps + LAGS, paid.shape[1] - 1)
         ahead = (totals[logged.episodes, ends] - totals[logged.episodes, steps])[:, None]
         terms = logged.shifts * (ahead - logged.fitted(ahead))[:, 0]
-        return by_episode(terms, logged.episodes, count) * count / np.count_nonzero(repeats)
+        return by_episode(terms * count / np.count_nonzero(repeats), logged.episodes, count)
 
     def _outside_the_data(self, evidence: Evidence) -> Evidence:
         """With bounds for the states and actions that a fitted model knows nothing of."""
