@@ -31,8 +31,8 @@ def push(state):
 def same(states, actions):
     return states
 
-def never(states, actions, after):
-    return np.zeros(len(actions))
+def always(states, actions, after):
+    return np.full(len(actions), 7)
 """
 
 
@@ -106,9 +106,10 @@ def test_what_the_user_knows_reaches_auto():
         "Actions move level" in text for text in facts(f"{command} --exogenous level")["warnings"]
     )
     assert "the last 2 actions" in facts(f"{command} --history 2")["diagnostics"]["method"]
+    chain_log(0, 5, 100).save("short")
     for name in ("reward", "termination"):
-        warnings = facts(f"{command} --{name}-function own_rules:never")["warnings"]
-        assert any(f"refutes {name}_function" in text for text in warnings)
+        found = facts(f"evaluate short own_rules:push --{name}-function own_rules:always")
+        assert any(f"refutes {name}_function" in text for text in found["warnings"])
     plain = facts(command)["value"]
     assert facts(f"{command} --simulator own_rules:same")["value"] == pytest.approx(plain, abs=0.2)
     Path("doses.csv").write_text("Doses\naction;strength;form\n1;0,5;pill\n\n0;0;none\n")
