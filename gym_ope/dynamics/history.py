@@ -23,10 +23,6 @@ class History(Wrapper):
         self.note = f"the state includes {self.words}"
 
     @property
-    def is_dense(self) -> bool:
-        return are_many(self.traces)
-
-    @property
     def is_clock(self) -> bool:
         """Whether it tells no more than the step."""
         return all(trace.series == "steps" for trace in self.traces)

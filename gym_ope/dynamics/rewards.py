@@ -6,7 +6,6 @@ from functools import partial
 import numpy as np
 
 from gym_ope.batches import Array, take
-from gym_ope.dynamics.history import History
 from gym_ope.dynamics.inputs import MOST_ROWS
 from gym_ope.dynamics.model import Generator
 from gym_ope.dynamics.noise import RewardNoise, random_share, reward_limits
@@ -182,7 +181,7 @@ def _reward_families(
         yield Candidate(f"logistic, of degree 2 in {view}", columns, _TwoRewards)
     bumps = partial(bases.radial, width=0.4)
     # Among the many inputs of a NARX model, distances and single thresholds say little.
-    is_dense = (history := transitions.model.layer(History)) is not None and history.is_dense
+    is_dense = transitions.is_dense
     for view, columns in list(by_name.items())[: 0 if is_dense else 2]:
         if len(columns) <= 64:
             yield Candidate(f"additive in {view}", columns, _ridge(bases.additive))

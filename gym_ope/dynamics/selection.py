@@ -46,7 +46,7 @@ class Search:
     def __init__(self, transitions: Transitions) -> None:
         self._changes, self._tried = transitions.shared(Changes), dict[Model, Transitions]()
         self._history = transitions.model.layer(History)
-        self._is_dense = self._history is not None and self._history.is_dense
+        self._is_dense = transitions.is_dense
         for name, basis in self._polynomials():
             model = self._try(Family(name, partial(ridge, make_basis=basis)))
             if self._error < _EXACT:

@@ -7,7 +7,7 @@ import numpy as np
 
 from gym_ope.batches import Array, Batch, chunks, leaves, read_entries, some_rows, take
 from gym_ope.dynamics.gaps import Gaps
-from gym_ope.dynamics.history import History
+from gym_ope.dynamics.history import History, are_many
 from gym_ope.dynamics.inputs import MOST_ROWS, InputEncoder
 from gym_ope.dynamics.model import Generator, Model, Outcome, State, Unfitted
 from gym_ope.fits import Fits
@@ -91,10 +91,15 @@ class Transitions(Fits):
         return self.some(np.ones(self.log.data.n_steps, bool), MOST_ROWS)
 
     @property
+    def is_dense(self) -> bool:
+        """Whether the model is shown the many traces of a NARX model."""
+        history = self.model.layer(History)
+        return history is not None and are_many(history.traces)
+
+    @property
     def most_rows(self) -> int:
         """For a regression of the dynamics. A NARX model of a few noisy columns gains from more."""
-        history = self.model.layer(History)
-        is_cheap = history is not None and history.is_dense and self.coordinates.width <= _NARROW
+        is_cheap = self.is_dense and self.coordinates.width <= _NARROW
         return MOST_ROWS * (5 if is_cheap else 1)
 
     def some(self, among: Array, most: int) -> Array:

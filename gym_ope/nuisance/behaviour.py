@@ -70,7 +70,7 @@ class BehaviourFit(NamedTuple):
 def fit_behaviour(log: FittedLog) -> BehaviourFit:
     """It reads the episode's past too, if that predicts held-out episodes' actions better."""
     plain = _best_family(log, None)
-    if log.past is None or len(log.data) < ENOUGH_EPISODES or not _may_remember(log, log.past):
+    if len(log.data) < ENOUGH_EPISODES or log.past is None or not _may_remember(log, log.past):
         return plain
     wider = _best_family(log, log.past)
     wider = wider._replace(name=f"{wider.name}, given the past", filters=log.past.filters)

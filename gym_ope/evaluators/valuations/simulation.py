@@ -167,9 +167,7 @@ class Simulation(Valuation):
     def _is_narx(self) -> bool:
         """Whether it is a ridge on all the usual lags and averages. What the past still predicts
         is then its misfit, and the checks' few features are too coarse to correct it."""
-        model = self.logged.model
-        history = model.layer(History)
-        return history is not None and history.is_dense and not model.is_ensemble
+        return self.logged.is_dense and not self.logged.model.is_ensemble
 
     @property
     def _description(self) -> dict[str, Any]:
